@@ -1,0 +1,1 @@
+"""Resumable callbacks for long PyTorch runs: EMA, clipping, logging and more."""

@@ -1,0 +1,1 @@
+"""Checkpoints for PyTorch that are atomic, checksummed and written in the background."""

@@ -1,0 +1,1 @@
+"""Flow-matching audio from video and text that loads MMAudio checkpoints."""

@@ -1,0 +1,1 @@
+"""Causal video and image tokenizers that load NVIDIA Cosmos checkpoints and stream clips of any length."""
