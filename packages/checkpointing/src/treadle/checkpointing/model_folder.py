@@ -1,0 +1,105 @@
+"""Model folders: `config.json` beside `model.safetensors`. See docs/formats/model-folder.md."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from .atomic import atomic_output
+from .errors import NewerFormatError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = "treadle-model"
+VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+
+
+def save_model_folder(
+    folder: str | os.PathLike[str], *, kind: str, config: Mapping[str, Any], weights: Mapping[str, Tensor]
+) -> None:
+    """Write a model folder. A new folder appears whole; in an existing one, other files are left alone.
+
+    Args:
+        folder: Where to write.
+        kind: Which model this is, such as "videotokenizer". Readers name the kind that they expect.
+        config: JSON values. Tuples come back as lists.
+        weights: A state dict, on any device. Tied and non-contiguous tensors are fine.
+    """
+    from .weights import write_safetensors
+
+    folder = Path(folder).expanduser()
+    if (folder / CONFIG).exists() and not is_model_folder(folder):
+        raise FileExistsError(f"{folder / CONFIG} belongs to another program. Choose another folder.")
+    # Both files carry the id, so a writer killed between replacing one and the other is found out.
+    pair_id = xxhash.xxh3_64_hexdigest(json.dumps([kind, dict(config)]).encode())
+    record = {"format": FORMAT, "version": VERSION, "kind": kind, "id": pair_id, "config": dict(config)}
+
+    def write(config_path: Path, weights_path: Path) -> None:
+        write_safetensors(weights_path, weights, {"id": pair_id})
+        config_path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+    if folder.is_dir():
+        with atomic_output(folder / CONFIG) as config_path, atomic_output(folder / WEIGHTS) as weights_path:
+            write(config_path, weights_path)
+    else:
+        with atomic_output(folder) as temporary:
+            temporary.mkdir()
+            write(temporary / CONFIG, temporary / WEIGHTS)
+
+
+def is_model_folder(folder: str | os.PathLike[str]) -> bool:
+    """Whether `folder` has a `config.json` of this format, of any kind and version, rather than another tool's."""
+    try:
+        return FORMAT.encode() in (Path(folder).expanduser() / CONFIG).read_bytes().replace(b"\0", b"")
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def read_model_config(folder: str | os.PathLike[str], *, kind: str) -> dict[str, Any]:
+    """Return the config that `save_model_folder` was given. This reads no weights and does not import torch."""
+    return dict(_read_record(Path(folder).expanduser(), kind)["config"])
+
+
+def read_model_weights(
+    folder: str | os.PathLike[str], *, kind: str, prefix: str | tuple[str, ...] = ""
+) -> dict[str, Tensor]:
+    """Read only the weights whose keys start with `prefix` (or with one of several). Keys keep their prefix."""
+    from .weights import read_weights
+
+    folder = Path(folder).expanduser()
+    pair_id = _read_record(folder, kind).get("id")
+    weights = read_weights(folder / WEIGHTS, prefix=prefix)
+    if pair_id and weights.metadata.get("id", pair_id) != pair_id:
+        raise ValueError(f"{folder}: {CONFIG} and {WEIGHTS} come from different models. Save the model again.")
+    return weights.tensors
+
+
+def _read_record(folder: Path, kind: str) -> dict[str, Any]:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} is not a model folder: it has no {CONFIG}.")
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise ValueError(f'{path} is not a Treadle model config: it lacks "format": "{FORMAT}".')
+    version = record.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise NewerFormatError(
+            f"{path} has model folder format version {version}; this release reads up to {VERSION}. "
+            "Upgrade treadle-checkpointing."
+        )
+    if version != VERSION or not isinstance(record.get("config"), dict):
+        raise ValueError(f'{path} needs "version": {VERSION} and a "config" object.')
+    if record.get("kind") != kind:
+        raise ValueError(f"{folder} holds a {record.get('kind')!r} model, not a {kind!r} model.")
+    return record

@@ -1,0 +1,116 @@
+"""The safetensors layout: an 8-byte length, a JSON header, then the tensors' bytes end to end.
+
+The safetensors library writes from tensors that it copies and reads through a file mapping. Checkpoints need
+to write from their own buffer, hash on the way and read byte ranges from object storage, so they lay out
+the same format here.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+PAGE_BYTES = 4096
+
+Spec = tuple[torch.dtype, tuple[int, ...]]
+
+
+class Slot(NamedTuple):
+    """Where one tensor lies, in bytes from the start of its file."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+
+def lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, Slot]]:
+    """Return a file's header and its slots, in file order."""
+    table: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    position = 0
+    # The format allows no gaps. With the widest elements first, every tensor is aligned all the same.
+    for key, (dtype, shape) in sorted(specs.items(), key=lambda item: -item[1][0].itemsize):
+        stop = position + math.prod(shape) * dtype.itemsize
+        # torch counts 4-bit floats in pairs, and safetensors one by one.
+        stored = (*shape[:-1], 2 * shape[-1]) if dtype is torch.float4_e2m1fn_x2 else shape
+        table[key] = {"dtype": DTYPE_NAMES[dtype], "shape": stored, "data_offsets": (position, stop)}
+        position = stop
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    base = 8 + len(text)
+    del table["__metadata__"]
+    slots = {key: Slot(*specs[key], *(base + at for at in row["data_offsets"])) for key, row in table.items()}
+    return struct.pack("<Q", len(text)) + text, slots
+
+
+def parse_header(header: bytes | bytearray) -> tuple[dict[str, Slot], dict[str, str]]:
+    """The slots and metadata of a header, given with its 8-byte length."""
+    table = json.loads(header[8:])
+    metadata = table.pop("__metadata__", None) or {}
+    slots = {}
+    for key, row in table.items():
+        dtype, shape, (start, stop) = DTYPES[row["dtype"]], tuple(row["shape"]), row["data_offsets"]
+        if dtype is torch.float4_e2m1fn_x2:
+            shape = (*shape[:-1], shape[-1] // 2)
+        if start < 0 or min(shape, default=0) < 0 or stop - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"the shape of {key} does not fit its bytes")
+        slots[key] = Slot(dtype, shape, len(header) + start, len(header) + stop)
+    return slots, metadata
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, not a copy."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def read_plain(
+    file: io.BufferedReader, prefixes: tuple[str, ...], *, meta: bool
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Read the tensors whose keys start with a prefix from any safetensors file, and its metadata."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    (length,) = struct.unpack("<Q", file.read(8))
+    if 8 + length > size:
+        raise ValueError("it is cut short")
+    file.seek(0)
+    slots, metadata = parse_header(file.read(8 + length))
+    if any(slot.stop > size for slot in slots.values()) or sum(s.stop - s.start for s in slots.values()) > size:
+        raise ValueError("it is cut short")
+    tensors = {}
+    for key, slot in slots.items():
+        if key.startswith(prefixes):
+            tensors[key] = torch.empty(slot.shape, dtype=slot.dtype, device="meta" if meta else "cpu")
+            if not meta:
+                file.seek(slot.start)
+                file.readinto(bytes_of(tensors[key]))
+    return tensors, metadata

@@ -1,0 +1,93 @@
+"""Read weight files of any tool without running their code, and write plain safetensors files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import tensor_file
+from .foreign import Interpreter
+from .unpickle import Archive
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What `read_weights` found in a file.
+
+    Attributes:
+        content: The values as they were nested when saved. A TorchScript module is a dict of its attributes.
+        tensors: Every tensor of `content` by its dotted path, such as "model.network.conv.weight".
+        left_out: The path and class of each object that only its own code could have rebuilt.
+        metadata: The text metadata of a safetensors file.
+    """
+
+    content: Any
+    tensors: dict[str, Tensor]
+    left_out: tuple[str, ...] = ()
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def read_weights(path: str | os.PathLike[str], *, prefix: str | tuple[str, ...] = "", meta: bool = False) -> Weights:
+    """Read a safetensors file, a `torch.save` file or a TorchScript archive, whatever its suffix.
+
+    Tensors arrive on the CPU in their stored dtype, in memory of their own. Keys stay as they are in the file.
+
+    Args:
+        path: The file.
+        prefix: Read only values whose dotted path starts with this, or with one of these.
+        meta: Read no tensor data: give tensors on the meta device, for their keys, shapes and dtypes.
+
+    Raises:
+        ValueError: The file is damaged or of another kind.
+    """
+    prefixes = (prefix,) if isinstance(prefix, str) else tuple(prefix)
+    with Path(path).expanduser().open("rb") as file:
+        start = file.read(64)
+        file.seek(0)
+        if start.startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        try:
+            if start[8:9] == b"{" and not start.startswith(b"PK\x03\x04"):
+                tensors, metadata = tensor_file.read_plain(file, prefixes, meta=meta)
+                return Weights(dict(tensors), tensors, metadata=metadata)
+            interpreter = Interpreter(Archive(file), prefixes, meta=meta)
+            content = interpreter.run()
+            return Weights(content, flatten_tensors(content), tuple(interpreter.left_out))
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+            raise ValueError(f"Cannot read weights from {path}: {reason}. Is the file complete?") from error
+
+
+def flatten_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
+    """Every tensor inside nested mappings and sequences, by dotted path."""
+    if isinstance(value, Tensor):
+        return {path or "tensor": value}
+    found: dict[str, Tensor] = {}
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            inner = flatten_tensors(item, f"{path}.{key}" if path else str(key))
+            if clash := next((name for name in inner if name in found), None):
+                raise ValueError(f"two tensors have the path {clash}")
+            found.update(inner)
+    return found
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Write one tensor at a time, so that tied, strided and CUDA tensors cost no second copy of the model."""
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or tensor.dtype not in tensor_file.DTYPE_NAMES or tensor.is_meta:
+            raise ValueError(f"{key} is not a tensor that a safetensors file can hold.")
+        if hasattr(tensor, "device_mesh"):
+            raise ValueError(f"{key} is sharded. Gather the weights first.")
+    header, slots = tensor_file.lay_out({key: (t.dtype, tuple(t.shape)) for key, t in tensors.items()}, metadata)
+    with path.open("wb") as file:
+        file.write(header)
+        for key in slots:
+            tensor = tensors[key].detach().to("cpu").resolve_conj().resolve_neg()
+            file.write(tensor_file.bytes_of(tensor.clone(memory_format=torch.contiguous_format)))
