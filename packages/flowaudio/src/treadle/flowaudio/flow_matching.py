@@ -1,0 +1,125 @@
+"""Flow matching on straight paths, for any model and any shape of data.
+
+Time runs from 0, unit Gaussian noise, to 1, data. Tensors are (batch, ...), and times are (batch,).
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+__all__ = ["SOLVERS", "guide", "interpolate", "loss", "sample_times", "solve", "target_velocity"]
+
+SOLVERS = ("euler", "midpoint", "multistep", "adaptive")
+
+Field = Callable[[Tensor, float], Tensor]
+
+
+def sample_times(
+    count: int,
+    *,
+    mean: float = 0.0,
+    std: float = 1.0,
+    generator: torch.Generator | None = None,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """Logit-normal times, which favour the middle of the path, where the velocity is hardest to predict."""
+    return torch.sigmoid(mean + std * torch.randn(count, generator=generator, device=device))
+
+
+def interpolate(noise: Tensor, data: Tensor, t: Tensor, *, min_sigma: float = 0.0) -> Tensor:
+    """The point at `t` on the path: (1 − (1 − min_sigma)·t)·noise + t·data."""
+    t = t.reshape(-1, *[1] * (data.ndim - 1))
+    return (1 - (1 - min_sigma) * t) * noise + t * data
+
+
+def target_velocity(noise: Tensor, data: Tensor, *, min_sigma: float = 0.0) -> Tensor:
+    """The path's derivative, which is the same at every time."""
+    return data - (1 - min_sigma) * noise
+
+
+def loss(velocity: Tensor, noise: Tensor, data: Tensor, *, min_sigma: float = 0.0) -> Tensor:
+    """Each item's mean squared error of a predicted velocity: (batch,), in float32."""
+    error = velocity.float() - target_velocity(noise.float(), data.float(), min_sigma=min_sigma)
+    return error.square().reshape(len(error), -1).mean(1)
+
+
+def guide(conditional: Tensor, unconditional: Tensor, strength: float) -> Tensor:
+    """Classifier-free guidance. A strength of 1 gives `conditional`, and 0 `unconditional`."""
+    return torch.lerp(unconditional, conditional, strength)
+
+
+def solve(
+    field: Field,
+    x: Tensor,
+    *,
+    solver: str = "euler",
+    steps: int = 25,
+    start: float = 0.0,
+    end: float = 1.0,
+    rtol: float = 1e-7,
+    atol: float = 1e-9,
+) -> Tensor:
+    """Follow dx/dt = field(x, t) from `start` to `end`, and return the last point. With `end < start` it inverts.
+
+    Args:
+        solver: "euler" (order 1, one evaluation a step), "midpoint" (order 2, two a step), "multistep"
+            (Adams–Bashforth: order 2, one a step) or "adaptive" (Dormand–Prince 5(4), six a step).
+        steps: How many equal steps. "adaptive" chooses its own, to meet `rtol` and `atol` for the batch as a whole.
+    """
+    if solver not in SOLVERS:
+        raise ValueError(f"There is no solver {solver!r}; choose from {', '.join(SOLVERS)}.")
+    if steps < 1:
+        raise ValueError(f"A solver needs at least one step, not {steps}.")
+    if solver == "adaptive":
+        return _dormand_prince(field, x, start, end, rtol, atol)
+    previous = None
+    for t, after in pairwise(start + (end - start) * i / steps for i in range(steps + 1)):
+        h = after - t
+        slope = velocity = field(x, t)
+        if solver == "midpoint":
+            slope = field(x + h / 2 * velocity, t + h / 2)
+        elif solver == "multistep" and previous is not None:
+            slope = 1.5 * velocity - 0.5 * previous
+        x, previous = x + h * slope, velocity
+    return x
+
+
+# Dormand and Prince (1980). The last stage is at the fifth-order solution, so it is also the next step's first.
+_STAGES = (
+    (1 / 5,),
+    (3 / 40, 9 / 40),
+    (44 / 45, -56 / 15, 32 / 9),
+    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+    (35 / 384, 0.0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+)
+_ERROR = (71 / 57600, 0.0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+_MAX_ADAPTIVE_STEPS = 10_000
+
+
+def _dormand_prince(field: Field, x: Tensor, start: float, end: float, rtol: float, atol: float) -> Tensor:
+    t, h, first = start, (end - start) / 10, field(x, start)
+    for _ in range(_MAX_ADAPTIVE_STEPS):
+        final = abs(h) >= abs(end - t)
+        h = end - t if final else h
+        slopes = [first]
+        for weights in _STAGES:
+            proposal = x + h * _combine(weights, slopes)
+            slopes.append(field(proposal, t + h * math.fsum(weights)))
+        allowed = atol + rtol * torch.maximum(x.abs(), proposal.abs())
+        error = (h * _combine(_ERROR, slopes) / allowed).square().mean().sqrt().item()
+        if not math.isfinite(error):
+            raise ValueError(f"The velocity is not finite near t = {t:.4g}.")
+        if error <= 1:
+            if final:
+                return proposal
+            t, x, first = t + h, proposal, slopes[-1]
+        h *= min(10.0, max(0.2, 0.9 * max(error, 1e-10) ** -0.2))
+    raise ValueError(f"The adaptive solver reached only t = {t:.4g} in {_MAX_ADAPTIVE_STEPS} steps. Raise its rtol.")
+
+
+def _combine(weights: tuple[float, ...], slopes: list[Tensor]) -> Tensor:
+    return torch.stack([weight * slope for weight, slope in zip(weights, slopes, strict=True)]).sum(0)

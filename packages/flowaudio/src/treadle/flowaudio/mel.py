@@ -1,0 +1,91 @@
+"""MMAudio's two log-mel front ends, and their inversion without weights."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+FLOOR = 1e-5
+
+# Sample rate: FFT size, bands and base of the logarithm. The hop is a quarter of the FFT.
+_FORMATS = {16_000: (1024, 80, 10.0), 44_100: (2048, 128, math.e)}
+
+
+def filterbank(sample_rate: int, fft_size: int, bands: int) -> Tensor:
+    """Slaney's (bands, fft_size / 2 + 1) triangles of equal area, on a scale that is linear below 1 kHz."""
+    per_log = 27 / math.log(6.4)
+    mels = torch.linspace(0, 15 + per_log * math.log(sample_rate / 2000), bands + 2, dtype=torch.float64)
+    edges = torch.where(mels < 15, mels * 200 / 3, 1000 * ((mels - 15) / per_log).exp())[:, None]
+    low, centre, high = edges[:-2], edges[1:-1], edges[2:]
+    hertz = torch.linspace(0, sample_rate / 2, fft_size // 2 + 1, dtype=torch.float64)
+    triangles = torch.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre)).clamp(min=0)
+    return (triangles * 2 / (high - low)).float()
+
+
+class LogMel(nn.Module):
+    """(batch, samples) in [-1, 1] to (batch, bands, samples // hop). `bands` defaults to the published number."""
+
+    window: Tensor
+    filters: Tensor
+
+    def __init__(self, sample_rate: int, *, bands: int | None = None):
+        super().__init__()
+        if sample_rate not in _FORMATS:
+            raise ValueError(f"The mel front ends are for 16000 or 44100 samples a second, not {sample_rate}.")
+        self.fft_size, published_bands, base = _FORMATS[sample_rate]
+        self.hop = self.fft_size // 4
+        self.padding = (self.fft_size - self.hop) // 2
+        self.log_base = math.log(base)
+        filters = filterbank(sample_rate, self.fft_size, bands or published_bands)
+        self.register_buffer("window", torch.hann_window(self.fft_size), persistent=False)
+        self.register_buffer("filters", filters, persistent=False)
+
+    def forward(self, wave: Tensor) -> Tensor:
+        padded = F.pad(wave.float().clamp(-1, 1), (self.padding, self.padding), mode="reflect")
+        spectrum = self._analyse(padded)
+        magnitude = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
+        with torch.autocast(wave.device.type, enabled=False):
+            return (self.filters @ magnitude.transpose(1, 2)).clamp(min=FLOOR).log() / self.log_base
+
+    def invert(self, mel: Tensor, *, iterations: int = 32) -> Tensor:
+        """Find (batch, frames · hop) samples with this log-mel, by fast Griffin-Lim (Perraudin et al., 2013).
+
+        The result depends on nothing but the item's own `mel`.
+        """
+        with torch.autocast(mel.device.type, enabled=False):
+            magnitude = self._magnitude(mel.float())
+        # Zero phases would start every frame as a click, which comes out as a buzz at the frame rate.
+        phases = torch.rand(magnitude.shape[1:], generator=torch.Generator().manual_seed(0)) * (2 * math.pi)
+        spectrum = torch.polar(magnitude, phases.to(mel.device))
+        envelope = self._overlap_add(self.window.square().expand(1, mel.shape[2], -1)).clamp(min=1e-2)
+        previous = torch.zeros_like(spectrum)
+        for _ in range(iterations):
+            consistent = self._analyse(self._synthesise(spectrum) / envelope)
+            spectrum, previous = magnitude * torch.sgn(consistent - 0.99 / 1.99 * previous), consistent
+        return (self._synthesise(spectrum) / envelope)[:, self.padding : -self.padding]
+
+    def _magnitude(self, mel: Tensor) -> Tensor:
+        """A non-negative (batch, frames, bins) spectrum that the filterbank maps close to `mel`."""
+        # No sound in [-1, 1] has more in a band than a full window in every bin; a model's output may claim to.
+        loudest = self.window.sum() * self.filters.sum(1)
+        bands = torch.minimum((mel.transpose(1, 2) * self.log_base).exp(), loudest)
+        spread = self.filters / self.filters.sum(0).clamp(min=1e-12)
+        magnitude = (bands / self.filters.sum(1)) @ spread
+        for _ in range(8):  # Richardson–Lucy updates, which keep it positive and smooth.
+            magnitude = magnitude * ((bands / (magnitude @ self.filters.T).clamp(min=1e-12)) @ spread)
+        return magnitude
+
+    def _analyse(self, padded: Tensor) -> Tensor:
+        spectrum: Tensor = torch.fft.rfft(padded.unfold(1, self.fft_size, self.hop) * self.window)
+        return spectrum
+
+    def _synthesise(self, spectrum: Tensor) -> Tensor:
+        return self._overlap_add(torch.fft.irfft(spectrum) * self.window)
+
+    def _overlap_add(self, frames: Tensor) -> Tensor:
+        batch, count, _ = frames.shape
+        hops = frames.new_zeros(batch, count + 3, self.hop)
+        for offset, quarter in enumerate(frames.split(self.hop, dim=2)):
+            hops[:, offset : offset + count] += quarter
+        return hops.flatten(1)

@@ -1,0 +1,104 @@
+"""What a model is made of: the size of its network, its codec and its three encoders. Imports no torch."""
+
+from dataclasses import dataclass, field
+
+SAMPLE_RATES = (16_000, 44_100)
+
+
+@dataclass(frozen=True)
+class CodecConfig:
+    """Sound to latents and back.
+
+    Attributes:
+        kind: "mel" (log-mel frames, no weights) or "vae" (MMAudio's VAE and vocoder).
+        sample_rate: 16000 or 44100.
+        bands: Mel bands of the "mel" codec. A latent is two frames, so it has twice as many channels.
+        vae: Weights file of the "vae" codec's VAE; by default the published one.
+        vocoder: Weights file of its vocoder; by default the published one.
+    """
+
+    kind: str = "mel"
+    sample_rate: int = 16_000
+    bands: int = 40
+    vae: str | None = None
+    vocoder: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.sample_rate not in SAMPLE_RATES:
+            raise ValueError(f"The codec's sample_rate must be 16000 or 44100, not {self.sample_rate}.")
+        if not 1 <= self.bands <= 128:
+            raise ValueError(f"The codec's bands must be from 1 to 128, not {self.bands}.")
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    """A frozen encoder of video or text.
+
+    Attributes:
+        kind: Which encoder. "small" needs no download; "clip" and "synchformer" are MMAudio's.
+        source: Where its weights are (hub id, folder or file); by default the published ones.
+    """
+
+    kind: str = "small"
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A whole model. The widths of the network's inputs follow from the codec and the encoders.
+
+    Attributes:
+        version: 1 or 2, as MMAudio's networks.
+        duration_s: Length of the training clips, and so the default length of a generated window.
+        min_sigma: Noise left at the data end of the flow-matching path.
+        clip: Encoder of what the video shows. Its tokens are attended to.
+        sync: Encoder of when things happen. Its tokens are added to the latents' conditions, in time order.
+    """
+
+    version: int = 1
+    width: int = 128
+    heads: int = 4
+    joint_blocks: int = 2
+    fused_blocks: int = 2
+    duration_s: float = 2.0
+    min_sigma: float = 0.0
+    codec: CodecConfig = field(default_factory=CodecConfig)
+    clip: EncoderConfig = field(default_factory=EncoderConfig)
+    sync: EncoderConfig = field(default_factory=EncoderConfig)
+    text: EncoderConfig = field(default_factory=EncoderConfig)
+
+    def __post_init__(self) -> None:
+        if self.version not in (1, 2):
+            raise ValueError(f"The model's version must be 1 or 2, not {self.version}.")
+        if min(self.heads, self.width) < 1 or self.width % (2 * self.heads):
+            raise ValueError(f"The model's width ({self.width}) must be a multiple of twice its heads ({self.heads}).")
+        if self.joint_blocks < 1 or self.fused_blocks < 0:
+            raise ValueError("The model's joint_blocks must be at least 1, and its fused_blocks at least 0.")
+        if not 0 < self.duration_s < float("inf"):
+            raise ValueError(f"The model's duration_s must be positive, not {self.duration_s}.")
+        if not 0 <= self.min_sigma < 1:
+            raise ValueError(f"The model's min_sigma must be at least 0 and below 1, not {self.min_sigma}.")
+
+
+def _published(version: int, sample_rate: int, heads: int, joint_blocks: int) -> ModelConfig:
+    return ModelConfig(
+        version=version,
+        width=64 * heads,
+        heads=heads,
+        joint_blocks=joint_blocks,
+        fused_blocks=2 * joint_blocks,
+        duration_s=8.0,
+        codec=CodecConfig("vae", sample_rate),
+        clip=EncoderConfig("clip"),
+        sync=EncoderConfig("synchformer"),
+        text=EncoderConfig("clip"),
+    )
+
+
+PRESETS = {
+    "small_16k": _published(1, 16_000, heads=7, joint_blocks=4),
+    "small_44k": _published(1, 44_100, heads=7, joint_blocks=4),
+    "medium_44k": _published(1, 44_100, heads=14, joint_blocks=4),
+    "large_44k": _published(1, 44_100, heads=14, joint_blocks=7),
+    "large_44k_v2": _published(2, 44_100, heads=14, joint_blocks=7),
+}

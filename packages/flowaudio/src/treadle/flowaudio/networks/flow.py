@@ -1,0 +1,196 @@
+"""MMAudio's flow network (arXiv 2412.15322): the velocity of sound latents, given time, video and text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from treadle.flowaudio.networks.flow_layers import (
+    Block,
+    FinalLayer,
+    GatedMLP,
+    JointBlock,
+    TimeEmbedding,
+    projection,
+    rotations,
+)
+from treadle.flowaudio.networks.weights import filled, look_up
+
+_CONSTANTS = ("latent_rot", "clip_rot", "t_embed.freqs")
+
+
+@dataclass(frozen=True)
+class NetworkShape:
+    """The sizes of a flow network. `sample_rate` only sets how many tokens stand for an absent video."""
+
+    version: int
+    sample_rate: int
+    latent_dim: int
+    width: int
+    heads: int
+    joint_blocks: int
+    fused_blocks: int
+    clip_dim: int = 1024
+    sync_dim: int = 768
+    text_dim: int = 1024
+    text_len: int = 77
+
+
+PRESETS = {
+    "small_16k": NetworkShape(1, 16_000, 20, 448, 7, 4, 8),
+    "small_44k": NetworkShape(1, 44_100, 40, 448, 7, 4, 8),
+    "medium_44k": NetworkShape(1, 44_100, 40, 896, 14, 4, 8),
+    "large_44k": NetworkShape(1, 44_100, 40, 896, 14, 7, 14),
+    "large_44k_v2": NetworkShape(2, 44_100, 40, 896, 14, 7, 14),
+    "tiny_v1": NetworkShape(1, 16_000, 20, 32, 2, 2, 2, 24, 48, 28),
+    "tiny_v2": NetworkShape(2, 44_100, 40, 36, 3, 2, 1, 24, 48, 28),
+}
+
+
+class Conditions(NamedTuple):
+    """All that depends on neither the time nor the latent. A solver prepares it once."""
+
+    clip: Tensor  # (batch, clip tokens, width)
+    text: Tensor  # (batch, text tokens, width)
+    pooled: Tensor  # (batch, 1, width)
+    sync: Tensor  # (batch, rows, width)
+    sync_rows: Tensor  # (latents,): the row of `sync` that each latent reads
+    latent_rotation: Tensor
+    clip_rotation: Tensor
+
+
+class FlowNetwork(nn.Module):
+    """Predicts velocities in normalised units; `normalize` and `denormalize` convert a codec's latents.
+
+    A new network has the recipe's initialisation. Its trainer fills in three buffers: `latent_mean` and `latent_std`
+    (1, 1, channels), and `empty_string_feat`, the text encoder's tokens for "".
+    """
+
+    latent_mean: Tensor
+    latent_std: Tensor
+    empty_string_feat: Tensor
+
+    def __init__(self, shape: NetworkShape):
+        super().__init__()
+        self.shape = shape
+        width, v2 = shape.width, shape.version == 2
+
+        def stem(inputs: int, kernel: int, mlp_kernel: int) -> nn.Sequential:
+            activation = [nn.SiLU()] if v2 else [nn.SELU()] if kernel > 1 else []
+            return nn.Sequential(projection(inputs, width, kernel), *activation, GatedMLP(width, mlp_kernel))
+
+        self.audio_input_proj = stem(shape.latent_dim, 7, 7)
+        self.sync_input_proj = stem(shape.sync_dim, 7, 3)
+        self.clip_input_proj = stem(shape.clip_dim, 1, 3)
+        self.text_input_proj = stem(shape.text_dim, 1, 1)
+        self.clip_cond_proj = nn.Linear(width, width)
+        self.text_cond_proj = nn.Linear(width, width)
+        self.global_cond_mlp = GatedMLP(width, 1)
+        self.t_embed = TimeEmbedding(width, width, 10_000) if v2 else TimeEmbedding(width, 256, 1)
+        self.joint_blocks = nn.ModuleList(
+            JointBlock(width, shape.heads, last=i == shape.joint_blocks - 1) for i in range(shape.joint_blocks)
+        )
+        self.fused_blocks = nn.ModuleList(Block(width, shape.heads, 3) for _ in range(shape.fused_blocks))
+        self.final_layer = FinalLayer(width, shape.latent_dim)
+
+        self.sync_pos_emb = nn.Parameter(torch.zeros(1, 1, 8, shape.sync_dim))
+        self.empty_clip_feat = nn.Parameter(torch.zeros(1, shape.clip_dim))
+        self.empty_sync_feat = nn.Parameter(torch.zeros(1, shape.sync_dim))
+        self.register_buffer("empty_string_feat", torch.zeros(shape.text_len, shape.text_dim))
+        self.register_buffer("latent_mean", torch.zeros(1, 1, shape.latent_dim))
+        self.register_buffer("latent_std", torch.ones(1, 1, shape.latent_dim))
+        if not self.latent_mean.is_meta:
+            self._initialize()
+
+    def _initialize(self) -> None:
+        for name, layer in self.named_modules():
+            if not isinstance(layer, nn.Linear) and name != "final_layer.conv":
+                continue
+            if "adaLN_modulation" in name or name == "final_layer.conv":
+                nn.init.zeros_(layer.weight)
+            elif name.startswith("t_embed"):
+                nn.init.normal_(layer.weight, std=0.02)
+            else:
+                nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor], preset: str | NetworkShape) -> "FlowNetwork":
+        """A float32 CPU network in eval mode, from MMAudio's keys."""
+        shape = look_up(PRESETS, preset) if isinstance(preset, str) else preset
+        return filled(lambda: cls(shape), {key: value for key, value in state.items() if key not in _CONSTANTS})
+
+    def normalize(self, latents: Tensor) -> Tensor:
+        return (latents - self.latent_mean) / self.latent_std
+
+    def denormalize(self, latents: Tensor) -> Tensor:
+        return latents * self.latent_std + self.latent_mean
+
+    def forward(
+        self,
+        latent: Tensor,
+        t: Tensor,
+        clip: Tensor | None = None,
+        sync: Tensor | None = None,
+        text: Tensor | None = None,
+        *,
+        video_exist: Tensor | None = None,
+        text_exist: Tensor | None = None,
+    ) -> Tensor:
+        """Return the velocity, shaped as `latent`.
+
+        Args:
+            latent: (batch, latents, channels), normalised.
+            t: (batch,), 0 for noise and 1 for data.
+            clip: (batch, tokens, clip_dim). None is the empty condition, with as many tokens as MMAudio's would have.
+            sync: (batch, tokens, sync_dim), likewise.
+            text: (batch, tokens, text_dim), likewise.
+            video_exist: (batch,) booleans. Where false, the item's clip and sync are replaced by the empty ones.
+            text_exist: The same for its text.
+        """
+        batch, length = latent.shape[:2]
+        duration_s = length * (512 if self.shape.sample_rate == 16_000 else 1024) / self.shape.sample_rate
+        clip = _or_empty(clip, video_exist, self.empty_clip_feat, batch, max(1, int(8 * duration_s)))
+        sync = _or_empty(sync, video_exist, self.empty_sync_feat, batch, 8 * max(1, int(25 * duration_s) // 8 - 1))
+        text = _or_empty(text, text_exist, self.empty_string_feat, batch, self.shape.text_len)
+        return self.velocity(latent, t, self.prepare(length, clip, sync, text))
+
+    def prepare(self, length: int, clip: Tensor, sync: Tensor, text: Tensor) -> Conditions:
+        """Project (batch, tokens, dim) features into the conditions of `length` latents."""
+        device, dtype = clip.device, self.sync_pos_emb.dtype
+        tokens = torch.arange(sync.shape[1], device=device)
+        clip = self.clip_input_proj(clip.to(dtype))
+        sync = self.sync_input_proj(sync.to(dtype) + self.sync_pos_emb[0, 0, tokens % 8])
+        text = self.text_input_proj(text.to(dtype))
+        pooled = self.global_cond_mlp(self.clip_cond_proj(clip.mean(1)) + self.text_cond_proj(text.mean(1)))
+        # Stretching the row numbers, not the rows, lets each block modulate once per sync token instead of per latent.
+        rows = F.interpolate(tokens.float()[None, None], size=length, mode="nearest-exact")[0, 0].long()
+        head_width = self.shape.width // self.shape.heads
+        latent_rotation = rotations(length, head_width, 1.0, device)
+        clip_rotation = rotations(clip.shape[1], head_width, length / clip.shape[1], device)
+        return Conditions(clip, text, pooled[:, None], sync, rows, latent_rotation, clip_rotation)
+
+    def velocity(self, latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
+        """`forward`, for conditions from `prepare`."""
+        dtype = self.sync_pos_emb.dtype
+        overall = self.t_embed(t, dtype)[:, None] + conditions.pooled
+        timed, rows = overall + conditions.sync, conditions.sync_rows
+        streams = (self.audio_input_proj(latent.to(dtype)), conditions.clip, conditions.text)
+        for block in self.joint_blocks:
+            streams = block(streams, overall, timed, rows, (conditions.latent_rotation, conditions.clip_rotation, None))
+        x = streams[0]
+        for block in self.fused_blocks:
+            x = block(x, timed, rows, conditions.latent_rotation)
+        # `overall` rather than `timed`: the published weights were trained so.
+        out: Tensor = self.final_layer(x, overall)
+        return out
+
+
+def _or_empty(features: Tensor | None, exist: Tensor | None, empty: Tensor, batch: int, tokens: int) -> Tensor:
+    if features is None:
+        return empty.expand(batch, tokens, -1)
+    return features if exist is None else torch.where(exist[:, None, None], features, empty)

@@ -1,0 +1,64 @@
+"""The frozen parts of a model, and how a config names them."""
+
+import difflib
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from treadle.flowaudio.model_config import CodecConfig, EncoderConfig, ModelConfig
+from treadle.flowaudio.parts.base import Codec, FrameFormat, Posterior, TextEncoder, VideoEncoder
+
+__all__ = ["Codec", "FrameFormat", "Parts", "Posterior", "TextEncoder", "VideoEncoder"]
+
+# Role, then kind, then "module.Class" in this package.
+_KINDS = {
+    "codec": {
+        "mel": "mel_codec.MelCodec",
+        "vae": "vae_codec.VAECodec",
+    },
+    "clip": {
+        "small": "small.SmallClipEncoder",
+        "clip": "clip.ClipFrameEncoder",
+    },
+    "sync": {
+        "small": "small.SmallSyncEncoder",
+        "synchformer": "synchformer.SynchformerEncoder",
+    },
+    "text": {
+        "small": "small.SmallTextEncoder",
+        "clip": "clip.ClipTextEncoder",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Everything in a model but its flow network."""
+
+    codec: Codec
+    clip: VideoEncoder
+    sync: VideoEncoder
+    text: TextEncoder
+
+    @classmethod
+    def from_config(
+        cls, config: ModelConfig, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> "Parts":
+        """Make the four parts. No weights are read yet."""
+        return cls(**{role: _build(role, getattr(config, role), device, dtype) for role in _KINDS})
+
+    def identities(self) -> dict[str, str]:
+        """Each part's `identity`, by role. This reads the weights of those that have some."""
+        return {role: getattr(self, role).identity for role in _KINDS}
+
+
+def _build(role: str, config: CodecConfig | EncoderConfig, device: torch.device | str, dtype: torch.dtype) -> Any:
+    kinds = _KINDS[role]
+    if config.kind not in kinds:
+        nearest = difflib.get_close_matches(config.kind, kinds, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"model.{role}.kind is {config.kind!r}; choose from {', '.join(kinds)}.{hint}")
+    module, name = kinds[config.kind].split(".")
+    return getattr(import_module(f"{__name__}.{module}"), name)(config, device=device, dtype=dtype)

@@ -1,0 +1,134 @@
+"""The interfaces of the frozen parts around the flow network: a codec, video encoders and a text encoder.
+
+Making a part is free. It reads its weights when it first needs them, so a request pays only for what it uses.
+"""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from treadle.flowaudio.model_config import CodecConfig, EncoderConfig
+
+Config = TypeVar("Config", CodecConfig, EncoderConfig)
+
+
+class Part(ABC, Generic[Config]):
+    """Takes tensors on any device, computes on `device` in `dtype`, and returns float32 on `device`."""
+
+    def __init__(self, config: Config, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32):
+        self.config: Config = config
+        self.device = torch.device(device)
+        self.dtype = dtype
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Equal for two parts only if they compute the same features, wherever their files lie. Stores record it."""
+
+    def save(self, folder: Path) -> Config:
+        """Write any weights under `folder`, and return a config whose paths are relative to it."""
+        return self.config
+
+
+class Posterior(NamedTuple):
+    """A Gaussian over latents, each (batch, latents, channels) and not normalised."""
+
+    mean: Tensor
+    std: Tensor
+
+
+class Codec(Part[CodecConfig]):
+    """Mono sound to latents and back. A latent spans two mel frames."""
+
+    @property
+    def sample_rate(self) -> int:
+        return self.config.sample_rate
+
+    @property
+    def samples_per_latent(self) -> int:
+        return 512 if self.sample_rate == 16_000 else 1024
+
+    def latent_count(self, duration_s: float) -> int:
+        """The fewest latents that cover `duration_s`."""
+        return math.ceil(round(duration_s * self.sample_rate) / self.samples_per_latent)
+
+    @property
+    @abstractmethod
+    def latent_dim(self) -> int: ...
+
+    @abstractmethod
+    def encode(self, wave: Tensor) -> Posterior:
+        """Encode (batch, latents · samples_per_latent) samples in [-1, 1]."""
+
+    @abstractmethod
+    def decode(self, latents: Tensor) -> Tensor:
+        """Turn (batch, latents, channels), not normalised, into (batch, latents · samples_per_latent) samples."""
+
+
+@dataclass(frozen=True)
+class FrameFormat:
+    """The frames that an encoder reads: `rate` a second, `size` pixels square.
+
+    With `crop`, the short side is resized to `size` and the centre is kept. Without, the picture is squashed.
+    """
+
+    rate: int
+    size: int
+    crop: bool = False
+
+
+class VideoEncoder(Part[EncoderConfig]):
+    """Frames to tokens that are spread over the clip in time order."""
+
+    @property
+    @abstractmethod
+    def frame_format(self) -> FrameFormat: ...
+
+    @property
+    @abstractmethod
+    def dim(self) -> int: ...
+
+    def frame_count(self, duration_s: float) -> int:
+        """How many frames `encode` gets for a clip. Readers repeat the last frame where the video has too few."""
+        return max(1, math.floor(duration_s * self.frame_format.rate + 1e-6))
+
+    def token_count(self, duration_s: float) -> int:
+        """How many tokens those frames give. Must not load weights."""
+        return self.frame_count(duration_s)
+
+    @abstractmethod
+    def encode(self, frames: Tensor, *, batch_size: int = 16) -> Tensor:
+        """Turn one clip's uint8 RGB (frames, 3, size, size) into (tokens, dim), about `batch_size` frames at a time."""
+
+
+class TextEncoder(Part[EncoderConfig]):
+    """Texts to a fixed number of tokens each."""
+
+    @property
+    @abstractmethod
+    def length(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def dim(self) -> int: ...
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> Tensor:
+        """Return (len(texts), length, dim). The empty string gives the network's empty text."""
+
+
+def weights_digest(module: nn.Module) -> str:
+    """A short name for a module's weights, for `identity`. It is the same in float32 and in bfloat16."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(module.state_dict().items()):
+        values = tensor.flatten()
+        sample = values[:: max(1, len(values) // 256)]
+        digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
