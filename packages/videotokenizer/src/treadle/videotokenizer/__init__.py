@@ -1,1 +1,25 @@
 """Causal video and image tokenizers that load NVIDIA Cosmos checkpoints and stream clips of any length."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .architecture import Architecture
+    from .networks.autoencoder import Reconstruction
+    from .presets import PRESETS
+    from .tokenizer import Tokenizer
+
+__all__ = ["PRESETS", "Architecture", "Reconstruction", "Tokenizer"]
+
+_HOMES = {
+    "PRESETS": "presets",
+    "Architecture": "architecture",
+    "Reconstruction": "networks.autoencoder",
+    "Tokenizer": "tokenizer",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

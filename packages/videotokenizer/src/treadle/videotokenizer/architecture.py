@@ -1,0 +1,149 @@
+"""The numbers that define a tokenizer's network. Importing this does not import torch."""
+
+import math
+from dataclasses import dataclass
+
+CONTINUOUS = ("ae", "vae")
+DISCRETE = ("fsq", "residual_fsq", "lfq", "vq")
+MAX_LFQ_BITS = 24
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A tokenizer's shape. The defaults give a continuous 4x8x8 video model that trains on a laptop.
+
+    Attributes:
+        media: "video" for the causal 3D network, "image" for the 2D one.
+        bottleneck: "ae" or "vae" for latents; "fsq", "residual_fsq", "lfq" or "vq" for integer tokens.
+        spatial_compression: Pixels per token, along height and along width.
+        temporal_compression: Frames per token after the first frame. Image models ignore it.
+        patch_size: The part of each compression that the wavelet transform does.
+        channels: The base width.
+        channels_mult: Each encoder level's width, in multiples of `channels`.
+        decoder_channels_mult: The same for the decoder. None follows the encoder.
+        num_res_blocks: Residual blocks per encoder level. A decoder level has one more.
+        num_groups: Groups per norm.
+        z_channels: The width between the encoder or decoder and the bottleneck's 1x1 convolutions.
+        latent_channels: The width of a latent. FSQ needs one channel per entry of `levels`; LFQ takes a bit of each.
+        levels: Values per channel, for FSQ and residual FSQ.
+        num_quantizers: Stages of residual FSQ.
+        codebook_size: Entries of VQ's codebook.
+        legacy_mode: Upsample time at the decoder's first levels, as the oldest Cosmos checkpoints do.
+    """
+
+    media: str = "video"
+    bottleneck: str = "ae"
+    spatial_compression: int = 8
+    temporal_compression: int = 4
+    patch_size: int = 4
+    channels: int = 32
+    channels_mult: tuple[int, ...] = (2, 2)
+    decoder_channels_mult: tuple[int, ...] | None = None
+    num_res_blocks: int = 1
+    num_groups: int = 1
+    z_channels: int = 16
+    latent_channels: int = 16
+    levels: tuple[int, ...] = (8, 8, 8, 5, 5, 5)
+    num_quantizers: int = 4
+    codebook_size: int = 8192
+    legacy_mode: bool = False
+
+    def __post_init__(self) -> None:
+        # YAML and JSON hand over lists, and people type "FSQ" as the papers do.
+        for name in ("channels_mult", "decoder_channels_mult", "levels"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(getattr(self, name)))
+        for name in ("media", "bottleneck"):
+            object.__setattr__(self, name, str(getattr(self, name)).lower())
+        self._check_values()
+        self._check_levels()
+        self._check_bottleneck()
+
+    @property
+    def is_video(self) -> bool:
+        return self.media == "video"
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.bottleneck in DISCRETE
+
+    @property
+    def frames_per_token(self) -> int:
+        """`temporal_compression`, or 1 for an image model."""
+        return self.temporal_compression if self.is_video else 1
+
+    @property
+    def decoder_mult(self) -> tuple[int, ...]:
+        return self.channels_mult if self.decoder_channels_mult is None else self.decoder_channels_mult
+
+    @property
+    def spatial_halvings(self) -> int:
+        """How often the encoder halves the picture after the wavelets."""
+        return (self.spatial_compression // self.patch_size).bit_length() - 1
+
+    @property
+    def temporal_halvings(self) -> int:
+        """How often the encoder halves time after the wavelets."""
+        return (self.temporal_compression // self.patch_size).bit_length() - 1 if self.is_video else 0
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        """How many values an index can take (per stage, for residual FSQ). None for a continuous model."""
+        if self.bottleneck in ("fsq", "residual_fsq"):
+            return math.prod(self.levels)
+        return {"lfq": 1 << self.latent_channels, "vq": self.codebook_size}.get(self.bottleneck)
+
+    def latent_frames(self, frames: int) -> int:
+        """The first frame is coded alone; then one latent frame per `frames_per_token`, a short last group included."""
+        return 1 + math.ceil((frames - 1) / self.frames_per_token)
+
+    def _check_values(self) -> None:
+        for name, allowed in (("media", ("video", "image")), ("bottleneck", CONTINUOUS + DISCRETE)):
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {', '.join(allowed)}.")
+        for name, value in vars(self).items():
+            if name not in ("media", "bottleneck", "legacy_mode") and value is not None:
+                numbers = value if isinstance(value, tuple) else (value,)
+                if not numbers or any(not isinstance(number, int) or number < 1 for number in numbers):
+                    raise ValueError(f"{name} is {value!r}; it takes whole numbers of 1 or more.")
+        if self.patch_size not in (1, 2, 4, 8):
+            raise ValueError(f"patch_size is {self.patch_size}; choose 1, 2, 4 or 8.")
+        for name in ("spatial_compression", "temporal_compression")[: 1 + self.is_video]:
+            factor = getattr(self, name)
+            if factor.bit_count() != 1 or factor < self.patch_size:
+                raise ValueError(
+                    f"{name} is {factor}; it must be a power of two, patch_size ({self.patch_size}) or more."
+                )
+        if self.channels % self.num_groups:
+            raise ValueError(f"channels ({self.channels}) must be a multiple of num_groups ({self.num_groups}).")
+
+    def _check_levels(self) -> None:
+        """Refuse a network whose output would not have its input's shape."""
+        if self.temporal_halvings > self.spatial_halvings:
+            raise ValueError(
+                f"temporal_compression ({self.temporal_compression}) cannot exceed "
+                f"spatial_compression ({self.spatial_compression})."
+            )
+        encoder = decoder = self.spatial_halvings + self.is_video
+        if self.temporal_halvings and not self.legacy_mode:
+            decoder = max(decoder, self.temporal_halvings + 2)
+        decoder_name = "channels_mult" if self.decoder_channels_mult is None else "decoder_channels_mult"
+        for name, needed in (("channels_mult", encoder), (decoder_name, decoder)):
+            if len(getattr(self, name)) < needed:
+                raise ValueError(
+                    f"{name} is {list(getattr(self, name))}, but this compression needs {needed} levels with "
+                    f"patch_size {self.patch_size}. Add a level, or raise patch_size."
+                )
+
+    def _check_bottleneck(self) -> None:
+        if self.bottleneck in ("fsq", "residual_fsq"):
+            if self.latent_channels != len(self.levels):
+                raise ValueError(
+                    f"FSQ needs one latent channel per level: set latent_channels={len(self.levels)} "
+                    f"(it is {self.latent_channels}), or change levels."
+                )
+            # Past 256 levels bfloat16 cannot tell the codes apart; indices are int32.
+            if not all(2 <= level <= 256 for level in self.levels) or math.prod(self.levels) > 2**31:
+                raise ValueError(f"levels is {list(self.levels)}; each must be 2 to 256, their product 2**31 at most.")
+        if self.bottleneck == "lfq" and self.latent_channels > MAX_LFQ_BITS:
+            raise ValueError(f"LFQ takes {MAX_LFQ_BITS} latent_channels at most, not {self.latent_channels}.")

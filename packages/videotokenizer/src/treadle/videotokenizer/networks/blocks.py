@@ -1,0 +1,88 @@
+"""Residual blocks, and the stages that halve or double the resolution."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .layers import ImageConv, Layers, SpatialConv, TemporalConv
+from .stream import Stream, is_first_chunk, with_past
+
+
+def doubled(x: Tensor, *dims: int) -> Tensor:
+    """Repeat each element twice along each of `dims`, given in falling order, with one copy."""
+    shape = list(x.shape)
+    for dim in dims:
+        x = x.unsqueeze(dim + 1)
+        x = x.expand(*x.shape[: dim + 1], 2, *x.shape[dim + 2 :])
+        shape[dim] = shape[dim] * 2
+    return x.reshape(shape)
+
+
+class ResBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, layers: Layers) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = layers.norm(inputs), layers.conv(inputs, outputs)
+        self.norm2, self.conv2 = layers.norm(outputs), layers.conv(outputs, outputs)
+        self.nin_shortcut = nn.Identity() if inputs == outputs else layers.pointwise(inputs, outputs)
+
+    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+        y: Tensor = self.conv1(F.silu(self.norm1(x)), stream)
+        y = self.conv2(F.silu(self.norm2(y)), stream)
+        y = y + self.nin_shortcut(x)
+        return y
+
+
+class VideoDown(nn.Module):
+    """Halves space, and time if asked: each by a strided convolution plus a mean."""
+
+    def __init__(self, channels: int, *, temporal: bool) -> None:
+        super().__init__()
+        self.conv1 = SpatialConv(channels, channels, 3, stride=2)
+        self.conv2 = TemporalConv(channels, stride=2) if temporal else None
+        self.conv3 = SpatialConv(channels, channels, 1)
+
+    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+        mean = F.avg_pool2d(x.flatten(0, 1).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+        x = self.conv1(x) + mean.unflatten(0, (x.shape[0], -1))
+        if self.conv2 is not None:
+            x = with_past(x, self, stream, keep=1)
+            x = self.conv2(x) + (x[:, 1::2] + x[:, 2::2]) / 2
+        y: Tensor = self.conv3(x)
+        return y
+
+
+class VideoUp(nn.Module):
+    """Doubles time if asked, then space: each by repetition plus a convolution of the result."""
+
+    def __init__(self, channels: int, *, temporal: bool) -> None:
+        super().__init__()
+        self.conv1 = TemporalConv(channels) if temporal else None
+        self.conv2 = SpatialConv(channels, channels, 3)
+        self.conv3 = SpatialConv(channels, channels, 1)
+
+    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+        if self.conv1 is not None:
+            x = doubled(x, 1)[:, int(is_first_chunk(stream)) :]  # The frame that is coded alone stays single.
+            x = self.conv1(with_past(x, self, stream, keep=2)) + x
+        x = doubled(x, 3, 2)
+        y: Tensor = self.conv3(self.conv2(x) + x)
+        return y
+
+
+class ImageDown(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv = ImageConv(channels, channels, 3, stride=2)
+
+    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+        y: Tensor = self.conv(x)
+        return y
+
+
+class ImageUp(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv = ImageConv(channels, channels, 3)
+
+    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+        y: Tensor = self.conv(doubled(x, 3, 2))
+        return y

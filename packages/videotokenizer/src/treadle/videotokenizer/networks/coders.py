@@ -1,0 +1,116 @@
+"""The encoder and the decoder, for video and for images."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..architecture import Architecture
+from .attention import SpatialAttention, VideoAttention
+from .blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp
+from .layers import Layers
+from .stream import Stream, is_first_chunk
+from .wavelets import Haar, InverseHaar
+
+
+class Level(nn.Module):
+    """Residual blocks at one resolution. The stage that leaves it, if any, is added as `downsample` or `upsample`."""
+
+    def __init__(self, inputs: int, width: int, blocks: int, layers: Layers) -> None:
+        super().__init__()
+        self.block = nn.ModuleList(ResBlock(width if index else inputs, width, layers) for index in range(blocks))
+
+
+class Middle(nn.Module):
+    def __init__(self, width: int, layers: Layers) -> None:
+        super().__init__()
+        self.block_1 = ResBlock(width, width, layers)
+        self.attn_1 = (VideoAttention if layers.video else SpatialAttention)(width, layers)
+        self.block_2 = ResBlock(width, width, layers)
+
+
+def _stages(groups: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """The blocks, attention and resampling stages of levels and middles, in running order."""
+    for group in groups:
+        for name, child in group.named_children():
+            yield from child.children() if name == "block" else (child,)
+
+
+class Coder(nn.Module):
+    """What the encoder and the decoder share: a convolution, a run of stages, a norm and a convolution."""
+
+    conv_in: nn.Module
+    norm_out: nn.Module
+    conv_out: nn.Module
+    checkpoint_activations = False
+
+    def run(self, x: Tensor, groups: Iterable[nn.Module], stream: Stream | None) -> Tensor:
+        # Recomputing a stage would advance a stream twice.
+        recompute = self.checkpoint_activations and torch.is_grad_enabled() and stream is None
+        x = self.conv_in(x, stream)
+        for stage in _stages(groups):
+            x = checkpoint(stage, x, use_reentrant=False) if recompute else stage(x, stream)
+        x = self.conv_out(F.silu(self.norm_out(x)), stream)
+        if stream is not None:
+            stream.started = True
+        return x
+
+
+class Encoder(Coder):
+    """Pixels (batch, 3, frames, height, width) to features (batch, frames', height', width', outputs)."""
+
+    def __init__(self, config: Architecture, outputs: int, layers: Layers) -> None:
+        super().__init__()
+        self.haar = Haar(config.patch_size, video=config.is_video)
+        self.conv_in = layers.conv(self.haar.channels, config.channels)
+        self.down = nn.ModuleList()
+        width = config.channels
+        for index, mult in enumerate(config.channels_mult):
+            inputs, width = width, config.channels * mult
+            level = Level(inputs, width, config.num_res_blocks, layers)
+            if index < config.spatial_halvings:
+                temporal = index < config.temporal_halvings
+                level.downsample = VideoDown(width, temporal=temporal) if config.is_video else ImageDown(width)
+            self.down.append(level)
+        self.mid = Middle(width, layers)
+        self.norm_out = layers.norm(width)
+        self.conv_out = layers.conv(width, outputs)
+
+    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+        return self.run(self.haar(x, is_first_chunk(stream)), [*self.down, self.mid], stream)
+
+
+class Decoder(Coder):
+    """Features (batch, frames', height', width', z_channels) to pixels (batch, 3, frames, height, width)."""
+
+    def __init__(self, config: Architecture, layers: Layers) -> None:
+        super().__init__()
+        self.haar = InverseHaar(config.patch_size, video=config.is_video)
+        width = config.channels * config.decoder_mult[-1]
+        self.conv_in = layers.conv(config.z_channels, width)
+        self.mid = Middle(width, layers)
+        self.up = nn.ModuleList()  # Numbered from the finest level, which runs last.
+        for step, mult in enumerate(reversed(config.decoder_mult)):
+            inputs, width = width, config.channels * mult
+            level = Level(inputs, width, config.num_res_blocks + 1, layers)
+            if (upsample := _upsample(config, step, width)) is not None:
+                level.upsample = upsample
+            self.up.insert(0, level)
+        self.norm_out = layers.norm(width)
+        self.conv_out = layers.conv(width, self.haar.channels)
+
+    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+        first_chunk = is_first_chunk(stream)
+        y: Tensor = self.haar(self.run(x, [self.mid, *list(self.up)[::-1]], stream), first_chunk)
+        return y
+
+
+def _upsample(config: Architecture, step: int, width: int) -> nn.Module | None:
+    """The stage after the decoder's level that runs `step`-th."""
+    space, time = config.spatial_halvings, config.temporal_halvings
+    if not config.is_video:
+        return ImageUp(width) if step < space else None
+    temporal = step < time if config.legacy_mode else 1 <= step <= time
+    return VideoUp(width, temporal=temporal) if temporal or (step < space and space > time) else None

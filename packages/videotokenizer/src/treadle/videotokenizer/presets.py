@@ -1,0 +1,66 @@
+"""The published Cosmos tokenizers by name, and tiny models of the same plans for tests."""
+
+import difflib
+from dataclasses import replace
+from typing import Any
+
+from .architecture import Architecture
+
+
+def _cosmos(family: str, time: int, space: int, *, patch: int, **changes: Any) -> Architecture:
+    discrete, video = family[0] == "D", family[1] == "V"
+    common = Architecture(
+        media="video" if video else "image",
+        bottleneck="fsq" if discrete else "ae",
+        spatial_compression=space,
+        temporal_compression=time,
+        patch_size=patch,
+        channels=128,
+        channels_mult=(2, 4, 4),
+        num_res_blocks=2,
+        num_groups=1 if video else 32,
+        z_channels=256 if family == "DI" else 16,
+        latent_channels=6 if discrete else 16,
+    )
+    return replace(common, **changes)
+
+
+def _tiny(family: str, time: int, space: int, *, patch: int, **changes: Any) -> Architecture:
+    small = {"channels": 4, "num_groups": 1, "z_channels": 5, "latent_channels": 6 if family[0] == "D" else 4}
+    return _cosmos(family, time, space, patch=patch, **(small | changes))
+
+
+PRESETS: dict[str, Architecture] = {
+    "CV8x8x8-720p": _cosmos("CV", 8, 8, patch=4),
+    "CV4x8x8-360p": _cosmos("CV", 4, 8, patch=2),
+    "DV8x16x16-720p": _cosmos("DV", 8, 16, patch=4),
+    "DV4x8x8-360p": _cosmos("DV", 4, 8, patch=2, z_channels=256),
+    "CI8x8": _cosmos("CI", 1, 8, patch=2),
+    "CI16x16": _cosmos("CI", 1, 16, patch=2),
+    "DI8x8": _cosmos("DI", 1, 8, patch=2),
+    # NVIDIA's config says 32 groups, but its TorchScript is reported to differ. An archive's own count wins on loading.
+    "DI16x16": _cosmos("DI", 1, 16, patch=2, num_groups=1),
+    "0.1-CV4x8x8": _cosmos("CV", 4, 8, patch=4, decoder_channels_mult=(2, 4)),
+    "0.1-CV8x16x16": _cosmos("CV", 8, 16, patch=4),
+    "0.1-DV4x8x8": _cosmos("DV", 4, 8, patch=4),
+    "0.1-DV8x8x8": _cosmos("DV", 8, 8, patch=4),
+    "0.1-CI8x8": _cosmos("CI", 1, 8, patch=4),
+    "0.1-CI16x16": _cosmos("CI", 1, 16, patch=4),
+    "0.1-DI8x8": _cosmos("DI", 1, 8, patch=4),
+    "0.1-DI16x16": _cosmos("DI", 1, 16, patch=4),
+    "tiny-CV": _tiny("CV", 8, 8, patch=4),
+    "tiny-CV4": _tiny("CV", 4, 8, patch=2),
+    "tiny-DV": _tiny("DV", 8, 16, patch=4),
+    "tiny-DV-legacy": _tiny("DV", 8, 16, patch=4, legacy_mode=True),
+    "tiny-CI": _tiny("CI", 1, 8, patch=4, num_groups=2),
+    "tiny-DI": _tiny("DI", 1, 16, patch=2),
+}
+
+
+def preset(name: str) -> Architecture:
+    """The architecture called `name`, in any letter case."""
+    for known, architecture in PRESETS.items():
+        if known.lower() == name.lower():
+            return architecture
+    nearest = difflib.get_close_matches(name, PRESETS, n=1, cutoff=0)[0]
+    raise ValueError(f"There is no preset {name!r}. Did you mean {nearest!r}? The presets are {', '.join(PRESETS)}.")
