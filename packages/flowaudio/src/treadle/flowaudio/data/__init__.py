@@ -1,0 +1,1 @@
+"""From a folder of media and captions to a store of features."""

@@ -1,0 +1,140 @@
+"""List a folder's videos and sounds, and give each its caption."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from treadle.flowaudio.data.captions import Caption, read_captions, read_text
+
+VIDEO_SUFFIXES = frozenset({".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv", ".ts",
+                            ".webm", ".wmv"})  # fmt: skip
+SOUND_SUFFIXES = frozenset({".aac", ".aif", ".aiff", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav",
+                            ".wma"})  # fmt: skip
+_TABLE_NAMES = frozenset(f"{stem}.{kind}" for stem in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl"))
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    """A video or a sound. `name` is its path inside the media folder, with forward slashes."""
+
+    name: str
+    path: Path
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Media:
+    """Files in order of name, and what did not pair up: a description, with the names that it applies to."""
+
+    files: list[MediaFile]
+    notes: dict[str, list[str]] = field(default_factory=dict)
+
+
+def list_media(folder: Path, captions: Path | None = None) -> Media:
+    """List the media under `folder`, leaving out hidden files.
+
+    A file's caption comes from the table `captions` (by default the folder's `captions.*` or `metadata.*`), or else
+    from the first line of the `.txt` file beside it.
+    """
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder. Give a folder of videos and sounds.")
+    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    visible = sorted(name for name in found if not any(part.startswith(".") for part in name.split("/")))
+    names = [name for name in visible if found[name].suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES]
+    if not names:
+        raise ValueError(f"{folder} holds no video or sound files (such as .mp4, .mkv, .wav, .flac or .mp3).")
+
+    table = captions or _default_table([found[name] for name in visible if name.lower() in _TABLE_NAMES])
+    text_of, strays = _match(table, names) if table else ({}, [])
+    sidecars = {without_suffix(name): found[name] for name in visible if name.lower().endswith(".txt")}
+    several_lines = []
+    for name in names:
+        sidecar = sidecars.get(name) or sidecars.get(without_suffix(name))
+        if name in text_of or sidecar is None:
+            continue
+        lines = [" ".join(line.split()) for line in read_text(sidecar).splitlines() if line.strip()]
+        text_of[name] = lines[0] if lines else ""
+        if len(lines) > 1:
+            several_lines.append(sidecar.relative_to(folder).as_posix())
+    owners = {*names, *map(without_suffix, names)}
+    strays += [f"{stem}.txt" for stem, path in sidecars.items() if stem not in owners and path != table]
+    notes = {
+        "captions with no file": strays,
+        "files with no caption": [name for name in names if not text_of.get(name)],
+        "caption files of several lines, of which the first is used": several_lines,
+    }
+    files = [MediaFile(name, found[name], text_of.get(name, "")) for name in names]
+    return Media(files, {note: cases for note, cases in notes.items() if cases})
+
+
+def without_suffix(name: str) -> str:
+    """Drop the extension of a path with forward slashes."""
+    return name.removesuffix(PurePosixPath(name).suffix)
+
+
+def _default_table(tables: Sequence[Path]) -> Path | None:
+    if len(tables) > 1:
+        raise ValueError(f"Both {tables[0]} and {tables[1]} may hold the captions. Keep one, or name one.")
+    return tables[0] if tables else None
+
+
+def _typed(name: str) -> str:
+    """Undo what differs between systems: the slash, a leading `./`, and how an accent is encoded."""
+    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+
+
+def _as_number(name: str) -> str:
+    """Spell a whole number one way, because a spreadsheet turns `007` into `7` or `7.0`."""
+    number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", name)
+    return number[1] if number else name
+
+
+class _Finder:
+    """Finds the files that an id means, trying the strictest reading first."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        spellings: list[Callable[[str], str]] = [str, str.casefold, _as_number]
+        self._indexes: list[tuple[Callable[[str], str], dict[str, list[str]]]] = []
+        for spell in spellings:
+            for with_folders in (True, False):
+                index = collections.defaultdict(list)
+                for name in names:
+                    key = _typed(name) if with_folders else _typed(name).rpartition("/")[2]
+                    index[spell(key)].append(name)
+                    index[spell(without_suffix(key))].append(name)
+                self._indexes.append((spell, index))
+
+    def __call__(self, caption_id: str) -> list[str]:
+        parts = _typed(caption_id).split("/")
+        # A table made elsewhere may give more of the path than lies inside the media folder.
+        for depth, key in enumerate("/".join(parts[start:]) for start in range(len(parts))):
+            for spell, index in self._indexes if depth == 0 else self._indexes[::2]:
+                if spell(key) in index:
+                    return index[spell(key)]
+        return []
+
+
+def _match(table: Path, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Return each file's caption, and the ids that name no file."""
+    find = _Finder(names)
+    matched: dict[str, Caption] = {}
+    strays = []
+    for caption in read_captions(table):
+        candidates = find(caption.id)
+        if not candidates:
+            strays.append(caption.id)
+        elif len(candidates) > 1:
+            raise ValueError(
+                f"{table}, line {caption.line}: {caption.id!r} may mean {candidates[0]} or {candidates[1]}. "
+                "Give the whole name."
+            )
+        elif (first := matched.setdefault(candidates[0], caption)).text != caption.text:
+            raise ValueError(
+                f"{table}: lines {first.line} and {caption.line} give {candidates[0]} different captions. Keep one."
+            )
+    if strays and not matched:
+        raise ValueError(f"No id in {table} names a media file: it has {strays[0]!r}, the folder has {names[0]!r}.")
+    return {name: caption.text for name, caption in matched.items()}, strays

@@ -1,0 +1,207 @@
+"""Read stores of features: our own (see docs/formats/feature-store.md) and MMAudio's."""
+
+import csv
+import functools
+import hashlib
+import io
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from treadle.flowaudio.data.captions import read_text
+from treadle.flowaudio.model_config import ModelConfig
+from treadle.flowaudio.parts import Parts
+
+FORMAT = "treadle.flowaudio.store"
+VERSION = 1
+MANIFEST = "store.json"
+VIDEO_ARRAYS = ("clip", "sync")
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One clip.
+
+    Attributes:
+        id: Unique in its store.
+        source: The file that it was cut from, relative to the media folder.
+        start_s: Where in that file it starts.
+    """
+
+    id: str
+    source: str
+    start_s: float
+    caption: str
+    has_video: bool
+
+
+def item_shapes(parts: Parts, duration_s: float) -> dict[str, tuple[int, int]]:
+    """The (tokens, channels) of each array of one clip."""
+    latents = (parts.codec.latent_count(duration_s), parts.codec.latent_dim)
+    return {
+        "mean": latents,
+        "std": latents,
+        "text": (parts.text.length, parts.text.dim),
+        "clip": (parts.clip.token_count(duration_s), parts.clip.dim),
+        "sync": (parts.sync.token_count(duration_s), parts.sync.dim),
+    }
+
+
+def made_by(parts: Parts, duration_s: float) -> dict[str, str | float]:
+    """What a store records of the model that it was extracted for."""
+    return {**parts.identities(), "duration_s": duration_s}
+
+
+def digest(value: object) -> str:
+    """A short name for plain data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Store(ABC):
+    """Clips and their features, which stay on disk until they are read.
+
+    Attributes:
+        key: Changes when the store is extracted again from other clips.
+    """
+
+    path: Path
+    items: list[Item]
+    key: str
+
+    @abstractmethod
+    def read(self, index: int, name: str) -> Tensor:
+        """Return one float32 array of a clip: "mean", "std", "text" or, if it has video, "clip" or "sync"."""
+
+    @abstractmethod
+    def check(self, config: ModelConfig, parts: Parts) -> None:
+        """Raise unless the features are those that this model's codec and encoders would give."""
+
+
+def is_store(path: Path) -> bool:
+    """Whether `path` is a store, finished or not, rather than a folder of media."""
+    return (path / MANIFEST).is_file() or (path / "mean.memmap").is_file()
+
+
+def open_store(path: Path) -> Store:
+    """Open a store of either kind."""
+    try:
+        return _MMAudioStore(path) if (path / "mean.memmap").is_file() else _ShardStore(path)
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"The index of the store {path} is damaged ({error!r}). Extract it again.") from None
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    """Return a store's `store.json`, if this release can read the store."""
+    try:
+        manifest = json.loads(read_text(path / MANIFEST))
+    except json.JSONDecodeError:
+        manifest = None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(f"{path / MANIFEST} does not describe a flowaudio store.")
+    if manifest.get("version") != VERSION:
+        raise ValueError(f"{path} is a version {manifest.get('version')} store; this release reads {VERSION}. Upgrade.")
+    return manifest
+
+
+def require_same_maker(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Raise, naming each difference between two results of `made_by`."""
+    if differences := [
+        f"{key} {stored.get(key)} (the model has {wanted[key]})" for key in wanted if stored.get(key) != wanted[key]
+    ]:
+        raise ValueError(
+            f"{path} was extracted with {', '.join(differences)}. "
+            "Give the same model settings to extract and train, or extract into a new folder."
+        )
+
+
+def group_index(path: Path, group: int) -> Path:
+    """The file that lists a group's shards. It is written after them."""
+    return path / f"group_{group:06d}.json"
+
+
+def shard_file(path: Path, group: int, part: int) -> Path:
+    return path / f"group_{group:06d}_{part:04d}.safetensors"
+
+
+class _ShardStore(Store):
+    def __init__(self, path: Path) -> None:
+        manifest = read_manifest(path)
+        if manifest["groups"] is None:
+            raise ValueError(f"The extraction of {path} did not finish. Run the same extract command again.")
+        self.path, self.key, self._made_by = path, manifest["key"], manifest["made_by"]
+        self.items = []
+        self._places: list[tuple[Path, int, int]] = []
+        for group in range(manifest["groups"]):
+            for part, records in enumerate(json.loads(read_text(group_index(path, group)))["shards"]):
+                shard, videos = shard_file(path, group, part), 0
+                for row, record in enumerate(records):
+                    self.items.append(Item(**record))
+                    self._places.append((shard, row, videos))
+                    videos += record["has_video"]
+
+    def read(self, index: int, name: str) -> Tensor:
+        shard, row, video_row = self._places[index]
+        try:
+            array: Tensor = _map_shard(shard, self.key).get_slice(name)[video_row if name in VIDEO_ARRAYS else row]
+        except SafetensorError as error:
+            raise ValueError(f"{shard} is damaged ({error}). Delete it and extract again.") from None
+        return array.clone()
+
+    def check(self, config: ModelConfig, parts: Parts) -> None:
+        require_same_maker(self.path, self._made_by, made_by(parts, config.duration_s))
+
+
+@functools.lru_cache(maxsize=128)
+def _map_shard(path: Path, store_key: str) -> Any:
+    """Keep a bounded number of shards mapped. The key keeps a store that was made anew from being served stale."""
+    return safe_open(path, framework="pt")
+
+
+class _MMAudioStore(Store):
+    """A folder `NAME` of raw float32 arrays, with `NAME.tsv` beside it. It does not say what made it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        meta = json.loads(read_text(path / "meta.json"))
+        has_video = "clip_features" in meta
+        self._arrays: dict[str, tuple[Path, Sequence[int]]] = {}
+        table = path.resolve().with_name(path.resolve().name + ".tsv")
+        rows = list(csv.DictReader(io.StringIO(read_text(table)), delimiter="\t"))
+        self.items = [
+            Item(row["id"], row["id"], 0.0, row["label" if "label" in row else "caption"] or "", has_video)
+            for row in rows
+        ]
+        for name in ("mean", "std", "text", *(VIDEO_ARRAYS if has_video else ())):
+            stem = name if name in ("mean", "std") else f"{name}_features"
+            file, shape = path / f"{stem}.memmap", meta[stem]["shape"]
+            if meta[stem]["dtype"] != "torch.float32" or file.stat().st_size != 4 * math.prod(shape):
+                raise ValueError(f"{file} does not hold the float32 array of shape {shape} that meta.json lists.")
+            if shape[0] != len(rows):
+                raise ValueError(f"{table} has {len(rows)} rows, but {file} has {shape[0]}.")
+            self._arrays[name] = file, shape[1:]
+        self.key = digest([rows, (path / "mean.memmap").stat().st_mtime_ns])
+
+    def read(self, index: int, name: str) -> Tensor:
+        file, shape = self._arrays[name]
+        count = math.prod(shape)
+        return torch.from_numpy(np.fromfile(file, "<f4", count, offset=4 * count * index)).view(*shape)
+
+    def check(self, config: ModelConfig, parts: Parts) -> None:
+        kinds = (config.codec.kind, config.clip.kind, config.sync.kind, config.text.kind)
+        if kinds != ("vae", "clip", "synchformer", "clip"):
+            raise ValueError(
+                f"{self.path} was extracted by MMAudio, so it needs the published codec and encoders. "
+                "Train with a published config, such as small_16k."
+            )
+        for name, (file, shape) in self._arrays.items():
+            if tuple(shape) != (wanted := item_shapes(parts, config.duration_s)[name]):
+                raise ValueError(f"{file} has items of shape {tuple(shape)}; this model needs {wanted}.")

@@ -1,0 +1,1 @@
+"""Generate sound for a set of clips, and score it against their own."""

@@ -1,0 +1,1 @@
+"""The training recipe, composed from trainloop, callbacks and checkpointing."""

@@ -1,0 +1,99 @@
+"""Low-rank adaptation (Hu et al., arXiv 2106.09685): train `W + (alpha / rank)·up·down` and leave `W` alone."""
+
+import fnmatch
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from treadle.checkpointing import atomic_output, read_weights
+
+_FORMAT_KEY = "treadle.flowaudio.adapter"
+_VERSION = 1
+_WRAPPED = ".parametrizations.weight."
+
+
+class _LowRankUpdate(nn.Module):
+    """Adds to a weight of any shape, seen as [outputs, everything else], so it serves convolutions too."""
+
+    scale: Tensor
+
+    def __init__(self, weight: Tensor, rank: int, alpha: float) -> None:
+        super().__init__()
+        self.down = nn.Parameter(weight.new_empty(rank, weight[0].numel()))
+        self.up = nn.Parameter(weight.new_zeros(len(weight), rank))
+        nn.init.kaiming_uniform_(self.down, a=math.sqrt(5))
+        # A buffer, so that a checkpoint can be merged without its config.
+        self.register_buffer("scale", weight.new_tensor(alpha / rank))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight + (self.scale * self.up @ self.down).view(weight.shape)
+
+
+def add_lora(network: nn.Module, *, rank: int, alpha: float, targets: Sequence[str]) -> None:
+    """Freeze `network`, and adapt each trainable linear or convolution layer whose name matches a glob in `targets`."""
+    layers = {
+        name: module
+        for name, module in network.named_modules()
+        if isinstance(module, nn.Linear | nn.Conv1d) and module.weight.requires_grad
+    }
+    for pattern in targets:
+        if not fnmatch.filter(layers, pattern):
+            raise ValueError(f"lora.targets: {pattern!r} matches no trainable layer. Try '*.attn.qkv' or '*.ffn.*'.")
+    network.requires_grad_(False)
+    for name, layer in layers.items():
+        if any(fnmatch.fnmatch(name, pattern) for pattern in targets):
+            parametrize.register_parametrization(layer, "weight", _LowRankUpdate(layer.weight, rank, alpha))
+
+
+def split_adapter(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Split a state dict into the plain network's and the adapter's, which is empty if nothing was adapted."""
+    base, adapter = {}, {}
+    for key, tensor in state.items():
+        layer, wrapped, rest = key.partition(_WRAPPED)
+        if not wrapped:
+            base[key] = tensor
+        elif rest == "original":
+            base[f"{layer}.weight"] = tensor
+        else:
+            adapter[f"{layer}.{rest.removeprefix('0.')}"] = tensor
+    return base, adapter
+
+
+def merge_adapter(base: Mapping[str, Tensor], adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return `base` with the adapter's updates added in."""
+    merged = dict(base)
+    for layer in sorted({key.rpartition(".")[0] for key in adapter}):
+        if any(f"{layer}.{part}" not in adapter for part in ("scale", "up", "down")):
+            raise ValueError(f"The adapter lacks one of {layer}.scale, .up and .down.")
+        update = adapter[f"{layer}.scale"] * adapter[f"{layer}.up"] @ adapter[f"{layer}.down"]
+        weight = base.get(f"{layer}.weight")
+        if weight is None or weight.flatten(1).shape != update.shape:
+            raise ValueError(f"The adapter's {layer} does not fit this model. Use the model that it was trained from.")
+        merged[f"{layer}.weight"] = weight + update.view(weight.shape).to(weight)
+    return merged
+
+
+def merged_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the plain network's state dict for that of a network in training, adapted or not."""
+    return merge_adapter(*split_adapter(state))
+
+
+def save_adapter(adapter: Mapping[str, Tensor], path: Path) -> None:
+    """Write an adapter as one safetensors file."""
+    with atomic_output(path) as partial:
+        safetensors.torch.save_file(dict(adapter), partial, metadata={_FORMAT_KEY: str(_VERSION)})
+
+
+def load_adapter(path: Path) -> dict[str, Tensor]:
+    """Read a file that `save_adapter` wrote."""
+    weights = read_weights(path)
+    version = weights.metadata.get(_FORMAT_KEY)
+    if version is None:
+        raise ValueError(f"{path} is not a flowaudio adapter. Give the adapter.safetensors of a LoRA run.")
+    if version != str(_VERSION):
+        raise ValueError(f"{path} is a version {version} adapter; this release reads version {_VERSION}. Upgrade.")
+    return dict(weights.tensors)
