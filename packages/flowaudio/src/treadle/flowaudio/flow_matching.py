@@ -69,10 +69,7 @@ def solve(
             (Adams–Bashforth: order 2, one a step) or "adaptive" (Dormand–Prince 5(4), six a step).
         steps: How many equal steps. "adaptive" chooses its own, to meet `rtol` and `atol` for the batch as a whole.
     """
-    if solver not in SOLVERS:
-        raise ValueError(f"There is no solver {solver!r}; choose from {', '.join(SOLVERS)}.")
-    if steps < 1:
-        raise ValueError(f"A solver needs at least one step, not {steps}.")
+    check_solver(solver, steps)
     if solver == "adaptive":
         return _dormand_prince(field, x, start, end, rtol, atol)
     previous = None
@@ -85,6 +82,13 @@ def solve(
             slope = 1.5 * velocity - 0.5 * previous
         x, previous = x + h * slope, velocity
     return x
+
+
+def check_solver(solver: str, steps: int) -> None:
+    if solver not in SOLVERS:
+        raise ValueError(f"There is no solver {solver!r}; choose from {', '.join(SOLVERS)}.")
+    if steps < 1:
+        raise ValueError(f"A solver needs at least one step, not {steps}.")
 
 
 # Dormand and Prince (1980). The last stage is at the fifth-order solution, so it is also the next step's first.

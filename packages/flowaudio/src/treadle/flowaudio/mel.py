@@ -24,20 +24,20 @@ def filterbank(sample_rate: int, fft_size: int, bands: int) -> Tensor:
 
 
 class LogMel(nn.Module):
-    """(batch, samples) in [-1, 1] to (batch, bands, samples // hop). `bands` defaults to the published number."""
+    """(batch, samples) in [-1, 1] to (batch, bands, samples // hop)."""
 
     window: Tensor
     filters: Tensor
 
-    def __init__(self, sample_rate: int, *, bands: int | None = None):
+    def __init__(self, sample_rate: int):
         super().__init__()
         if sample_rate not in _FORMATS:
             raise ValueError(f"The mel front ends are for 16000 or 44100 samples a second, not {sample_rate}.")
-        self.fft_size, published_bands, base = _FORMATS[sample_rate]
+        self.fft_size, self.bands, base = _FORMATS[sample_rate]
         self.hop = self.fft_size // 4
         self.padding = (self.fft_size - self.hop) // 2
         self.log_base = math.log(base)
-        filters = filterbank(sample_rate, self.fft_size, bands or published_bands)
+        filters = filterbank(sample_rate, self.fft_size, self.bands)
         self.register_buffer("window", torch.hann_window(self.fft_size), persistent=False)
         self.register_buffer("filters", filters, persistent=False)
 

@@ -12,22 +12,23 @@ class CodecConfig:
     Attributes:
         kind: "mel" (log-mel frames, no weights) or "vae" (MMAudio's VAE and vocoder).
         sample_rate: 16000 or 44100.
-        bands: Mel bands of the "mel" codec. A latent is two frames, so it has twice as many channels.
+        channels: Width of the "mel" codec's latents. Keep it well under the network's, which must carry the noise.
         vae: Weights file of the "vae" codec's VAE; by default the published one.
         vocoder: Weights file of its vocoder; by default the published one.
     """
 
     kind: str = "mel"
     sample_rate: int = 16_000
-    bands: int = 40
+    channels: int = 40
     vae: str | None = None
     vocoder: str | None = None
 
     def __post_init__(self) -> None:
         if self.sample_rate not in SAMPLE_RATES:
             raise ValueError(f"The codec's sample_rate must be 16000 or 44100, not {self.sample_rate}.")
-        if not 1 <= self.bands <= 128:
-            raise ValueError(f"The codec's bands must be from 1 to 128, not {self.bands}.")
+        most = 160 if self.sample_rate == 16_000 else 256
+        if not 1 <= self.channels <= most:
+            raise ValueError(f"The codec's channels must be from 1 to {most}, two mel frames, not {self.channels}.")
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class ModelConfig:
     """
 
     version: int = 1
-    width: int = 128
-    heads: int = 4
+    width: int = 96
+    heads: int = 3
     joint_blocks: int = 2
     fused_blocks: int = 2
     duration_s: float = 2.0

@@ -1,6 +1,6 @@
 """MMAudio's flow network (arXiv 2412.15322): the velocity of sound latents, given time, video and text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,6 +60,14 @@ class Conditions(NamedTuple):
     sync_rows: Tensor  # (latents,): the row of `sync` that each latent reads
     latent_rotation: Tensor
     clip_rotation: Tensor
+
+    @staticmethod
+    def stack(branches: Sequence["Conditions"], batch: int) -> "Conditions":
+        """One batch that holds `batch` items of each branch in turn. The branches have the same lengths."""
+        clip, text, pooled, sync = (
+            torch.cat([branch[field].expand(batch, -1, -1) for branch in branches]) for field in range(4)
+        )
+        return branches[0]._replace(clip=clip, text=text, pooled=pooled, sync=sync)
 
 
 class FlowNetwork(nn.Module):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from treadle.flowaudio.model_config import CodecConfig, EncoderConfig, ModelConfig
+from treadle.flowaudio.networks.flow import NetworkShape
 from treadle.flowaudio.parts.base import Codec, FrameFormat, Posterior, TextEncoder, VideoEncoder
 
 __all__ = ["Codec", "FrameFormat", "Parts", "Posterior", "TextEncoder", "VideoEncoder"]
@@ -48,6 +49,22 @@ class Parts:
     ) -> "Parts":
         """Make the four parts. No weights are read yet."""
         return cls(**{role: _build(role, getattr(config, role), device, dtype) for role in _KINDS})
+
+    def network_shape(self, config: ModelConfig) -> NetworkShape:
+        """The shape of a new network of the config's size that fits these parts."""
+        return NetworkShape(
+            version=config.version,
+            sample_rate=self.codec.sample_rate,
+            latent_dim=self.codec.latent_dim,
+            width=config.width,
+            heads=config.heads,
+            joint_blocks=config.joint_blocks,
+            fused_blocks=config.fused_blocks,
+            clip_dim=self.clip.dim,
+            sync_dim=self.sync.dim,
+            text_dim=self.text.dim,
+            text_len=self.text.length,
+        )
 
     def identities(self) -> dict[str, str]:
         """Each part's `identity`, by role. This reads the weights of those that have some."""

@@ -1,0 +1,81 @@
+"""From noise and encoded conditions to latents: guidance, and latents that are held fixed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from treadle.flowaudio import flow_matching
+from treadle.flowaudio.networks.flow import Conditions, FlowNetwork
+
+Velocity = Callable[[Tensor, Tensor, Conditions], Tensor]
+
+# A network's float32 rounding is above the reference's 1e-7 and 1e-9, and bfloat16's is far above.
+_ADAPTIVE_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How the flow is followed. `min_sigma` is the model's; see `flow_matching.solve` for the solvers."""
+
+    guidance: float = 4.5
+    steps: int = 25
+    solver: str = "euler"
+    min_sigma: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.guidance):
+            raise ValueError(f"The guidance must be a finite number, not {self.guidance}.")
+        flow_matching.check_solver(self.solver, self.steps)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        network: FlowNetwork,
+        noise: Tensor,
+        *,
+        clip: Tensor,
+        sync: Tensor,
+        text: Tensor,
+        negative: Tensor | None = None,
+        known: tuple[Tensor, Tensor] | None = None,
+        velocity: Velocity | None = None,
+    ) -> Tensor:
+        """Return float32 latents for the codec (so not normalised), shaped as `noise`: (batch, latents, channels).
+
+        Args:
+            clip: (batch, tokens, dim), or (1, tokens, dim) for all items. So are `sync`, `text` and `negative`.
+            negative: The text that guidance steers away from; by default the empty one.
+            known: Latents shaped as the result, and a (latents,) mask of those that the result must keep.
+            velocity: A stand-in for `network.velocity`, such as a compiled one.
+        """
+        batch, length, _ = noise.shape
+        branches = [network.prepare(length, clip, sync, text)]
+        if self.guidance != 1:
+            no_clip = network.empty_clip_feat.expand(1, clip.shape[1], -1)
+            no_sync = network.empty_sync_feat.expand(1, sync.shape[1], -1)
+            no_text = network.empty_string_feat[None] if negative is None else negative
+            branches.append(network.prepare(length, no_clip, no_sync, no_text))
+        conditions = Conditions.stack(branches, batch)
+        predict = velocity or network.velocity
+        if known is not None:
+            # Known latents move along their own straight paths, so the network sees them as noisy as the rest.
+            kept = known[1][:, None]
+            kept_velocity = flow_matching.target_velocity(noise, network.normalize(known[0]), min_sigma=self.min_sigma)
+
+        def field(x: Tensor, t: float) -> Tensor:
+            times = x.new_full((batch * len(branches),), t)
+            out = predict(x.repeat(len(branches), 1, 1), times, conditions).to(torch.float32, copy=True)
+            if len(branches) == 2:
+                out = flow_matching.guide(out[:batch], out[batch:], self.guidance)
+            return out if known is None else torch.where(kept, kept_velocity, out)
+
+        tolerance = _ADAPTIVE_TOLERANCE[conditions.clip.dtype]
+        end = 1.0 if self.solver == "adaptive" else 1 - self.min_sigma
+        x = flow_matching.solve(
+            field, noise.float(), solver=self.solver, steps=self.steps, end=end, rtol=tolerance, atol=tolerance
+        )
+        latents = network.denormalize(x)
+        return latents if known is None else torch.where(kept, known[0], latents)
