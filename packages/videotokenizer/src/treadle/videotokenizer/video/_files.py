@@ -1,0 +1,78 @@
+"""Which files count as media, and in what order."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".avi", ".flv", ".gif", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
+    | {".ogv", ".ts", ".webm", ".wmv", ".y4m"}
+)
+_LIST_SUFFIXES = frozenset({".txt", ".lst", ".list"})
+
+
+def natural_order(path: Path) -> tuple[list[int | str], Path]:
+    """A sort key under which `frame2` comes before `frame10`."""
+    parts = re.split(r"(\d+)", str(path).casefold())
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], path
+
+
+def frame_files(folder: Path) -> list[Path]:
+    """The images directly inside `folder`, in natural order."""
+    return sorted(
+        (p for p in folder.iterdir() if _is_media(p) and p.suffix.lower() in IMAGE_SUFFIXES), key=natural_order
+    )
+
+
+def find_media(source: str | os.PathLike[str]) -> list[Path]:
+    """The videos and images that `source` names.
+
+    `source` is a folder (searched to any depth, leaving out hidden files), a glob pattern, one media file, or a UTF-8
+    list file (`.txt`, `.lst`, `.list`) with one path a line, relative to that file. Listed paths are returned as
+    written, whether or not they exist; the others are in natural order.
+    """
+    path = Path(source).expanduser()
+    if path.is_dir():
+        found = sorted(_walk(path), key=natural_order)
+    elif path.is_file():
+        found = _read_list(path) if path.suffix.lower() in _LIST_SUFFIXES else [path]
+    elif glob.has_magic(str(path)):
+        matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
+        found = sorted(filter(_is_media, matches), key=natural_order)
+    else:
+        raise FileNotFoundError(f"{source} does not exist.")
+    if not found:
+        raise ValueError(f"{source} holds no videos or images.")
+    return found
+
+
+def _is_media(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return (suffix in VIDEO_SUFFIXES or suffix in IMAGE_SUFFIXES) and not path.name.startswith(".")
+
+
+def _walk(folder: Path) -> list[Path]:
+    found: list[Path] = []
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        if real in seen:  # A link back to a folder already listed.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += filter(_is_media, (Path(parent, name) for name in names))
+    return found
+
+
+def _read_list(path: Path) -> list[Path]:
+    try:
+        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save the list as UTF-8.") from None
+    if any("\0" in line for line in lines):
+        raise ValueError(f"{path} is not UTF-8 text. Save the list as UTF-8.")
+    # File managers and spreadsheets put quotes round the paths that they copy.
+    return [path.parent / Path(line.strip('"')).expanduser() for line in lines if line and not line.startswith("#")]

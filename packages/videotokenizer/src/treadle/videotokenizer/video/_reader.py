@@ -1,0 +1,211 @@
+"""Reading frames: all in order, a clip by seeking, or picked by time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.videotokenizer.video._decode import (
+    Converter,
+    Orientation,
+    Pixels,
+    Size,
+    check_size,
+    first_frame,
+    open_video,
+    orientation_of,
+    upright_size,
+)
+from treadle.videotokenizer.video._seek import Timeline, frames_after_seek
+
+_SEEK_CHECK_FRAMES = 4
+_STAMP_ROUNDING_S = Fraction(1, 1000)  # Matroska rounds stamps to this, which must not cost a frame its turn.
+
+
+@dataclass
+class Video:
+    """A video, still or folder of frames, as `probe` found it. It holds no open file, so it can go to other processes.
+
+    Sizes are (height, width) after rotation. Frames come upright, in 8-bit RGB, with transparency blended over black.
+    A `size` argument resizes them (antialiased bicubic) in the same pass as the colour conversion.
+    """
+
+    path: Path
+    height: int
+    width: int
+    rate: Fraction
+    """Frames a second; the mean, if it varies."""
+    pixel_aspect: Fraction
+    """A pixel's width over its height. Frames keep their stored pixels unless a `size` is given: see `scaled`."""
+    has_sound: bool
+    _timeline: Timeline = field(repr=False)
+    _orientation: Orientation = field(default=(False, False, False), repr=False)
+    _names: tuple[str, ...] = field(default=(), repr=False)
+    _seek_works: bool | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def frames(self) -> int:
+        """How many frames there are; 1 for a still."""
+        return len(self._timeline.stamps)
+
+    @property
+    def start_s(self) -> float:
+        """When the first frame is shown, on the clock that the file's sound uses too."""
+        return float(self._timeline.stamps[0] * self._timeline.tick)
+
+    @property
+    def duration_s(self) -> float:
+        """From the start of the first frame to the end of the last."""
+        return float((self._timeline.end - self._timeline.stamps[0]) * self._timeline.tick)
+
+    @property
+    def times_s(self) -> NDArray[np.float64]:
+        """When each frame is shown, counted from the first."""
+        stamps = np.asarray(self._timeline.stamps, dtype=np.float64)
+        return (stamps - float(stamps[0])) * float(self._timeline.tick)
+
+    def scaled(self, short_side: int) -> Size:
+        """The size with square pixels, the picture's true shape, and this short side."""
+        width = self.width * self.pixel_aspect
+        factor = Fraction(short_side) / min(Fraction(self.height), width)
+        return round(self.height * factor), round(width * factor)
+
+    def chunks(self, frames: int, *, size: Size | None = None) -> Iterator[Pixels]:
+        """Every frame once, in order, as (frames, height, width, 3) arrays; the last may be shorter."""
+        if frames < 1:
+            raise ValueError(f"A chunk needs at least one frame, not {frames}.")
+        convert = self._converter(size)
+        pictures = (convert(frame, orientation) for frame, orientation in self._decode())
+        while chunk := list(islice(pictures, frames)):
+            yield np.stack(chunk)
+
+    def clip(self, start: int = 0, frames: int | None = None, *, size: Size | None = None) -> Pixels:
+        """`frames` frames from index `start` (by default, to the end), as one (frames, height, width, 3) array.
+
+        It seeks where that gives the same frames as decoding from the start, and decodes from the start otherwise.
+        """
+        stop = self.frames if frames is None else start + frames
+        if not 0 <= start < stop <= self.frames:
+            raise ValueError(f"{self.path} has {self.frames} frames; {start} to {stop} were asked for.")
+        convert = self._converter(size)
+        if self._timeline.keyframe_before(start) and self._can_seek():
+            with suppress(ValueError):
+                found = frames_after_seek(self.path, self._timeline, start, stop)
+                return np.stack([convert(frame, self._orientation) for frame in found])
+        pictures = [convert(*decoded) for decoded in islice(self._decode(start), stop - start)]
+        if len(pictures) < stop - start and (frames is not None or not pictures):
+            raise ValueError(f"{self.path} is damaged: frame {start + len(pictures)} cannot be decoded.")
+        return np.stack(pictures)
+
+    def sample(
+        self, views: Sequence[tuple[float | Fraction, Size]], *, duration_s: float | None = None
+    ) -> Iterator[tuple[int, Pixels]]:
+        """Pick frames by time for several `(rate, size)` views, in one pass that stops when all have their frames.
+
+        Yields `(index of the view, (height, width, 3) picture)` in time order. Picture `k` of a view is the first frame
+        stamped at or after `k / rate`, or the last frame if there is none. A view gets every `k` for which `k / rate`
+        is less than `duration_s`, which defaults to the video's own; past the end, the last frame is held.
+        """
+        rates = [Fraction(rate).limit_denominator(100_000) for rate, _ in views]
+        if any(rate <= 0 for rate in rates):
+            raise ValueError("Frames must be sampled at a positive rate.")
+        length_s = Fraction(self.duration_s if duration_s is None else duration_s).limit_denominator(1_000_000)
+        totals = [math.ceil(length_s * rate) for rate in rates]
+        converters = [self._converter(size) for _, size in views]
+        given = [0] * len(views)
+        for time_s, frame, orientation in self._timed_frames(hold_until_s=length_s):
+            for view, rate in enumerate(rates):
+                due = min(totals[view], math.floor((time_s + _STAMP_ROUNDING_S) * rate) + 1)
+                if due > given[view]:
+                    picture = converters[view](frame, orientation)
+                    yield from ((view, picture) for _ in range(due - given[view]))
+                    given[view] = due
+            if given == totals:
+                return
+
+    def to_record(self) -> dict[str, Any]:
+        """What `probe` and the seek check found, as JSON values, for an index that spares them next time."""
+        line, stamps = self._timeline, self._timeline.stamps
+        return {
+            "size": [self.height, self.width],
+            "fractions": [str(self.rate), str(self.pixel_aspect), str(line.tick)],
+            "flags": [self.has_sound, line.labelled, self._can_seek()],
+            "stamps": {"range": [stamps.start, stamps.stop, stamps.step]} if isinstance(stamps, range) else [*stamps],
+            "end": line.end,
+            "keyframes": list(line.keyframes),
+            "orientation": list(self._orientation),
+            "names": list(self._names),
+        }
+
+    @classmethod
+    def from_record(cls, path: Path, record: dict[str, Any]) -> Video:
+        """Undo `to_record`, for a file that has not changed since."""
+        height, width = record["size"]
+        rate, aspect, tick = map(Fraction, record["fractions"])
+        has_sound, labelled, seek_works = record["flags"]
+        stamps = range(*record["stamps"]["range"]) if isinstance(record["stamps"], dict) else tuple(record["stamps"])
+        timeline = Timeline(tick, stamps, record["end"], tuple(record["keyframes"]), labelled)
+        orientation, names = tuple(record["orientation"]), tuple(record["names"])
+        return cls(path, height, width, rate, aspect, has_sound, timeline, orientation, names, seek_works)
+
+    def _converter(self, size: Size | None) -> Converter:
+        height, width = size or (self.height, self.width)
+        if min(height, width) < 1:
+            raise ValueError(f"Frames cannot be resized to {width}x{height}.")
+        check_size(self.path, height, width)
+        return Converter((height, width))
+
+    def _decode(self, start: int = 0) -> Iterator[tuple[av.VideoFrame, Orientation]]:
+        """Frames from index `start` on, with no seeking."""
+        if self._names:
+            yield from (self._read_image(self.path / name) for name in self._names[start:])
+            return
+        with open_video(self.path) as (container, stream):
+            for index, frame in enumerate(container.decode(stream)):
+                if frame.is_corrupt:
+                    raise ValueError(f"{self.path} is cut off or damaged at frame {index}.")
+                if index >= start:
+                    yield frame, self._orientation
+
+    def _read_image(self, path: Path) -> tuple[av.VideoFrame, Orientation]:
+        frame = first_frame(path)
+        orientation = orientation_of(frame)
+        height, width = upright_size(frame, orientation)
+        if (height, width) != (self.height, self.width):
+            raise ValueError(f"{path} is {width}x{height}, but the folder's first frame is {self.width}x{self.height}.")
+        return frame, orientation
+
+    def _timed_frames(self, hold_until_s: Fraction) -> Iterator[tuple[Fraction, av.VideoFrame, Orientation]]:
+        """Each frame with its time from the first; then the last frame again, at `hold_until_s`."""
+        line = self._timeline
+        decoded = None
+        for index, decoded in enumerate(self._decode()):
+            own = decoded[0].pts
+            stamp = own if line.labelled and own is not None else line.stamps[min(index, self.frames - 1)]
+            yield (stamp - line.stamps[0]) * line.tick, *decoded
+        if decoded:
+            yield hold_until_s, *decoded
+
+    def _can_seek(self) -> bool:
+        """Compare, once, the pixels after a seek with those decoded from the start: a bad seek can raise no error."""
+        if self._seek_works is None:
+            self._seek_works = False
+            if key := next((index for index in self._timeline.keyframes if index), 0):
+                stop = min(self.frames, key + _SEEK_CHECK_FRAMES)
+                with suppress(ValueError):
+                    pairs = zip(
+                        frames_after_seek(self.path, self._timeline, key, stop), self._decode(key), strict=False
+                    )
+                    convert = self._converter(None)
+                    self._seek_works = all(np.array_equal(convert(a, turn), convert(b, turn)) for a, (b, turn) in pairs)
+        return self._seek_works

@@ -1,0 +1,192 @@
+"""Writing frames as they come."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from fractions import Fraction
+from pathlib import Path
+from types import TracebackType
+from typing import Self, cast
+
+import av
+import numpy as np
+from av.container import OutputContainer
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+from av.video.stream import VideoStream
+from numpy.typing import NDArray
+
+from treadle.checkpointing import atomic_output
+from treadle.videotokenizer.video._decode import Pixels, check_size
+from treadle.videotokenizer.video._output import open_output, video_format
+from treadle.videotokenizer.video._reader import Video
+from treadle.videotokenizer.video._sound import Interleaver, Packets, kept_track
+
+# Suffix: codec, pixel format, options.
+_JPEG = ("mjpeg", "yuvj444p", {"qmin": "2", "qmax": "2"})
+_STILLS = {
+    ".png": ("png", "rgb24", {}),
+    ".bmp": ("bmp", "bgr24", {}),
+    ".tif": ("tiff", "rgb24", {}),
+    ".tiff": ("tiff", "rgb24", {}),
+    ".jpg": _JPEG,
+    ".jpeg": _JPEG,
+}
+# A short look-ahead keeps the encoder's memory the same for a short clip and a long one.
+_H264 = {"crf": "16", "preset": "veryfast", "rc-lookahead": "4"}
+_VP9 = {"crf": "20", "b": "0", "cpu-used": "4", "lag-in-frames": "4"}
+_VARIABLE_RATE_TICK = Fraction(1, 90_000)
+_EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
+
+
+class VideoWriter:
+    """Encodes frames to a file that appears, whole, when the `with` block ends without an error.
+
+    The suffix picks the format: H.264 in `.mp4`, `.mov` and `.mkv`, VP9 in `.webm`, or one frame as `.png`, `.jpg`,
+    `.bmp` or `.tif`. A name with no suffix becomes a folder of numbered PNG frames. Any size is kept exactly; odd
+    ones are stored as 4:4:4, which some hardware players refuse.
+
+    Args:
+        rate: frames a second.
+        times_s: when each frame is shown, for a variable rate (`Video.times_s`). Frames past its end follow at `rate`.
+        pixel_aspect: a pixel's width over its height. `.webm` gets no such tag, so there the width is rescaled.
+        sound_from: a video whose sound, if it has any, is kept in step with the frames.
+        lossless: store exact RGB (FFV1; `.mkv` only).
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        rate: float | Fraction = 25,
+        times_s: Sequence[float] | NDArray[np.float64] | None = None,
+        pixel_aspect: float | Fraction = 1,
+        sound_from: Video | None = None,
+        lossless: bool = False,
+    ) -> None:
+        self._path = Path(path)
+        self._still = _STILLS.get(self._path.suffix.lower())
+        self._format = "image2pipe" if self._still or not self._path.suffix else video_format(self._path)
+        if lossless and self._path.suffix.lower() not in (".mkv", ""):
+            raise ValueError(f"Lossless video needs a .mkv file, not {self._path.name}.")
+        if not 0 < rate < float("inf"):
+            raise ValueError(f"The frame rate must be positive, not {rate}.")
+        self._rate = rate if isinstance(rate, Fraction) else Fraction(rate).limit_denominator(1001)
+        self._times_s = np.asarray([] if times_s is None else times_s, dtype=np.float64)
+        if np.allclose(self._times_s, np.arange(len(self._times_s)) / float(self._rate), rtol=0, atol=2e-3):
+            self._times_s = self._times_s[:0]
+        self._tick = _VARIABLE_RATE_TICK if len(self._times_s) else 1 / self._rate
+        self._pixel_aspect = Fraction(pixel_aspect).limit_denominator(10_000)
+        self._sound_from = sound_from if sound_from and sound_from.has_sound and not self._still else None
+        self._lossless = lossless
+        self._scaler = VideoReformatter()
+        self._stack = ExitStack()
+        self._output: OutputContainer | None = None
+        self._folder: Path | None = None
+        self._stream: VideoStream | None = None
+        self._sound: Interleaver | None = None
+        self._size = (0, 0)
+        self._written = 0
+        self._last_stamp = -1
+
+    def __enter__(self) -> Self:
+        if self._path.suffix:
+            self._output = self._stack.enter_context(open_output(self._path, self._format))
+        else:
+            self._folder = self._stack.enter_context(atomic_output(self._path))
+            self._folder.mkdir()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is not None:
+            self._stack.__exit__(kind, error, trace)
+            return
+        with self._stack:
+            if not self._written:
+                raise ValueError(f"There are no frames to write to {self._path}.")
+            if self._stream:
+                self._encode(self._stream, None)
+            if self._sound:
+                self._sound.advance(float("inf"))
+
+    def write(self, frames: Pixels) -> None:
+        """Append (frames, height, width, 3) uint8 RGB. The first call sets the size."""
+        if frames.ndim != 4 or frames.shape[3] != 3 or frames.dtype != np.uint8 or 0 in frames.shape[1:]:
+            raise ValueError(f"Frames must be uint8 (frames, height, width, 3), not {frames.dtype} {frames.shape}.")
+        if self._still and self._written + len(frames) > 1:
+            raise ValueError(f"{self._path.name} can hold one frame only. Write a .mp4 file.")
+        if self._folder:
+            for pixels in frames:
+                with VideoWriter(self._folder / f"{self._written:06d}.png") as still:
+                    still.write(pixels[None])
+                self._written += 1
+            return
+        height, width = frames.shape[1:3]
+        if self._stream is None:
+            self._stream, self._size = self._start(height, width), (height, width)
+        if (height, width) != self._size:
+            raise ValueError(f"{self._path} has frames of {self._size[1]}x{self._size[0]}, not {width}x{height}.")
+        stream = self._stream
+        for pixels in frames:
+            frame = self._convert(stream, pixels)
+            self._last_stamp = max(self._last_stamp + 1, round(self._time_s(self._written) / self._tick))
+            frame.pts, frame.time_base = self._last_stamp, self._tick
+            self._written += 1
+            self._encode(stream, frame)
+
+    def _start(self, height: int, width: int) -> VideoStream:
+        if self._output is None:
+            raise RuntimeError("Use VideoWriter in a `with` block.")
+        check_size(self._path, height, width)
+        aspect = self._pixel_aspect
+        if self._format == "webm":
+            width, aspect = max(1, round(width * aspect)), Fraction(1)
+        subsampled = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+        lossy = ("libvpx-vp9", subsampled, _VP9) if self._format == "webm" else ("libx264", subsampled, _H264)
+        codec, pixel_format, options = self._still or (("ffv1", "bgr0", {}) if self._lossless else lossy)
+        stream = cast(VideoStream, self._output.add_stream(codec, rate=self._rate, options=dict(options)))
+        stream.height, stream.width, stream.pix_fmt = height, width, pixel_format
+        context = stream.codec_context
+        context.time_base = stream.time_base = self._tick
+        context.sample_aspect_ratio = aspect
+        if len(self._times_s):
+            context.max_b_frames = 0  # MP4 takes a track's length from decoding times, which reordering would skew.
+        if pixel_format == subsampled:
+            context.colorspace, context.color_range = Colorspace.ITU709, ColorRange.MPEG
+            context.color_primaries, context.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        self._sound = Interleaver(self._output, self._sound_track(self._output))
+        return stream
+
+    def _sound_track(self, output: OutputContainer) -> Packets:
+        if self._sound_from is None:
+            return iter(())
+        source = av.open(str(self._sound_from.path.absolute()), metadata_errors="replace")
+        return kept_track(output, self._stack.enter_context(source), self._sound_from.start_s)
+
+    def _convert(self, stream: VideoStream, pixels: Pixels) -> av.VideoFrame:
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+        if self._still or self._lossless:
+            return frame
+        # Tagging the stream as BT.709 does not convert its pixels.
+        return self._scaler.reformat(
+            frame,
+            width=stream.width,
+            format=stream.pix_fmt,
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range=ColorRange.MPEG,
+            interpolation=_EXACT,
+        )
+
+    def _time_s(self, index: int) -> float:
+        known = min(index, len(self._times_s) - 1)
+        return float(index / self._rate if known < 0 else self._times_s[known] + float((index - known) / self._rate))
+
+    def _encode(self, stream: VideoStream, frame: av.VideoFrame | None) -> None:
+        for packet in stream.encode(frame):
+            if len(self._times_s):  # Only the last frame's is stored: it makes the mean rate come out as `rate`.
+                rest_s = float(len(self._times_s) / self._rate) - self._times_s[-1]
+                packet.duration = round((rest_s if rest_s > 0 else 1 / self._rate) / packet.time_base)
+            if self._sound:
+                self._sound.advance(float((packet.pts or 0) * packet.time_base))
+            stream.container.mux(packet)
