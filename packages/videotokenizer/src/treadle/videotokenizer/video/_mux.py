@@ -35,8 +35,8 @@ def add_sound(
     with silence to the picture's length. The picture's packets are copied, with their rotation and timing. `duration_s`
     cuts both short; frames that the kept ones are predicted from stay, so the picture can run a few frames over.
 
-    The suffix picks the sound's codec: AAC in `.mp4` and `.mov`, FLAC in `.mkv`, Opus in `.webm`. A picture that not even
-    `.mkv` can take as it is (a folder of frames, or a codec such as Cinepak) is encoded again, with a warning.
+    The suffix picks the sound's codec: AAC in `.mp4` and `.mov`, FLAC in `.mkv`, Opus in `.webm`. A picture that
+    not even `.mkv` can take as it is (a folder of frames, or a codec such as Cinepak) is encoded again, with a warning.
     """
     path = Path(path)
     check_add_sound(video, path)

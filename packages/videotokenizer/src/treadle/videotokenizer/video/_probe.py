@@ -95,6 +95,9 @@ def _scan(path: Path, container: InputContainer, stream: VideoStream) -> _Packet
             packets.key_pts.add(packet.pts)
         if stamp is not None and (newest is None or stamp >= newest):
             newest, packets.last_duration = stamp, packet.duration or 0
+    if container.format.name == "mpeg" and len(set(packets.pts)) < len(packets.pts):
+        # This format stamps only some frames. FFmpeg guesses the rest, and a repeat shows that it guessed wrong.
+        packets.pts = packets.dts = [None] * len(packets.pts)
     if not packets.pts:
         raise ValueError(f"{path} has no frames.")
     stated_s = _stated_length_s(container, stream)
@@ -119,8 +122,8 @@ def _timeline(packets: _Packets, tick: Fraction, rate: Fraction, reorders: bool,
     count = len(packets.pts)
     stamps = sorted(pts if len(pts) == count else dts)
     if len(stamps) < count or (count > 1 and stamps[0] == stamps[-1]):  # A raw stream, or one stamped now and then.
-        start = round((first_pts or 0) * tick * rate)
-        return Timeline(1 / rate, range(start, start + count), start + count, keyframes=(), labelled=False)
+        start, gap = first_pts or 0, max(1, round(1 / (rate * tick)))
+        return Timeline(tick, range(start, start + count * gap, gap), start + count * gap, keyframes=(), labelled=False)
     # Some muxers stamp reordered frames in stored order. The set of times is right, but not which frame has which.
     labelled = len(pts) == count and not (reorders and pts == stamps)
     if labelled and first_pts is not None and first_pts <= stamps[-1]:
