@@ -1,0 +1,90 @@
+"""The global random generators: Python's, NumPy's, torch's, and the device's."""
+
+import hashlib
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+def derive(*key: int | str) -> int:
+    """A 64-bit seed that depends on every part of the key, and is the same on every machine."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest(), "little")
+
+
+def seed_all(seed: int, device: torch.device = CPU) -> None:
+    """Seed every generator from a 64-bit seed."""
+    random.seed(seed)
+    # NumPy and torch run the same algorithm on 32 bits of seed, so each gets its own half.
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def capture(device: torch.device = CPU) -> dict[str, Any]:
+    """The state of every generator."""
+    state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore(state: Mapping[str, Any], device: torch.device = CPU) -> None:
+    """Put back what `capture` returned."""
+    random.setstate(state["python"])
+    numpy_state = state["numpy"]
+    if numpy_state["bit_generator"] == "MT19937":
+        # NumPy reads the key one element at a time, which is several times faster from a list.
+        numpy_state = {**numpy_state, "state": {**numpy_state["state"], "key": numpy_state["state"]["key"].tolist()}}
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(state["torch"])
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def forked(device: torch.device = CPU, seed: int | None = None) -> Iterator[None]:
+    """Undo whatever is drawn inside."""
+    state = capture(device)
+    try:
+        if seed is not None:
+            seed_all(seed, device)
+        yield
+    finally:
+        restore(state, device)
+
+
+class GlobalGenerators:
+    """One rank's generators as a checkpoint entry. What is loaded takes effect at `activate`."""
+
+    per_rank = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._parked: Mapping[str, Any] | None = None
+
+    def activate(self, seed: int) -> None:
+        """Go on from the state that was loaded or parked. Generators with none start from `seed`."""
+        seed_all(seed, self._device)
+        if self._parked is not None:
+            restore(self._parked, self._device)
+
+    def park(self) -> None:
+        """Remember the state, so that what is drawn between two calls of `fit` does not matter."""
+        self._parked = capture(self._device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return capture(self._device)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._parked = state
+
+    def load_rank_states(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """With another number of ranks the old streams mean nothing."""
+        self._parked = None

@@ -1,0 +1,60 @@
+"""Choosing parameters by name: optimizer groups, and freezing."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+
+def parameter_groups(
+    model: nn.Module, *, weight_decay: float, rates: Mapping[str, float] | None = None
+) -> list[dict[str, Any]]:
+    """Groups of the trainable parameters, for an optimizer. Norms, biases and other vectors get no weight decay.
+
+    Args:
+        rates: Learning rates by the name of a module or parameter, or a pattern such as "blocks.*.attention". The
+            first that matches wins. The rest take the optimizer's own rate.
+    """
+    rates = rates or {}
+    _check_names(model, rates)
+    norms = {each for module in model.modules() if _is_norm(module) for each in module.parameters(recurse=False)}
+    groups: dict[tuple[str | None, bool], dict[str, Any]] = {}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        pattern = next((pattern for pattern in rates if _matches(name, pattern)), None)
+        decays = parameter.ndim > 1 and parameter not in norms and not name.endswith("bias")
+        if (pattern, decays) not in groups:
+            label = ("" if pattern is None else f"{pattern}/") + ("decay" if decays else "no_decay")
+            rate = {} if pattern is None else {"lr": rates[pattern]}
+            groups[pattern, decays] = {"name": label, "params": [], "weight_decay": weight_decay * decays, **rate}
+        groups[pattern, decays]["params"].append(parameter)
+    return list(groups.values())
+
+
+def freeze(model: nn.Module, names: Iterable[str]) -> None:
+    """Stop training the named modules or parameters. Patterns such as "blocks.*.attention" work too."""
+    names = [names] if isinstance(names, str) else list(names)
+    _check_names(model, names)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if any(_matches(name, pattern) for pattern in names):
+            parameter.requires_grad_(False)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return type(module).__name__.removesuffix("d").rstrip("123").endswith("Norm")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _check_names(model: nn.Module, patterns: Iterable[str]) -> None:
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in names):
+            known = [*names, *(name for name, _ in model.named_modules() if name)]
+            nearest = "".join(f" The nearest is {name!r}." for name in difflib.get_close_matches(pattern, known, 1, 0))
+            raise ValueError(f"The model has no parameters under the name {pattern!r}.{nearest}")

@@ -1,0 +1,43 @@
+"""Turns a scheduler's warning, or Ctrl-C, into a request that the loop honours between steps."""
+
+import signal
+import sys
+import threading
+from types import FrameType
+from typing import Any, Self
+
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Preempted(SystemExit):
+    """The run stopped before its end, at `step`. Uncaught, it exits with status 75 (EX_TEMPFAIL, "try again")."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(75)
+        self.step = step
+
+
+class Preemption:
+    """While entered, notes the signals instead of dying of them. Python allows that on the main thread only."""
+
+    def __init__(self) -> None:
+        self.signalled = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        self.signalled = False
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._previous = {}
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.signalled = True
+        if number == signal.SIGINT:
+            # The second Ctrl-C goes to the kernel, which ends even a process that is stuck in native code.
+            # An interactive session is worth keeping, and gets a KeyboardInterrupt.
+            signal.signal(number, signal.default_int_handler if hasattr(sys, "ps1") else signal.SIG_DFL)

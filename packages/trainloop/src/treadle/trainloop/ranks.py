@@ -1,0 +1,114 @@
+"""This process's place among the ranks, and the small agreements that they make."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from treadle.trainloop import failures
+
+T = TypeVar("T")
+
+_control_groups: dict[Any, Any] = {}
+
+
+class Ranks:
+    """Joins the other ranks if torchrun started this process, and otherwise stands for one process alone.
+
+    A process group that exists already is used as it is. The methods talk over gloo, so none waits for a GPU; every
+    rank must call them in the same order.
+
+    Args:
+        device: "auto" is this rank's GPU, else MPS, else the CPU. "cuda" is this rank's GPU.
+        timeout_s: How long a rank waits for the others.
+    """
+
+    def __init__(self, device: str | torch.device = "auto", *, timeout_s: float = 1800.0) -> None:
+        self.device = choose_device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        timeout = timedelta(seconds=timeout_s)
+        if not _joined() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            _join(self.device, timeout)
+        self.rank: int = dist.get_rank() if _joined() else 0
+        self.world_size: int = dist.get_world_size() if _joined() else 1
+        if self.world_size > 1:
+            key = (dist.group.WORLD, timeout)
+            if key not in _control_groups:
+                _control_groups[key] = dist.new_group(backend="gloo", timeout=timeout)
+            self._group = _control_groups[key]
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0, which writes what is written once."""
+        return self.rank == 0
+
+    def barrier(self) -> None:
+        """Wait for every rank."""
+        self.maximum([0])
+
+    def maximum(self, values: Sequence[int]) -> list[int]:
+        """The largest that any rank has, for each of the values."""
+        if self.world_size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value of rank `source`."""
+        values = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(values, source, self._group)
+        return values[0]
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def choose_device(wanted: str | torch.device = "auto") -> torch.device:
+    """Resolve "auto" to this rank's GPU, else MPS, else the CPU. A device that is not there is a ValueError."""
+    if wanted == "auto":
+        alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+        wanted = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.mps.is_available() else "cpu"
+    try:
+        device = torch.device(wanted)
+    except RuntimeError:
+        raise ValueError(f"device is {wanted!r}; choose auto, cpu, cuda, cuda:N or mps.") from None
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
+        if index >= torch.cuda.device_count():
+            raise ValueError(f"This process needs GPU {index}, but torch sees {torch.cuda.device_count()} GPUs.")
+        return torch.device("cuda", index)
+    if device.type == "mps" and not torch.mps.is_available():
+        raise ValueError("device is 'mps', but torch sees no such device.")
+    return device
+
+
+def _join(device: torch.device, timeout: timedelta) -> None:
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, and with it the addresses of the ranks that died.
+    store = dist.PrefixStore(f"treadle/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    failures.watch(store, rank)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    _control_groups.clear()
+    # After a failure the others may be inside a collective, which an orderly shutdown would wait for.
+    if _joined() and not failures.stop_watching():
+        dist.destroy_process_group()

@@ -1,0 +1,316 @@
+"""The state of a run, as callbacks and step functions see it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from treadle.trainloop import generators
+from treadle.trainloop.batches import batch_size
+from treadle.trainloop.callback import Callback, Media, overrides, unique_names
+from treadle.trainloop.engines import Engine
+from treadle.trainloop.metrics import Metrics, widen
+from treadle.trainloop.ranks import Ranks
+from treadle.trainloop.step import StepResult
+
+_PART_OF_THE_STEP = ("on_batch", "before_update")
+_COUNTERS = ("step", "epoch", "samples", "rollbacks")
+
+Check = tuple[float, Callable[[float], None] | None]
+
+
+class Requests(NamedTuple):
+    """What any rank has asked for. `rollback` is a number of bad steps, or 0."""
+
+    checkpoint: int = 0
+    stop: int = 0
+    unfinished: int = 0
+    rollback: int = 0
+
+
+NO_REQUESTS = Requests()
+
+
+class Run:
+    """Where training stands, and what callbacks may ask of it.
+
+    `Trainer` makes one. A hand-written loop can too: enter it, load `entries()` from a checkpoint, call `start`, call
+    `begin_step`, `approve_update` and `end_step` in each step, and `finish` after the last.
+
+    Attributes:
+        model: The user's own model.
+        optimizers: By phase name.
+        callbacks: By checkpoint entry name.
+        ranks: Talks to the other ranks. `rank`, `world_size`, `is_main` and `device` are copied from it.
+        step: Steps done.
+        steps: The budget in steps, if it is known.
+        epoch: Epochs done.
+        samples: Samples trained on, by all ranks.
+        phase: The name of the phase being updated.
+        loss: The last step's mean loss over all ranks, of the first phase. It is the same number on each.
+        skipped: Whether that phase's update was skipped.
+        metrics: Means for the next report, under `train/`; during validation, those of the pass.
+        logged: The latest value of everything logged by this process.
+        weight_variants: Other weights to validate with: per name, a function that returns a context in which the
+            model holds them. A callback adds to it in `setup`.
+        fitting: Whether training is under way, rather than validation or prediction alone.
+        resumed: Whether steps or logs came before this call of `fit`.
+        rollbacks: How many there were. A rollback does not undo the count.
+        can_checkpoint: Whether `request_checkpoint` and `request_rollback` have a checkpointer to act on.
+        can_validate: Whether validation runs during training.
+        data_wait_s: Seconds that this process has waited for training data.
+        checkpoint_stall_s: Seconds that this process has waited for saves.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        steps: int | None = None,
+        log_every: int = 50,
+        seed: int = 0,
+        ranks: Ranks | None = None,
+    ) -> None:
+        if log_every < 1:
+            raise ValueError(f"log_every is {log_every}; it must be at least 1.")
+        self.model = model
+        self.optimizers: dict[str, Optimizer] = {} if optimizer is None else {"main": optimizer}
+        self.callbacks = unique_names(callbacks)
+        self.log_every, self.seed = log_every, seed
+
+        self.ranks = ranks or Ranks(next((parameter.device for parameter in model.parameters()), "cpu"))
+        self.rank, self.world_size, self.is_main = self.ranks.rank, self.ranks.world_size, self.ranks.is_main
+        self.device = self.ranks.device
+
+        self.steps = steps
+        self.step = self.epoch = self.samples = self.rollbacks = 0
+        self.phase = "main"
+        self.loss = math.nan
+        self.skipped = self.fitting = self.resumed = self.can_checkpoint = self.can_validate = False
+        self.data_wait_s = self.checkpoint_stall_s = 0.0
+        self.metrics = Metrics(self.ranks)
+        self.logged: dict[str, float] = {}
+        self.weight_variants: dict[str, Callable[[], AbstractContextManager[Any]]] = {}
+
+        self._engine = Engine(model, self.ranks)
+        self._hooks: dict[str, tuple[list[Callable[..., None]], bool]] = {}
+        self._checks: list[tuple[Tensor, Callable[[float], None] | None]] = []
+        self._requests = NO_REQUESTS
+        self._logged_at: dict[str, int] = {}
+        self._set_up = False
+
+    # For callbacks and step functions.
+
+    def log(self, scalars: Mapping[str, float]) -> None:
+        """Hand numbers to the loggers now, as they are. For means over steps and ranks, use `metrics.add`."""
+        scalars = {name: float(value) for name, value in scalars.items()}
+        self.logged.update(scalars)
+        self._logged_at.update(dict.fromkeys(scalars, self.step))
+        self.fire("on_log", scalars)
+
+    def log_media(self, name: str, media: Media) -> None:
+        """Hand a picture, sound or text to the loggers."""
+        self.fire("on_media", name, media)
+
+    def request_checkpoint(self) -> None:
+        """Save before the next step."""
+        self._requests = self._requests._replace(checkpoint=1)
+
+    def request_stop(self, *, unfinished: bool = False) -> None:
+        """Save and stop before the next step. `fit` then returns, or raises `Preempted` if the run is unfinished."""
+        self._requests = self._requests._replace(stop=1, unfinished=max(self._requests.unfinished, int(unfinished)))
+
+    def request_rollback(self, bad_steps: int = 1) -> None:
+        """Go back to the newest checkpoint from before the last `bad_steps` steps, and never use their batches."""
+        if bad_steps < 1:
+            raise ValueError(f"bad_steps is {bad_steps}; it must be at least 1.")
+        self._requests = self._requests._replace(rollback=max(self._requests.rollback, bad_steps))
+
+    def check_finite(self, value: Tensor, then: Callable[[float], None] | None = None) -> None:
+        """In `before_update`, on every rank: skip the update unless the scalar `value` is finite on all of them.
+
+        It is read in the step's one sync with the device. `then` gets its mean over the ranks, and may raise. It is
+        not called after an fp16 overflow, which the scaler handles.
+        """
+        self._checks.append((value, then))
+
+    @contextmanager
+    def evaluating(self, weights: str | None = None) -> Iterator[None]:
+        """Use the model without affecting training: eval mode, no gradients, generators forked and seeded by step.
+
+        `weights` names one of `weight_variants`, such as "ema". Under FSDP every rank must enter, and all must call
+        the blocks named by `shard=` alike.
+        """
+        if weights is not None and weights not in self.weight_variants:
+            raise ValueError(f"This run has no weights called {weights!r}; it has {list(self.weight_variants)}.")
+        with (
+            generators.forked(self.device, generators.derive(self.seed, "evaluating", self.rank, self.step)),
+            eval_mode(self.model),
+            torch.no_grad(),
+            nullcontext() if weights is None else self.weight_variants[weights](),
+            self._engine.gathered(),
+        ):
+            yield
+
+    def full_weights(self, weights: str | None = None) -> dict[str, Tensor]:
+        """A CPU copy of the model's whole state dict, or of a variant's. Under FSDP every rank must call it."""
+        with nullcontext() if weights is None else self.weight_variants[weights]():
+            return self._engine.full_weights()
+
+    # For the loop that drives the run.
+
+    def __enter__(self) -> Self:
+        self.set_up()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.fitting = False
+        with ExitStack() as stack:
+            for callback in reversed(self.callbacks.values()):
+                stack.callback(callback.teardown, self)
+
+    def set_up(self) -> None:
+        """Call each callback's `setup`, the first time only."""
+        if not self._set_up:
+            self.fire("setup")
+            self._set_up = True
+
+    def entries(self) -> dict[str, Any]:
+        """What to checkpoint beside the model and optimizer: the counters, the metrics and each stateful callback."""
+        stateful = overrides(list(self.callbacks.values()), "state_dict")
+        callbacks = {name: each for name, each in self.callbacks.items() if any(each is one for one in stateful)}
+        return {"run": self, "metrics": self.metrics, **callbacks}
+
+    def start(self) -> None:
+        """Begin training, after any checkpoint is loaded."""
+        self.fitting = True
+        self.resumed = self.resumed or self.step > 0
+        if self.resumed:
+            self.fire("on_restore")
+        self.fire("on_fit_start")
+        if not self.resumed:
+            sizes = [(parameter.numel(), parameter.requires_grad) for parameter in self.model.parameters()]
+            total, trainable = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+            self.log({"parameters/total": total, "parameters/trainable": trainable})
+            self.log_media("torch_version", Media("text", str(torch.__version__)))
+
+    def begin_step(self, batch: Any) -> None:
+        """Call before the forward pass."""
+        self.fire("on_step_start")
+        self.fire("on_batch", batch)
+
+    def approve_update(self, loss: Tensor) -> bool:
+        """Call after `backward`, on every rank. Step the optimizer only if it returns True."""
+        self.fire("before_update", self.optimizers[self.phase])
+        (self.loss,), checks = self._read([loss])
+        self.skipped = not (self._judge(checks) and math.isfinite(self.loss))
+        return not self.skipped
+
+    def end_step(self, batch: Any, result: StepResult) -> None:
+        """Call after the optimizer has stepped, or has been skipped."""
+        size = batch_size(batch)
+        self.samples += size * self.world_size
+        if not self.skipped:
+            for name, value in {"loss": result.loss, **(result.metrics or {})}.items():
+                self.metrics.add(name, value, size if result.weight is None else result.weight)
+        self._advance(batch, result)
+
+    def take_requests(self) -> Requests:
+        """What any rank has requested since the last call. Every rank must call it."""
+        requests, self._requests = self._requests, NO_REQUESTS
+        return requests if self.world_size == 1 else Requests(*self.ranks.maximum(requests))
+
+    def finish(self) -> None:
+        """Call after the last step."""
+        self._report()
+        self.fire("on_fit_end")
+
+    def fire(self, hook: str, *arguments: Any) -> None:
+        """Call the hook of that name on each callback, with the run and then `arguments`."""
+        if hook not in self._hooks:
+            callbacks = overrides(list(self.callbacks.values()), hook)
+            fork = hook not in _PART_OF_THE_STEP and any(callback.draws_random for callback in callbacks)
+            self._hooks[hook] = [getattr(callback, hook) for callback in callbacks], fork
+        methods, fork = self._hooks[hook]
+        if methods:
+            with generators.forked(self.device) if fork else nullcontext():
+                for method in methods:
+                    method(self, *arguments)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters."""
+        return {name: getattr(self, name) for name in _COUNTERS}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+        for name in _COUNTERS:
+            setattr(self, name, state[name])
+
+    # For the rest of this package.
+
+    def _advance(self, batch: Any, result: StepResult) -> None:
+        self.step += 1
+        self.fire("on_step_end", batch, result)
+        if self.step % self.log_every == 0:
+            self._report()
+            self.metrics.clear()
+
+    def _report(self) -> None:
+        if not (means := self.metrics.compute()):
+            return
+        scalars = {f"train/{name}": value for name, value in means.items()}
+        for phase, optimizer in self.optimizers.items():
+            prefix = "lr" if len(self.optimizers) == 1 else f"lr/{phase}"
+            for index, group in enumerate(optimizer.param_groups):
+                name = prefix if len(optimizer.param_groups) == 1 else f"{prefix}/{group.get('name', index)}"
+                scalars[name] = group["lr"]
+        self.log(scalars)
+
+    def _read(self, values: Sequence[Tensor], agreed: bool = False) -> tuple[list[float], list[Check]]:
+        """The step's one sync: the means over ranks of `values`, and of the pending checks.
+
+        With `agreed`, every rank has the same values already.
+        """
+        checks, self._checks = self._checks, []
+        scalars = [*values, *(value for value, _ in checks)]
+        ranks = 1 if agreed else self.world_size
+        if ranks == 1 and (len(scalars) < 2 or self.device.type == "cpu"):
+            numbers = [value.item() for value in scalars]
+        else:
+            stacked = torch.stack([widen(value.to(self.device, non_blocking=True)).reshape(()) for value in scalars])
+            if ranks > 1:
+                dist.all_reduce(stacked)
+            numbers = [number / ranks for number in stacked.tolist()]
+        count = len(values)
+        return numbers[:count], [(number, then) for number, (_, then) in zip(numbers[count:], checks, strict=True)]
+
+    @staticmethod
+    def _judge(checks: Sequence[Check]) -> bool:
+        passed = True
+        for number, then in checks:
+            passed = passed and math.isfinite(number)
+            if then is not None:
+                then(number)
+        return passed
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and afterwards give each submodule back the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        # Parents come first, so each child has the last word. Some modules do work in train(), so it is called.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)

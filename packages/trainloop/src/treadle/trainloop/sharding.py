@@ -1,0 +1,90 @@
+"""FSDP2: shards the user's model in place, and points the user's optimizers at the shards."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+
+from treadle.trainloop.engines import Caller, Engine, Forward, broadcast, stored_buffers
+from treadle.trainloop.ranks import Ranks
+from treadle.trainloop.step import Phase
+
+
+class Sharded(Engine):
+    """Each block is gathered for its own forward and backward; all other parameters for the whole step."""
+
+    def __init__(self, model: nn.Module, ranks: Ranks, phases: Sequence[Phase], blocks: Sequence[nn.Module]) -> None:
+        super().__init__(model, ranks)
+        self._has_blocks = bool(blocks)
+        self.lockstep = self._has_blocks or any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self._buffers = stored_buffers(model)
+        broadcast([*model.parameters(), *model.buffers()])
+
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+        for block in reversed(blocks):  # Children before their parents.
+            fully_shard(block, mesh=mesh)
+        self._caller = Caller(model)
+        self._root = fully_shard(self._caller, mesh=mesh)
+        # Ranks that use different parameters need this. With a torch that lacks it, they must use the same.
+        if hasattr(self._root, "set_reduce_scatter_unused_params"):
+            self._root.set_reduce_scatter_unused_params(True)
+        shards = dict(model.named_parameters())
+        for optimizer in {phase.optimizer for phase in phases}:
+            _rebind(optimizer, lambda parameter: shards[names[parameter]])
+
+        # FSDP takes the first module that it sees called for the root, and a callback might call a block first.
+        with torch.no_grad():
+            self._caller(lambda: torch.zeros(()))
+        self._reshard()
+
+    def backward(self, phase: Phase, forward: Forward, sync: bool) -> None:
+        def checked() -> Tensor | None:
+            if (loss := forward()) is None and self._has_blocks:
+                raise ValueError(
+                    "Under FSDP with shard=, the other ranks wait inside the model, so a step cannot return None. "
+                    "Run the model, and return a NaN loss to skip the update or weight=0 to ignore the batch."
+                )
+            return loss
+
+        self._root.set_requires_gradient_sync(sync)
+        self._caller(checked).backward()
+
+    def only(self, phase: Phase) -> AbstractContextManager[None]:
+        # FSDP keeps its own record of what trains. The other phases' gradients are computed, and then dropped.
+        return nullcontext()
+
+    def share_buffers(self) -> None:
+        broadcast(self._buffers())
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        self._root.unshard()
+        try:
+            yield
+        finally:
+            self._reshard()
+
+    def _reshard(self) -> None:
+        for module in self._caller.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+
+def _rebind(optimizer: Optimizer, shard_of: Callable[[nn.Parameter], nn.Parameter]) -> None:
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = shard_of(old)
+            if old in optimizer.state:
+                optimizer.state[new] = {key: _like(value, new) for key, value in optimizer.state.pop(old).items()}
+
+
+def _like(value: object, parameter: Tensor) -> object:
+    if isinstance(value, Tensor) and isinstance(parameter, DTensor) and value.shape == parameter.shape:
+        return distribute_tensor(value.to(parameter.device), parameter.device_mesh, parameter.placements)
+    return value

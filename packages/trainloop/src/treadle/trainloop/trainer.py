@@ -1,0 +1,221 @@
+"""`Trainer`: gathers the parts of a run, and offers `fit`, `validate` and `predict`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from treadle.trainloop import evaluation, failures
+from treadle.trainloop.callback import Callback
+from treadle.trainloop.feed import Feed
+from treadle.trainloop.loop import Loop, Plan
+from treadle.trainloop.placement import Shard, deterministic_kernels, mixed_precision, place
+from treadle.trainloop.ranks import Ranks
+from treadle.trainloop.run import Run
+from treadle.trainloop.saving import Checkpoints, Saver
+from treadle.trainloop.state import TrainingState
+from treadle.trainloop.step import Phase, StepFunction, bind
+from treadle.trainloop.update import Updater
+
+
+class Trainer:
+    """Trains a model with an optimizer and a step function, alone or under torchrun.
+
+    Args:
+        step: `step(model, batch)` or `step(model, batch, run)`. It returns the loss, a `StepResult`, or None to skip.
+        scheduler: With `scheduler_every` and `monitor`, as in `Phase`.
+        validation_step: By default, `step`.
+        checkpointer: `fit` resumes from it, and saves to it on schedule, on request, on preemption and at the end.
+        checkpoint_every: In steps.
+        checkpoint_minutes: Also save when this long has passed since the last save.
+        extra: Further objects to checkpoint, by name: anything with `state_dict` and `load_state_dict`.
+        validate_every: Steps, or "epoch", which is the default for a budget in epochs. The last step is validated too.
+        validate_first: Also validate before the first step.
+        validation_batches: At most this many per rank.
+        log_every: Steps between reports of the training metrics.
+        accumulate: Batches per step. An epoch's last step may have fewer.
+        precision: "fp32", "bf16" or "fp16". The weights stay as they are; forward passes run under autocast.
+        scaler: Replaces the default loss scaler of fp16.
+        max_skips: Updates that may be skipped in a row for being non-finite, before `FloatingPointError`.
+        compile: True, or options for `torch.compile`, to compile the step. `compile_validation` is alike.
+        seed: Of the global generators, and of each `Loader` that has none of its own.
+        deterministic: Use deterministic kernels, which exact resume needs on CUDA.
+        device: "auto" is the model's device if that is not the CPU, and otherwise the best there is.
+        strategy: Under torchrun, "ddp" or "fsdp".
+        shard: The blocks that FSDP gathers one at a time: a class, a sequence of classes or modules, or a test.
+            Without it the whole model is gathered for each step.
+        sync_batchnorm: Take batch-norm statistics over all ranks.
+        timeout_s: How long a rank waits for the others.
+
+    Attributes:
+        run: The `Run` that callbacks see.
+    """
+
+    _phases: Sequence[Phase] | None = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        step: StepFunction,
+        *,
+        scheduler: LRScheduler | None = None,
+        scheduler_every: Literal["step", "epoch"] = "step",
+        monitor: str = "val/loss",
+        validation_step: StepFunction | None = None,
+        callbacks: Sequence[Callback] = (),
+        checkpointer: Checkpoints | None = None,
+        checkpoint_every: int | None = None,
+        checkpoint_minutes: float | None = 15.0,
+        extra: Mapping[str, Any] | None = None,
+        validate_every: int | Literal["epoch"] | None = None,
+        validate_first: bool = False,
+        validation_batches: int | None = None,
+        log_every: int = 50,
+        accumulate: int = 1,
+        precision: str = "fp32",
+        scaler: GradScaler | None = None,
+        max_skips: int = 100,
+        compile: bool | Mapping[str, Any] = False,
+        compile_validation: bool | Mapping[str, Any] = False,
+        seed: int = 0,
+        deterministic: bool = False,
+        device: str | torch.device = "auto",
+        strategy: str = "ddp",
+        shard: Shard | None = None,
+        sync_batchnorm: bool = False,
+        timeout_s: float = 1800.0,
+    ) -> None:
+        phases = self._phases or [
+            Phase("main", model, optimizer, step, scheduler=scheduler, scheduler_every=scheduler_every, monitor=monitor)
+        ]
+        self._plan = Plan(accumulate, validate_every, validate_first, validation_batches)
+        if checkpointer is None and checkpoint_every is not None:
+            raise ValueError("checkpoint_every needs a checkpointer to save to: pass checkpointer=Checkpointer(...).")
+        if device == "auto":
+            device = next((each.device for each in model.parameters() if not each.is_cpu), "auto")
+        ranks = Ranks(device, timeout_s=timeout_s)
+
+        self.run = run = Run(model, callbacks=callbacks, log_every=log_every, seed=seed, ranks=ranks)
+        run.optimizers = {phase.name: phase.optimizer for phase in phases}
+        run.can_checkpoint = checkpointer is not None
+        self._autocast, scaler = mixed_precision(precision, scaler, run.device)
+        run._engine = place(model, phases, ranks, strategy, shard, sync_batchnorm)
+        self._kernels = deterministic_kernels if deterministic else nullcontext
+        self._validation_step = bind(validation_step or step, run, compile_validation)
+
+        updaters = [
+            Updater(phase, bind(phase.step, run, compile), run, self._autocast, scaler, max_skips) for phase in phases
+        ]
+        self._state = TrainingState(
+            run, updaters, scaler, extra or {}, {"accumulate": accumulate, "precision": precision}
+        )
+        self._saver = None
+        if checkpointer is not None:
+            self._saver = Saver(checkpointer, run, self._state.entries, checkpoint_every, checkpoint_minutes)
+
+    @classmethod
+    def from_phases(cls, model: nn.Module, phases: Sequence[Phase], **options: Any) -> Self:
+        """A trainer whose step runs several phases in order, each on the same batches. Options are the constructor's.
+
+        The first phase's step is the default `validation_step`.
+        """
+        if not phases:
+            raise ValueError("A run needs at least one phase.")
+        if misplaced := options.keys() & {"scheduler", "scheduler_every", "monitor"}:
+            raise ValueError(f"With phases, {', '.join(sorted(misplaced))} belongs in a Phase.")
+        trainer = cls.__new__(cls)
+        trainer._phases = list(phases)
+        cls.__init__(trainer, model, phases[0].optimizer, phases[0].step, **options)
+        return trainer
+
+    def fit(
+        self,
+        data: Iterable[Any],
+        validation: Iterable[Any] | None = None,
+        *,
+        steps: int | None = None,
+        epochs: int | None = None,
+        new_data: bool = False,
+    ) -> Run:
+        """Train until the run as a whole has done `steps` or `epochs`, going on from the newest checkpoint if any.
+
+        Args:
+            data: A `Loader`, or any iterable of batches. So is `validation`.
+            new_data: If the data or seed differs from the checkpoint's, start a new epoch rather than refuse.
+
+        Raises:
+            Preempted: After saving, if SIGTERM, SIGUSR1 or Ctrl-C came before the end.
+        """
+        if steps is None and epochs is None:
+            raise ValueError("fit needs a budget: pass steps= or epochs=.")
+        if min(steps or 0, epochs or 0) < 0:
+            raise ValueError(f"A budget cannot be negative: steps is {steps} and epochs is {epochs}.")
+        with self._session():
+            held_out = None if validation is None else self._feed(validation)
+
+            def validate(give_up: Callable[[], bool]) -> dict[str, float] | None:
+                assert held_out is not None
+                limit = self._plan.validation_batches
+                return evaluation.validate(self.run, held_out, self._validation_step, self._autocast, limit, give_up)
+
+            loop = Loop(
+                self._state,
+                self._plan,
+                self._saver,
+                self._feed(data),
+                None if held_out is None else validate,
+                steps,
+                epochs,
+            )
+            loop.fit(new_data)
+        return self.run
+
+    def restore(self) -> int | None:
+        """Load the newest checkpoint without training, as before `validate` or `predict`. Returns its step, if any."""
+        if self._saver is None:
+            raise ValueError("This trainer has no checkpointer to restore from.")
+        with self._session():
+            self.run.set_up()
+            return self.run.step if self._saver.load() else None
+
+    def validate(self, data: Iterable[Any], *, batches: int | None = None) -> dict[str, float]:
+        """The means of the validation step over all of `data`, with the weights as they are. Nothing is logged."""
+        run = self.run
+        with self._session():
+            run.set_up()
+            metrics = evaluation.validate(run, self._feed(data), self._validation_step, self._autocast, batches)
+            assert metrics is not None
+            run.fire("on_validation_end", metrics)
+        return metrics
+
+    def predict(
+        self,
+        data: Iterable[Any],
+        step: Callable[..., Any] | None = None,
+        *,
+        batches: int | None = None,
+        weights: str | None = None,
+    ) -> list[Any]:
+        """What `step(model, batch)` returns for each of this rank's batches, on the CPU. By default, `model(batch)`.
+
+        Over all ranks, each sample of a `Loader` is in exactly one batch. `weights` names a variant, such as "ema".
+        """
+        run = self.run
+        with self._session():
+            run.set_up()
+            bound = run.model if step is None else bind(step, run, False)
+            return evaluation.predict(run, self._feed(data), bound, self._autocast, batches, weights)
+
+    def _feed(self, data: Iterable[Any]) -> Feed:
+        return Feed(data, self.run.ranks, self.run.seed)
+
+    @contextmanager
+    def _session(self) -> Iterator[None]:
+        with failures.shared(), self._kernels():
+            yield

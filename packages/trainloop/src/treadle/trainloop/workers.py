@@ -1,0 +1,63 @@
+"""Makes a DataLoader's workers outlast a preemption signal, but never their parent."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from treadle.trainloop.preemption import SIGNALS
+
+_POLL_S = 0.5
+
+
+def start(loader: Any) -> Iterator[Any]:
+    """`iter(loader)`.
+
+    A scheduler signals every process of a job, and the step under way still needs its batches. So workers are born
+    with those signals blocked, and obey only their parent's SIGTERM.
+    """
+    if not (isinstance(loader, DataLoader) and loader.num_workers and hasattr(signal, "pthread_sigmask")):
+        return iter(loader)
+    own = loader.worker_init_fn
+    loader.worker_init_fn = partial(_initialise, own, os.getpid())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        loader.worker_init_fn = own
+
+
+def _initialise(own: Callable[[int], None] | None, trainer: int, worker: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    threading.Thread(target=_watch, args=(trainer, os.getppid()), daemon=True).start()
+    if own is not None:
+        own(worker)
+
+
+def _watch(trainer: int, parent: int) -> None:
+    # With the forkserver start method, the parent is the server, which ends with the trainer.
+    while os.getppid() == parent and _alive(trainer) and not _told_to_end(trainer):
+        pass
+    os._exit(0)
+
+
+def _alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
+def _told_to_end(trainer: int) -> bool:
+    if hasattr(signal, "sigtimedwait"):
+        received = signal.sigtimedwait(SIGNALS, _POLL_S)
+        return received is not None and (received.si_signo, received.si_pid) == (signal.SIGTERM, trainer)
+    time.sleep(_POLL_S)  # macOS cannot tell who sent a signal.
+    return signal.SIGTERM in signal.sigpending()
