@@ -234,6 +234,7 @@ def test_sampling_picks_by_time_from_a_late_variable_rate_file(tmp_path):
     assert numbers(frame for view, frame in picked if view == 1) == [0, 3, 3, 4, 5, 5, 7, 7, 7, 7]
     assert {frame.shape for view, frame in picked if view == 1} == {(4, 6, 3)}
     assert numbers(frame for _, frame in video.sample([(1, (8, 8))], duration_s=3.5)) == [0, 5, 7, 7]
+    assert numbers(frame for _, frame in video.sample_at([([0.05, 0.6, 0.6, 9], (8, 8))])) == [2, 4, 4, 7]
 
 
 @pytest.mark.parametrize("name", ["b.mp4", "b.mkv", "b.webm"])

@@ -13,7 +13,7 @@ from typing import Any
 
 import av
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from treadle.videotokenizer.video._decode import (
     Converter,
@@ -29,7 +29,7 @@ from treadle.videotokenizer.video._decode import (
 from treadle.videotokenizer.video._seek import Timeline, frames_after_seek
 
 _SEEK_CHECK_FRAMES = 4
-_STAMP_ROUNDING_S = Fraction(1, 1000)  # Matroska rounds stamps to this, which must not cost a frame its turn.
+_STAMP_ROUNDING_S = 1e-3  # Matroska rounds stamps to this, which must not cost a frame its turn.
 
 
 @dataclass
@@ -120,17 +120,24 @@ class Video:
         if any(rate <= 0 for rate in rates):
             raise ValueError("Frames must be sampled at a positive rate.")
         length_s = Fraction(self.duration_s if duration_s is None else duration_s).limit_denominator(1_000_000)
-        totals = [math.ceil(length_s * rate) for rate in rates]
+        times_s = [np.arange(math.ceil(length_s * rate)) / float(rate) for rate in rates]
+        return self.sample_at([(times, size) for times, (_, size) in zip(times_s, views, strict=True)])
+
+    def sample_at(self, views: Sequence[tuple[ArrayLike, Size]]) -> Iterator[tuple[int, Pixels]]:
+        """As `sample`, but each view is `(times, size)`: one picture per time, in seconds from the first frame."""
+        wanted = [np.asarray(times, dtype=np.float64) for times, _ in views]
+        if any(times.ndim != 1 or not (np.diff(times) >= 0).all() for times in wanted):
+            raise ValueError("Each view needs a list of times in rising order.")
         converters = [self._converter(size) for _, size in views]
         given = [0] * len(views)
-        for time_s, frame, orientation in self._timed_frames(hold_until_s=length_s):
-            for view, rate in enumerate(rates):
-                due = min(totals[view], math.floor((time_s + _STAMP_ROUNDING_S) * rate) + 1)
+        for time_s, frame, orientation in self._timed_frames():
+            for view, times in enumerate(wanted):
+                due = int(times.searchsorted(time_s + _STAMP_ROUNDING_S, side="right"))
                 if due > given[view]:
                     picture = converters[view](frame, orientation)
                     yield from ((view, picture) for _ in range(due - given[view]))
                     given[view] = due
-            if given == totals:
+            if given == [len(times) for times in wanted]:
                 return
 
     def to_record(self) -> dict[str, Any]:
@@ -185,16 +192,16 @@ class Video:
             raise ValueError(f"{path} is {width}x{height}, but the folder's first frame is {self.width}x{self.height}.")
         return frame, orientation
 
-    def _timed_frames(self, hold_until_s: Fraction) -> Iterator[tuple[Fraction, av.VideoFrame, Orientation]]:
-        """Each frame with its time from the first; then the last frame again, at `hold_until_s`."""
+    def _timed_frames(self) -> Iterator[tuple[float, av.VideoFrame, Orientation]]:
+        """Each frame with its time from the first; then the last frame again, for all later times."""
         line = self._timeline
         decoded = None
         for index, decoded in enumerate(self._decode()):
             own = decoded[0].pts
             stamp = own if line.labelled and own is not None else line.stamps[min(index, self.frames - 1)]
-            yield (stamp - line.stamps[0]) * line.tick, *decoded
+            yield float((stamp - line.stamps[0]) * line.tick), *decoded
         if decoded:
-            yield hold_until_s, *decoded
+            yield math.inf, *decoded
 
     def _can_seek(self) -> bool:
         """Compare, once, the pixels after a seek with those decoded from the start: a bad seek can raise no error."""
