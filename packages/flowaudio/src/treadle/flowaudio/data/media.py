@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from treadle.flowaudio.data.captions import Caption, read_captions, read_text
+from treadle.flowaudio.data.captions import Caption, read_captions
+from treadle.flowaudio.tables import read_text
+from treadle.videotokenizer.video import VIDEO_SUFFIXES
 
-VIDEO_SUFFIXES = frozenset({".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv", ".ts",
-                            ".webm", ".wmv"})  # fmt: skip
 SOUND_SUFFIXES = frozenset({".aac", ".aif", ".aiff", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav",
                             ".wma"})  # fmt: skip
 _TABLE_NAMES = frozenset(f"{stem}.{kind}" for stem in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl"))

@@ -17,9 +17,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from treadle.flowaudio.data.captions import read_text
+from treadle.flowaudio.data.media import MediaFile, without_suffix
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.tables import read_text
 
 FORMAT = "treadle.flowaudio.store"
 VERSION = 1
@@ -32,12 +33,10 @@ class Item:
     """One clip.
 
     Attributes:
-        id: Unique in its store.
         source: The file that it was cut from, relative to the media folder.
         start_s: Where in that file it starts.
     """
 
-    id: str
     source: str
     start_s: float
     caption: str
@@ -71,11 +70,13 @@ class Store(ABC):
 
     Attributes:
         key: Changes when the store is extracted again from other clips.
+        normalized: Whether each file was scaled to a common peak.
     """
 
     path: Path
     items: list[Item]
     key: str
+    normalized = False
 
     @abstractmethod
     def read(self, index: int, name: str) -> Tensor:
@@ -84,6 +85,13 @@ class Store(ABC):
     @abstractmethod
     def check(self, config: ModelConfig, parts: Parts) -> None:
         """Raise unless the features are those that this model's codec and encoders would give."""
+
+    def locate(self, files: Sequence[MediaFile]) -> dict[str, Path]:
+        """Find each clip's source among `files`. MMAudio's ids are file names without their extension."""
+        paths = {without_suffix(file.name): file.path for file in files} | {file.name: file.path for file in files}
+        if missing := next((item.source for item in self.items if item.source not in paths), None):
+            raise ValueError(f"{self.path} has a clip of {missing}, which is not in the media folder.")
+        return paths
 
 
 def is_store(path: Path) -> bool:
@@ -138,6 +146,7 @@ class _ShardStore(Store):
         if manifest["groups"] is None:
             raise ValueError(f"The extraction of {path} did not finish. Run the same extract command again.")
         self.path, self.key, self._made_by = path, manifest["key"], manifest["made_by"]
+        self.normalized = manifest["cutting"]["normalize"]
         self.items = []
         self._places: list[tuple[Path, int, int]] = []
         for group in range(manifest["groups"]):
@@ -177,8 +186,7 @@ class _MMAudioStore(Store):
         table = path.resolve().with_name(path.resolve().name + ".tsv")
         rows = list(csv.DictReader(io.StringIO(read_text(table)), delimiter="\t"))
         self.items = [
-            Item(row["id"], row["id"], 0.0, row["label" if "label" in row else "caption"] or "", has_video)
-            for row in rows
+            Item(row["id"], 0.0, row["label" if "label" in row else "caption"] or "", has_video) for row in rows
         ]
         for name in ("mean", "std", "text", *(VIDEO_ARRAYS if has_video else ())):
             stem = name if name in ("mean", "std") else f"{name}_features"

@@ -1,0 +1,51 @@
+"""A frozen video tokenizer's latents as a video condition."""
+
+import dataclasses
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.flowaudio.model_config import EncoderConfig
+from treadle.flowaudio.parts.base import FrameFormat, VideoEncoder, weights_digest
+from treadle.videotokenizer import Tokenizer
+
+_GRID = 4
+
+
+class TokenizerEncoder(VideoEncoder):
+    """A token per latent frame of a continuous `Tokenizer`: its latents averaged over a 4×4 grid, at unit RMS."""
+
+    frame_format = FrameFormat(rate=24, size=128)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        if self.config.source is None:
+            raise ValueError("An encoder of the kind 'tokenizer' needs a source: a hub id, a model or a run folder.")
+        tokenizer = Tokenizer.from_pretrained(self.config.source, device=self.device, dtype=self.dtype)
+        if tokenizer.config.is_discrete:
+            raise ValueError(f"{self.config.source} gives indices, not latents. Use a continuous tokenizer.")
+        return tokenizer
+
+    @property
+    def identity(self) -> str:
+        return f"tokenizer:{weights_digest(self._tokenizer)}"
+
+    @property
+    def dim(self) -> int:
+        return self._tokenizer.config.latent_channels * _GRID**2
+
+    def token_count(self, duration_s: float) -> int:
+        return self._tokenizer.config.latent_frames(self.frame_count(duration_s))
+
+    def encode(self, frames: Tensor, *, batch_size: int = 16) -> Tensor:
+        chunks = (batch.transpose(0, 1)[None] / 127.5 - 1 for batch in frames.split(batch_size))
+        pooled = [F.adaptive_avg_pool2d(latents[0].float(), _GRID) for latents in self._tokenizer.encode_stream(chunks)]
+        return F.rms_norm(torch.cat(pooled, dim=1).transpose(0, 1).flatten(1), (self.dim,))
+
+    def save(self, folder: Path) -> EncoderConfig:
+        name = self.identity.replace(":", "-")  # The clip and the sync encoder may be two different tokenizers.
+        self._tokenizer.save_pretrained(folder / name)
+        return dataclasses.replace(self.config, source=f"./{name}")

@@ -1,0 +1,35 @@
+"""Show how far a long job has come, on stderr."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+_LINE_EVERY_S = 30.0
+
+
+@contextmanager
+def progress(label: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts work as done. A terminal gets a bar; a batch job's log, a line now and then."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    hidden = not (show and console.is_terminal)
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden)
+    task, done, last_line = bar.add_task(label, total=total), 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, last_line
+        done += count
+        bar.advance(task, count)
+        if show and hidden and time.monotonic() - last_line >= _LINE_EVERY_S:
+            console.out(f"{label}: {done}/{total}")
+            last_line = time.monotonic()
+
+    bar.start()
+    try:
+        yield advance
+    finally:
+        if not hidden:  # Even a disabled bar prints an empty line when it stops.
+            bar.stop()

@@ -1,0 +1,101 @@
+"""Read tables (CSV, TSV, JSON Lines) as people save them. Imports no torch."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+Row = tuple[int, dict[str, str]]
+"""A row's line number, and its cells by column name."""
+
+_SEPARATORS = ",;\t|"
+_MAX_TITLE_ROWS = 20
+
+
+def read_text(path: Path) -> str:
+    """Return a UTF-8 file's text, without its byte-order mark and with plain line ends."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        problem = f"byte {error.object[error.start]:#04x} at offset {error.start}"
+    else:
+        if "\0" not in text:
+            return text
+        problem = "it has zero bytes"
+    raise ValueError(f"{path} is not UTF-8 text ({problem}). Save it as UTF-8; spreadsheets call that 'CSV UTF-8'.")
+
+
+def read_table(path: Path, is_header: Callable[[list[str]], bool], *, header_hint: str) -> Iterator[Row]:
+    """Yield the rows that are not empty. Cells are stripped, and stay text: `007` keeps its zeros.
+
+    Column names are in lower case with only their letters and digits, so "File Name" is "filename".
+
+    Args:
+        is_header: Whether a row with these column names is the header. Whatever stands above it is a title.
+            In JSON Lines, the keys of every object must pass.
+        header_hint: Ends the error for a table with no such row.
+    """
+    reader = _json_rows if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _separated_rows
+    for line, cells in reader(path, read_text(path), is_header, header_hint):
+        if any(cell.strip() for cell in cells.values()):
+            yield line, {name: cell.strip() for name, cell in cells.items()}
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
+def _separated_rows(path: Path, text: str, is_header: Callable[[list[str]], bool], hint: str) -> Iterator[Row]:
+    filled = ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
+    for (header_line, line), separator in itertools.product(itertools.islice(filled, _MAX_TITLE_ROWS), _SEPARATORS):  # noqa: B007
+        header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+        names = [_column_name(cell) for cell in header]
+        if any(names) and is_header([name for name in names if name]):
+            break
+    else:
+        raise ValueError(f"{path} has no header row that names its columns. {hint}")
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise ValueError(f"{path}, line {header_line}: two columns are called {twice!r}. Rename one.")
+    width = max(position for position, name in enumerate(names, 1) if name)
+
+    body = (line.rstrip(" \n") + "\n" for line in itertools.islice(io.StringIO(text), header_line, None))
+    # Strict, because a quotation mark that is never closed would otherwise swallow all the rows after it.
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
+    number = header_line + 1
+    try:
+        for row in reader:
+            if any(cell.strip() for cell in row[width:]):
+                raise ValueError(
+                    f"{path}, line {number}: more cells than the header's {width}. "
+                    f"Put quotation marks around text that contains {separator!r}."
+                )
+            if row != header:
+                yield number, {name: cell for name, cell in itertools.zip_longest(names, row, fillvalue="") if name}
+            number = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {number}: {error}. Check the quotation marks in this row.") from None
+
+
+def _json_rows(path: Path, text: str, is_header: Callable[[list[str]], bool], hint: str) -> Iterator[Row]:
+    for number, line in enumerate(io.StringIO(text), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, parse_int=str, parse_float=str, parse_constant=lambda name: None)
+        except (json.JSONDecodeError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise ValueError(f"{path}, line {number} is not a JSON object. In JSON Lines, each line is a whole one.")
+        cells = {_column_name(key): _as_text(value) for key, value in record.items()}
+        if not is_header(list(cells)):
+            raise ValueError(f"{path}, line {number} has the keys {', '.join(record)}. {hint}")
+        yield number, cells
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_as_text, value))
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value)
