@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from treadle.flowaudio.networks.synchformer import Synchformer
     from treadle.flowaudio.networks.vae import AudioVAE
     from treadle.flowaudio.networks.vocoder import Vocoder
+    from treadle.flowaudio.output import save_video
 
 __all__ = [
     "Audio",
@@ -25,6 +26,7 @@ __all__ = [
     "Synchformer",
     "Vocoder",
     "flow_matching",
+    "save_video",
 ]
 
 _MODULES = {
@@ -38,6 +40,7 @@ _MODULES = {
     "NetworkShape": "networks.flow",
     "Synchformer": "networks.synchformer",
     "Vocoder": "networks.vocoder",
+    "save_video": "output",
 }
 
 if not TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """Sound in memory, and reading, resampling and writing it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
@@ -25,8 +25,6 @@ FORMATS = {
     ".mp3": ("mp3", "libmp3lame", "fltp", 96_000),
     ".opus": ("opus", "libopus", "flt", 80_000),
 }
-# Lossy codecs overshoot when they are decoded, so they get about 2 dB of headroom.
-LOSSY_CEILING = 0.8
 _BLOCK_SAMPLES = 1 << 16
 
 
@@ -67,27 +65,48 @@ class Audio(NamedTuple):
         container, encoder, sample_format, bit_rate = FORMATS[suffix]
         rates = sorted(av.Codec(encoder, "w").audio_rates or [self.sample_rate])
         rate = next((rate for rate in rates if rate >= self.sample_rate), rates[-1])
-        audio = without_clipping(self.resample(rate), ceiling=LOSSY_CEILING if bit_rate else 1.0)
-        channels = len(torch.atleast_2d(audio.samples))
-        if suffix == ".mp3" and channels > 2:
-            raise ValueError(f"MP3 holds two channels at most, and this sound has {channels}. Write .flac instead.")
-        with atomic_output(path) as temporary, av.open(str(temporary), "w", format=container) as output:
-            stream = output.add_stream(encoder, rate=rate, layout=f"{channels}c", format=sample_format)
-            assert isinstance(stream, av.AudioStream)
-            if bit_rate:
-                stream.bit_rate = bit_rate * channels
-            for index, block in enumerate(_blocks(audio)):
-                output.mux(stream.encode(_frame(block, rate, index * _BLOCK_SAMPLES)))
-            output.mux(stream.encode(None))
+        channels = len(torch.atleast_2d(self.samples))
+        if channels > (most := 2 if suffix == ".mp3" else 8):
+            raise ValueError(f"A {suffix} file holds {most} channels at most, and this sound has {channels}.")
+
+        def write(audio: Audio, file: Path) -> None:
+            with av.open(str(file), "w", format=container) as output:
+                stream = output.add_stream(encoder, rate=rate, layout=f"{channels}c", format=sample_format)
+                assert isinstance(stream, av.AudioStream)
+                if bit_rate:
+                    stream.bit_rate = bit_rate * channels
+                for index, block in enumerate(_blocks(audio)):
+                    output.mux(stream.encode(_frame(block, rate, index * _BLOCK_SAMPLES)))
+                output.mux(stream.encode(None))
+
+        write_unclipped(self.resample(rate), path, write)
 
 
-def without_clipping(audio: Audio, *, ceiling: float = 1.0) -> Audio:
-    """Turn the whole sound down if its peak is over `ceiling`, which distorts nothing."""
+def write_unclipped(audio: Audio, path: str | os.PathLike[str], write: Callable[[Audio, Path], None]) -> None:
+    """Have `write` make the file at `path`, whole or not at all, at a level that does not clip when it is played.
+
+    Lossy codecs overshoot by an amount that depends on the sound, so the file is read back to see.
+    """
+    audio = without_clipping(audio)
+    with atomic_output(path) as temporary:
+        while True:
+            try:
+                write(audio, temporary)
+            except av.FFmpegError as error:
+                raise OSError(f"Cannot write {path}: {error.strerror}.") from error
+            peak = max(piece.samples.abs().max().item() for piece in stream_audio(temporary, mono=False))
+            if peak <= 1:
+                return
+            audio = Audio(audio.samples * (0.95 / peak), audio.sample_rate)
+
+
+def without_clipping(audio: Audio) -> Audio:
+    """Turn the whole sound down if its peak is over 1, which distorts nothing."""
     low, high = audio.samples.aminmax()
     peak = torch.maximum(-low, high)
     if not peak.isfinite():
         raise ValueError("The sound has samples that are not finite. If a model made it, its weights have diverged.")
-    return audio if peak <= ceiling else Audio(audio.samples / peak * ceiling, audio.sample_rate)
+    return audio if peak <= 1 else Audio(audio.samples / peak, audio.sample_rate)
 
 
 def stream_audio(path: str | os.PathLike[str], *, sample_rate: int | None = None, mono: bool = True) -> Iterator[Audio]:

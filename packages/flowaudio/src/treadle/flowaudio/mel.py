@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.flowaudio.pieces import in_pieces
+
 FLOOR = 1e-5
+_PHASE_PERIOD = 128  # Frames. The first guess repeats, so that a frame gets the same one in whichever piece it lies.
 
 # Sample rate: FFT size, bands and base of the logarithm. The hop is a quarter of the FFT.
 _FORMATS = {16_000: (1024, 80, 10.0), 44_100: (2048, 128, math.e)}
@@ -51,13 +54,19 @@ class LogMel(nn.Module):
     def invert(self, mel: Tensor, *, iterations: int = 32) -> Tensor:
         """Find (batch, frames · hop) samples with this log-mel, by fast Griffin-Lim (Perraudin et al., 2013).
 
-        The result depends on nothing but the item's own `mel`.
+        The result depends on nothing but the item's own `mel`. A long one is done in pieces that meet exactly.
         """
+        # An iteration carries a frame's influence three frames further.
+        margin = math.ceil(3 * (iterations + 1) / _PHASE_PERIOD) * _PHASE_PERIOD
+        return in_pieces(lambda piece: self._griffin_lim(piece, iterations), mel, size=8 * _PHASE_PERIOD, margin=margin)
+
+    def _griffin_lim(self, mel: Tensor, iterations: int) -> Tensor:
         with torch.autocast(mel.device.type, enabled=False):
             magnitude = self._magnitude(mel.float())
         # Zero phases would start every frame as a click, which comes out as a buzz at the frame rate.
-        phases = torch.rand(magnitude.shape[1:], generator=torch.Generator().manual_seed(0)) * (2 * math.pi)
-        spectrum = torch.polar(magnitude, phases.to(mel.device))
+        phases = torch.rand(_PHASE_PERIOD, magnitude.shape[2], generator=torch.Generator().manual_seed(0))
+        phases = phases[torch.arange(mel.shape[2]) % _PHASE_PERIOD].to(mel.device)
+        spectrum = torch.polar(magnitude, 2 * math.pi * phases)
         envelope = self._overlap_add(self.window.square().expand(1, mel.shape[2], -1)).clamp(min=1e-2)
         previous = torch.zeros_like(spectrum)
         for _ in range(iterations):

@@ -42,6 +42,7 @@ class Sampler:
         negative: Tensor | None = None,
         known: tuple[Tensor, Tensor] | None = None,
         velocity: Velocity | None = None,
+        on_time: Callable[[float], None] = lambda t: None,
     ) -> Tensor:
         """Return float32 latents for the codec (so not normalised), shaped as `noise`: (batch, latents, channels).
 
@@ -50,6 +51,7 @@ class Sampler:
             negative: The text that guidance steers away from; by default the empty one.
             known: Latents shaped as the result, and a (latents,) mask of those that the result must keep.
             velocity: A stand-in for `network.velocity`, such as a compiled one.
+            on_time: Told the time of each evaluation.
         """
         batch, length, _ = noise.shape
         branches = [network.prepare(length, clip, sync, text)]
@@ -66,6 +68,7 @@ class Sampler:
             kept_velocity = flow_matching.target_velocity(noise, network.normalize(known[0]), min_sigma=self.min_sigma)
 
         def field(x: Tensor, t: float) -> Tensor:
+            on_time(t)
             times = x.new_full((batch * len(branches),), t)
             out = predict(x.repeat(len(branches), 1, 1), times, conditions).to(torch.float32, copy=True)
             if len(branches) == 2:

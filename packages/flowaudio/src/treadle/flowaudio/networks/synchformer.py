@@ -53,8 +53,8 @@ class DividedAttention(nn.Module):
             grouped(q, with_class=False), grouped(k, with_class=True), grouped(v, with_class=True)
         ).unflatten(1, (self.heads, -1))
         patches = patches.transpose(2, 3) if self.over_time else patches
-        x = self.proj(torch.cat([summary, patches.flatten(2, 3)], dim=2).transpose(1, 2).flatten(2))
-        return x
+        out: Tensor = self.proj(torch.cat([summary, patches.flatten(2, 3)], dim=2).transpose(1, 2).flatten(2))
+        return out
 
 
 class Block(nn.Module):
@@ -70,8 +70,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.timeattn(self.norm3(x))
         x = x + self.attn(self.norm1(x))
-        x = x + self.mlp(self.norm2(x))
-        return x
+        out: Tensor = x + self.mlp(self.norm2(x))
+        return out
 
 
 class SpatialPool(nn.Module):

@@ -84,8 +84,8 @@ class Middle(nn.Module):
         self.block_2 = Block(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.block_2(self.attn_1(self.block_1(x)))
-        return x.clamp(-256, 256)
+        out: Tensor = self.block_2(self.attn_1(self.block_1(x)))
+        return out.clamp(-256, 256)
 
 
 class Downsample(nn.Module):
@@ -95,8 +95,8 @@ class Downsample(nn.Module):
         self.conv2 = UnitConv(width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.conv2(F.avg_pool1d(self.conv1(x), 2))
-        return x
+        out: Tensor = self.conv2(F.avg_pool1d(self.conv1(x), 2))
+        return out
 
 
 class Upsample(nn.Module):
@@ -105,8 +105,8 @@ class Upsample(nn.Module):
         self.conv = UnitConv(width, width, 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(x.repeat_interleave(2, dim=2))
-        return x
+        out: Tensor = self.conv(x.repeat_interleave(2, dim=2))
+        return out
 
 
 class Level(nn.Module):
@@ -119,8 +119,8 @@ class Level(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         for block in self.block:
             x = block(x).clamp(-256, 256)
-        x = self.upsample(self.downsample(x))
-        return x
+        out: Tensor = self.upsample(self.downsample(x))
+        return out
 
 
 class Encoder(nn.Module):
@@ -134,8 +134,8 @@ class Encoder(nn.Module):
         self.learnable_gain = nn.Parameter(torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.conv_out(_act(self.mid(self.down(self.conv_in(x)))))
-        return x * (1 + self.learnable_gain)
+        out: Tensor = self.conv_out(_act(self.mid(self.down(self.conv_in(x))))) * (1 + self.learnable_gain)
+        return out
 
 
 class Decoder(nn.Module):
@@ -152,8 +152,8 @@ class Decoder(nn.Module):
         x = self.mid(self.conv_in(x))
         for level in reversed(self.up):
             x = level(x)
-        x = self.conv_out(_act(x))
-        return x * (1 + self.learnable_gain)
+        out: Tensor = self.conv_out(_act(x)) * (1 + self.learnable_gain)
+        return out
 
 
 class AudioVAE(nn.Module):

@@ -22,14 +22,18 @@ _KINDS = {
     "clip": {
         "small": "small.SmallClipEncoder",
         "clip": "clip.ClipFrameEncoder",
+        "hub": "hub.HubImageEncoder",
+        "tokenizer": "tokenizer.TokenizerEncoder",
     },
     "sync": {
         "small": "small.SmallSyncEncoder",
         "synchformer": "synchformer.SynchformerEncoder",
+        "tokenizer": "tokenizer.TokenizerEncoder",
     },
     "text": {
         "small": "small.SmallTextEncoder",
         "clip": "clip.ClipTextEncoder",
+        "hub": "hub.HubTextEncoder",
     },
 }
 

@@ -47,6 +47,8 @@ class Posterior(NamedTuple):
 class Codec(Part[CodecConfig]):
     """Mono sound to latents and back. A latent spans two mel frames."""
 
+    default_guidance = 4.5
+
     @property
     def sample_rate(self) -> int:
         return self.config.sample_rate
@@ -66,6 +68,9 @@ class Codec(Part[CodecConfig]):
     @abstractmethod
     def encode(self, wave: Tensor) -> Posterior:
         """Encode (batch, latents · samples_per_latent) samples in [-1, 1]."""
+
+    def preload(self) -> None:
+        """Read the weights that `decode` needs now, so that a missing file is found before the sampling, not after."""
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ class MelCodec(Codec):
     With as many channels as two frames have bands, the log-mel is kept whole.
     """
 
+    default_guidance = 1.5  # Guidance extrapolates, and in log-mel that multiplies the level.
+
     @property
     def identity(self) -> str:
         return f"mel:{self.sample_rate}:{self.config.channels}"

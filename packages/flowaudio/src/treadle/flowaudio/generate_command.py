@@ -1,0 +1,201 @@
+"""`flowaudio generate`. Nothing heavy is imported until the arguments have been checked."""
+
+import argparse
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.flowaudio.job_list import Job, read_jobs
+from treadle.flowaudio.request import Request, check_seed
+
+if TYPE_CHECKING:
+    from treadle.flowaudio.audio import Audio
+    from treadle.flowaudio.model import FlowAudio
+
+_LOG = logging.getLogger(__name__)
+_SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".opus")
+_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_MAX_VARIATIONS = 1000
+_EXAMPLE = """\
+flowaudio generate --video clip.mp4 --prompt "rain on a tin roof" -o rainy.mp4 --model large_44k_v2
+flowaudio generate --prompt "a snare drum" --duration 4 --variations 3 -o snare.flac --model runs/drums
+flowaudio generate --video rainy.mp4 --span 2 3.5 --prompt thunder -o stormy.mp4 --model large_44k_v2"""
+
+
+def add_command(subparsers: "argparse._SubParsersAction[Any]") -> None:
+    """Add `generate` to the commands of a `CommandParser`."""
+    summary = "make sound for a video, a prompt or both"
+    parser = subparsers.add_parser("generate", help=summary, description=f"{summary.capitalize()}.", example=_EXAMPLE)
+    parser.set_defaults(handler=_run)
+
+    add = parser.add_argument_group("what to make").add_argument
+    add("--video", type=_path, help="a video, a folder of frames or a still image")
+    add("--prompt", help="what the sound is")
+    add("--prompt-at", nargs=2, action="append", default=[], metavar=("S", "PROMPT"), help="a new prompt from second S")
+    add("--negative-prompt", default="", metavar="PROMPT", help="what the sound is not")
+    add("--duration", type=float, metavar="S", help="seconds (default: the video's, or the training length)")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--variations", type=int, default=1, metavar="N", help="make N sounds from consecutive seeds, as OUT-seedK")
+    add("--span", nargs=2, type=float, metavar=("START", "END"), help="remake only these seconds of an existing sound")
+    add("--audio", type=_path, help="the existing sound for --span (default: the video's)")
+    add("--list", type=_path, metavar="FILE", help="a table of video, prompt, negative_prompt, duration, seed, output")
+
+    add = parser.add_argument_group("output").add_argument
+    suffixes = " ".join(_SOUND_SUFFIXES + _VIDEO_SUFFIXES)
+    add("-o", "--output", type=_path, required=True, metavar="OUT", help=f"{suffixes}; with --list, a folder")
+    add("--mix", action="store_true", help="add to the video's own sound instead of replacing it")
+    add("--spectrogram", action="store_true", help="also draw the sound, as OUT.png")
+
+    add = add_model_options(parser).add_argument
+    add("--compile", action="store_true", help="compile the network, and on CUDA replay it as a graph")
+    add("--guidance", type=float, metavar="W", help="1 is none (default: 4.5 for MMAudio, 1.5 for the mel codec)")
+    add("--solver", default=Request.solver, help="euler (the default), midpoint, multistep or adaptive")
+    add("--steps", type=int, default=Request.steps, metavar="N", help="default: %(default)s")
+    add("--window", type=float, metavar="S", help="seconds made at a time (default: the training length)")
+    add("--overlap", type=float, metavar="S", help="seconds that a window continues (default: a quarter of it)")
+    add("--frame-batch", type=int, default=Request.frame_batch, metavar="N", help="frames encoded at once")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """Add the options that `load_model` reads."""
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", required=True, metavar="M", help="a preset, hub id, model folder, run folder or file")
+    group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
+    group.add_argument("--precision", choices=_DTYPES, default="fp32", help="default: %(default)s")
+    return group
+
+
+def load_model(args: argparse.Namespace, *, compile: bool = False) -> "FlowAudio":
+    import torch
+
+    from treadle.flowaudio.model import FlowAudio
+
+    dtype = getattr(torch, _DTYPES[args.precision])
+    return FlowAudio.from_pretrained(args.model, device=args.device, dtype=dtype, compile=compile)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _run(args: argparse.Namespace) -> None:
+    jobs = _jobs(args)
+    _check_files(jobs, args)
+
+    from treadle.flowaudio.audio import Audio
+    from treadle.flowaudio.flow_matching import check_solver
+
+    check_solver(args.solver, args.steps)
+    old = Audio.load(args.audio or args.video, mono=False) if args.span else None
+    model = load_model(args, compile=args.compile)
+    for number, job in enumerate(jobs, 1):
+        if len(jobs) > 1:
+            _LOG.info("%d of %d: %s", number, len(jobs), job.output)
+        outputs, options = _outputs(job, args.variations), vars(job.request)
+        if old is None:
+            sounds = model.variations(list(outputs), **options)
+        else:
+            sounds = [model.regenerate(old, *args.span, seed=seed, **options) for seed in outputs]
+        for audio, path in zip(sounds, outputs.values(), strict=True):
+            _write(audio, path, job, args)
+
+
+def _jobs(args: argparse.Namespace) -> list[Job]:
+    if not 1 <= args.variations <= _MAX_VARIATIONS:
+        raise ValueError(f"--variations must be from 1 to {_MAX_VARIATIONS}, not {args.variations}.")
+    if args.list and (args.video or args.span):
+        raise ValueError("--list takes its videos from its rows, so it goes with neither --video nor --span.")
+    if not (args.list or args.video or args.prompt is not None or args.prompt_at or args.span):
+        raise ValueError("Say what to make: give --video, --prompt or both, or --list.")
+    if args.audio and not args.span:
+        raise ValueError("--audio is the sound to remake a part of. Say which part, with --span START END.")
+    if args.span and not (args.audio or args.video):
+        raise ValueError("--span needs a sound to remake a part of: give --audio, or a --video that has sound.")
+    if args.span and args.mix and not args.audio:
+        raise ValueError("--span already keeps the rest of the video's sound; --mix would double it.")
+    prompts = {} if args.prompt is None else {0.0: args.prompt}
+    for time, text in args.prompt_at:
+        try:
+            time_s = float(time)
+        except ValueError:
+            raise ValueError(f"--prompt-at takes seconds and then a prompt, and {time!r} is not a number.") from None
+        if prompts.setdefault(time_s, text) != text:
+            raise ValueError(f"Two prompts start at {time_s:g} s.")
+    request = Request(
+        video=args.video,
+        prompt=prompts,
+        negative_prompt=args.negative_prompt,
+        duration_s=args.duration,
+        guidance=args.guidance,
+        steps=args.steps,
+        solver=args.solver,
+        window_s=args.window,
+        overlap_s=args.overlap,
+        frame_batch=args.frame_batch,
+        progress=True,
+    )
+    job = Job(request, args.seed, args.output)
+    return read_jobs(args.list, job) if args.list else [job]
+
+
+def _outputs(job: Job, variations: int) -> dict[int, Path]:
+    """The file for each seed."""
+    if variations == 1:
+        return {job.seed: job.output}
+    return {
+        seed: job.output.with_stem(f"{job.output.stem}-seed{seed}") for seed in range(job.seed, job.seed + variations)
+    }
+
+
+def _check_files(jobs: list[Job], args: argparse.Namespace) -> None:
+    """Find now what would otherwise fail after minutes of work, or overwrite an input."""
+    from treadle.videotokenizer.video import check_add_sound, probe
+
+    inputs = {Path(path).resolve() for path in (args.audio, *(job.request.video for job in jobs)) if path}
+    written = set()
+    for job in jobs:
+        suffix, video = job.output.suffix.lower(), probe(job.request.video) if job.request.video else None
+        if suffix not in _SOUND_SUFFIXES + _VIDEO_SUFFIXES:
+            choices = ", ".join(_SOUND_SUFFIXES + _VIDEO_SUFFIXES)
+            raise ValueError(f"Cannot tell what to write as {job.output}. End its name with one of {choices}.")
+        if suffix in _VIDEO_SUFFIXES:
+            if video is None:
+                raise ValueError(f"{job.output} would be a video, and none was given. Write .flac or .wav instead.")
+            check_add_sound(video, job.output)
+        elif args.mix and video is None and not args.list:
+            raise ValueError("--mix needs a --video, whose sound the new one is added to.")
+        for seed, output in _outputs(job, args.variations).items():
+            check_seed(seed)
+            for path in (output, output.with_suffix(".png")) if args.spectrogram else (output,):
+                if path.resolve() in inputs:
+                    raise ValueError(f"{path} is an input too, and would be lost. Choose another output.")
+                if path.resolve() in written:
+                    raise ValueError(f"Two rows would both write {path}. Give each an output of its own.")
+                _check_writable(path)
+                written.add(path.resolve())
+
+
+def _check_writable(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: {parent} is not a folder that you may write to.")
+
+
+def _write(audio: "Audio", path: Path, job: Job, args: argparse.Namespace) -> None:
+    from treadle.flowaudio.output import mixed_with, save_spectrogram, save_video
+
+    video = job.request.video
+    if args.mix and video:
+        audio = mixed_with(audio, video)
+    if video and path.suffix.lower() in _VIDEO_SUFFIXES:
+        save_video(video, audio, path)
+    else:
+        audio.save(path)
+    print(path, flush=True)
+    if args.spectrogram:
+        save_spectrogram(audio, path.with_suffix(".png"))
+        print(path.with_suffix(".png"), flush=True)

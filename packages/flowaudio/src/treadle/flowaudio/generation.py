@@ -1,0 +1,190 @@
+"""Making and remaking sound of any length, a window at a time."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import repeat
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.flowaudio.audio import Audio, without_clipping
+from treadle.flowaudio.frames import VideoFeatures, span_frames, video_features
+from treadle.flowaudio.model_config import ModelConfig
+from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.progress import progress
+from treadle.flowaudio.request import MAX_DURATION_S, MIN_WINDOW_S, Request, check_seed
+from treadle.flowaudio.sampling import Sampler, Velocity
+from treadle.flowaudio.windows import plan_windows
+from treadle.videotokenizer.video import Video, probe
+
+_LOG = logging.getLogger(__name__)
+_FADE_S = 0.02
+
+
+@dataclass
+class Generation:
+    """One request to one model. All that changes while it runs is local to a call."""
+
+    config: ModelConfig
+    network: FlowNetwork
+    parts: Parts
+    velocity: Velocity
+    request: Request
+
+    def __post_init__(self) -> None:
+        request = self.request
+        self.codec = self.parts.codec
+        self.latents_per_s = self.codec.sample_rate / self.codec.samples_per_latent
+        self.device = self.network.latent_mean.device
+        guidance = self.codec.default_guidance if request.guidance is None else request.guidance
+        self.sampler = Sampler(guidance, request.steps, request.solver, self.config.min_sigma)
+        self.window_s = request.window_s or self.config.duration_s
+        self.overlap_s = self.window_s / 4 if request.overlap_s is None else request.overlap_s
+        if self.overlap_s > 0.9 * self.window_s:
+            raise ValueError(
+                f"The overlap ({self.overlap_s:g} s) must be at most 0.9 of the window ({self.window_s:g} s)."
+            )
+        self.video: Video | None = None if request.video is None else probe(request.video)
+
+    def generate(self, seeds: Sequence[int]) -> list[Audio]:
+        duration_s, rate = self._duration_s(), self.codec.sample_rate
+        total = self._latent_count(duration_s)
+        latents = torch.zeros(len(seeds), total, self.codec.latent_dim)
+        self._fill(latents, range(total), duration_s, seeds)
+        samples = max(1, round(duration_s * rate))
+        return [without_clipping(Audio(self.codec.decode(item[None])[0, :samples].cpu(), rate)) for item in latents]
+
+    def regenerate(self, audio: Audio, start_s: float, end_s: float, seeds: Sequence[int]) -> list[Audio]:
+        if not 0 <= start_s < min(end_s, audio.duration_s) or end_s > audio.duration_s + 0.05:
+            raise ValueError(f"{start_s:g} to {end_s:g} s is not a span of this {audio.duration_s:.2f} s sound.")
+        if self.request.duration_s is not None:
+            raise ValueError("A regenerated sound is as long as the old one. Leave out the duration.")
+        end_s, total = min(end_s, audio.duration_s), self._latent_count(audio.duration_s)
+        new = range(int(start_s * self.latents_per_s), min(total, math.ceil(end_s * self.latents_per_s)))
+        # Only what the windows can reach goes through the codec.
+        reach = self.codec.latent_count(self.window_s)
+        low, high = max(0, new.start - reach), min(total, new.stop + reach)
+        offset = round(low / self.latents_per_s * audio.sample_rate)
+        around = torch.atleast_2d(audio.samples)[:, offset : math.ceil(high / self.latents_per_s * audio.sample_rate)]
+        wave = Audio(around.mean(0), audio.sample_rate).resample(self.codec.sample_rate).samples
+        wave = F.pad(wave, (0, (high - low) * self.codec.samples_per_latent - len(wave)))
+        latents = torch.zeros(len(seeds), total, self.codec.latent_dim)
+        latents[:, low:high] = self.codec.encode(wave[None]).mean.cpu()
+        self._fill(latents, new, audio.duration_s, seeds)
+
+        first, last = round(start_s * audio.sample_rate), round(end_s * audio.sample_rate)
+        results = []
+        for item in latents:
+            decoded = Audio(self.codec.decode(item[None, low:high])[0].cpu(), self.codec.sample_rate)
+            patch = decoded.resample(audio.sample_rate).samples[first - offset : last - offset]
+            results.append(_spliced(audio, patch, first))
+        return results
+
+    def _duration_s(self) -> float:
+        wanted = self.request.duration_s
+        if self.video is None or self.video.frames == 1:
+            return wanted or self.config.duration_s
+        if wanted is not None and wanted > self.video.duration_s + 0.05:
+            _LOG.warning("%s lasts %.2f s, so its sound does too.", self.video.path, self.video.duration_s)
+        if (duration_s := min(wanted or math.inf, self.video.duration_s)) > MAX_DURATION_S:
+            raise ValueError(f"{self.video.path} is past the limit of {MAX_DURATION_S} s. Give a shorter duration.")
+        return duration_s
+
+    def _span_s(self, duration_s: float) -> float:
+        """How long each window is. A very short sound is the start of a longer one."""
+        return min(self.window_s, max(duration_s, MIN_WINDOW_S))
+
+    def _latent_count(self, duration_s: float) -> int:
+        return self.codec.latent_count(max(duration_s, self._span_s(duration_s)))
+
+    def _fill(self, latents: Tensor, new: range, duration_s: float, seeds: Sequence[int]) -> None:
+        """Sample `latents[:, new]` in place, one row per seed, to fit the latents before and after."""
+        if not seeds:
+            raise ValueError("Give at least one seed.")
+        for seed in seeds:
+            check_seed(seed)
+        span_s = self._span_s(duration_s)
+        length = self.codec.latent_count(span_s)
+        prompts = {round(time_s * self.latents_per_s): text for time_s, text in self.request.prompts.items()}
+        if (late_s := max(self.request.prompts)) >= duration_s:
+            _LOG.warning("A prompt starts at %g s, after the sound has ended at %.2f s.", late_s, duration_s)
+        overlap = min(length - 1, round(self.overlap_s * self.latents_per_s))
+        windows = plan_windows(latents.shape[1], new, length=length, overlap=overlap, cuts=prompts)
+        features = self._video_features([(window.start / self.latents_per_s, span_s) for window in windows])
+        encode_text = lru_cache(maxsize=8)(self._text_features)
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        # A batch gains little on a CPU, and alone a seed gives the very same bits. A batch would share adaptive steps.
+        group = 1 if self.device.type == "cpu" or self.request.solver == "adaptive" else 8
+        groups = [slice(first, first + group) for first in range(0, len(seeds), group)]
+        self.codec.preload()
+
+        with _progress(len(windows) * len(groups), self.request.steps, show=self.request.progress) as report:
+            for number, (window, (clip, sync)) in enumerate(zip(windows, features, strict=False)):
+                index = torch.arange(window.start, window.start + length, device=self.device)
+                finished = (index < window.new_start) | (index >= new.stop)
+                prompt = prompts[max(start for start in prompts if start <= window.new_start)]
+                for done, items in enumerate(groups, number * len(groups)):
+                    seen = latents[items, window.start : window.start + length]
+                    noise = torch.stack([torch.randn(seen.shape[1:], generator=g) for g in generators[items]])
+                    sampled = self.sampler.sample(
+                        self.network,
+                        noise.to(self.device),
+                        clip=clip[None],
+                        sync=sync[None],
+                        text=encode_text(prompt),
+                        negative=encode_text(self.request.negative_prompt),
+                        known=(seen.to(self.device), finished),
+                        velocity=self.velocity,
+                        on_time=partial(report, done),
+                    )
+                    kept = slice(window.new_start - window.start, window.new_stop - window.start)
+                    seen[:, kept] = sampled[:, kept].cpu()
+
+    def _video_features(self, spans: list[tuple[float, float]]) -> Iterator[VideoFeatures]:
+        clip, sync, span_s = self.parts.clip, self.parts.sync, spans[0][1]
+        if self.video is not None and self.video.frames > 1:
+            return video_features(self.video, clip, sync, spans, batch_size=self.request.frame_batch)
+        token = self.network.empty_clip_feat
+        if self.video is not None:
+            [[frames]] = span_frames(self.video, [clip], [(0.0, 0.0)])
+            token = clip.encode(frames)[:1]
+        no_sync = self.network.empty_sync_feat.expand(sync.token_count(span_s), -1)
+        return repeat(VideoFeatures(token.expand(clip.token_count(span_s), -1), no_sync))
+
+    def _text_features(self, text: str) -> Tensor:
+        return self.parts.text.encode([text]) if text.strip() else self.network.empty_string_feat[None]
+
+
+def _spliced(audio: Audio, patch: Tensor, first: int) -> Audio:
+    """`audio` with `patch` in its front channels from sample `first` on. The fades lie inside the patch."""
+    samples = audio.samples.clone()
+    place = torch.atleast_2d(samples)[:, first : first + len(patch)]
+    position = torch.arange(place.shape[1]) + 0.5
+    fade = _FADE_S * audio.sample_rate
+    # The old and the new are unrelated, so it is their powers that must add up to one.
+    angle = (torch.minimum(position, position.flip(0)) / fade).clamp(max=1) * (math.pi / 2)
+    place *= angle.cos().clamp(min=0)
+    if len(position):
+        place[:2] += without_clipping(Audio(patch[: len(position)], audio.sample_rate)).samples * angle.sin()
+        place.copy_(without_clipping(Audio(place, audio.sample_rate)).samples)
+    return Audio(samples, audio.sample_rate)
+
+
+@contextmanager
+def _progress(solves: int, steps: int, *, show: bool) -> Iterator[Callable[[int, float], None]]:
+    """Yield a function to be told how many solves are done and the time that the current one has reached."""
+    counted = 0
+    with progress("Generating", solves * steps, show=show) as advance:
+
+        def report(done: int, t: float) -> None:
+            nonlocal counted
+            advance(gain := max(0, round((done + t) * steps) - counted))
+            counted += gain
+
+        yield report

@@ -1,0 +1,99 @@
+"""The list file of `flowaudio generate`: a table with a row for each sound. Imports no torch."""
+
+import dataclasses
+import difflib
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.flowaudio.request import Request, check_seed
+from treadle.flowaudio.tables import read_table
+
+_LOG = logging.getLogger(__name__)
+
+# Each column, and its names as `read_table` spells them.
+_COLUMNS = {
+    "video": ("video", "image", "file", "filename", "path"),
+    "prompt": ("prompt", "caption", "text"),
+    "negative_prompt": ("negativeprompt", "negative"),
+    "duration": ("duration", "durations", "seconds"),
+    "seed": ("seed",),
+    "output": ("output", "out"),
+}
+_MEANINGS = {name: column for column, names in _COLUMNS.items() for name in names}
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    seed: int
+    output: Path
+
+
+def read_jobs(path: Path, defaults: Job) -> list[Job]:
+    """A job for each row, with `defaults` for empty cells. Its `output` is the folder that all outputs go into.
+
+    Videos are relative to the list. A row that names no output gets its video's name, or its number, as `.flac`.
+    """
+    rows = list(
+        read_table(
+            path,
+            lambda names: any(_MEANINGS.get(name) in ("video", "prompt") for name in names),
+            header_hint="Start it with a line such as: video,prompt,output",
+        )
+    )
+    if not rows:
+        raise ValueError(f"{path} has no rows under its header.")
+    for name in sorted({name for _, row in rows for name in row if name and name not in _MEANINGS}):
+        if nearest := difflib.get_close_matches(name, _MEANINGS, n=1, cutoff=0.75):
+            raise ValueError(f"{path} has a column {name!r}. Did you mean {_MEANINGS[nearest[0]]!r}?")
+        _LOG.warning("%s: the column %r is not used. Those are %s.", path, name, ", ".join(_COLUMNS))
+    jobs = []
+    for number, (line, row) in enumerate(rows, 1):
+        try:
+            jobs.append(_job(row, number, path.parent, defaults))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {line}: {error}") from None
+    return jobs
+
+
+def _job(row: dict[str, str], number: int, folder: Path, defaults: Job) -> Job:
+    cells: dict[str, str] = {}
+    for name, cell in row.items():
+        if name in _MEANINGS and (text := cell.strip()) and cells.setdefault(_MEANINGS[name], text) != text:
+            raise ValueError(f"two columns give the {_MEANINGS[name]}: {cells[_MEANINGS[name]]!r} and {text!r}.")
+    if "video" not in cells and "prompt" not in cells:
+        raise ValueError("the row has neither a video nor a prompt.")
+    video = folder / _path(cells["video"]).expanduser() if "video" in cells else None
+    if video is not None and not video.exists():
+        raise ValueError(f"there is no file {video}.")
+    request = dataclasses.replace(
+        defaults.request,
+        video=video,
+        prompt=cells.get("prompt", defaults.request.prompt),
+        negative_prompt=cells.get("negative_prompt", defaults.request.negative_prompt),
+        duration_s=_seconds(cells["duration"]) if "duration" in cells else defaults.request.duration_s,
+    )
+    name = _path(cells.get("output", f"{video.stem if video else f'{number:04d}'}.flac"))
+    if name.is_absolute() or ".." in name.parts:
+        raise ValueError(f"the output {name} must be a name inside the output folder.")
+    return Job(request, _seed(cells["seed"]) if "seed" in cells else defaults.seed, defaults.output / name)
+
+
+def _path(cell: str) -> Path:
+    return Path(cell.replace("\\", "/"))  # As Windows writes it.
+
+
+def _seconds(cell: str) -> float:
+    # A comma before three digits might separate thousands, so only one or two are taken as decimals.
+    if not (match := re.fullmatch(r"(\d*\.\d+|\d+(?:,\d\d?)?)\s*s?", cell)):
+        raise ValueError(f"the duration {cell!r} is not a number of seconds, such as 2.5.")
+    return float(match[1].replace(",", "."))
+
+
+def _seed(cell: str) -> int:
+    if not (match := re.fullmatch(r"(\d+)(?:[.,]00?)?", cell)):
+        raise ValueError(f"the seed {cell!r} is not a whole number, such as 42.")
+    check_seed(int(match[1]))
+    return int(match[1])

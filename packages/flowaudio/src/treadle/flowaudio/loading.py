@@ -1,0 +1,186 @@
+"""Finding a model's config and network weights, wherever they are kept."""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from treadle.checkpointing import (
+    is_model_folder,
+    list_steps,
+    read_checkpoint,
+    read_model_config,
+    read_model_weights,
+    read_weights,
+)
+from treadle.flowaudio.hub import MMAUDIO, cache_first, hub_file
+from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig
+from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
+from treadle.flowaudio.parts import clip, synchformer, vae_codec
+from treadle.trainloop.config import from_mapping, read_config
+
+KIND = "flowaudio"
+DEFAULT_PRESET = "large_44k_v2"
+
+State = Mapping[str, Tensor]
+
+
+def load(source: str | os.PathLike[str], *, ema: bool) -> tuple[ModelConfig, FlowNetwork]:
+    """Read a model from a path if there is one, and otherwise from the hub."""
+    config, state = _find(os.fspath(source), ema)
+    try:
+        shape = NetworkShape(
+            version=config.version,
+            sample_rate=config.codec.sample_rate,
+            latent_dim=state["latent_mean"].shape[-1],
+            width=config.width,
+            heads=config.heads,
+            joint_blocks=config.joint_blocks,
+            fused_blocks=config.fused_blocks,
+            clip_dim=state["empty_clip_feat"].shape[-1],
+            sync_dim=state["empty_sync_feat"].shape[-1],
+            text_dim=state["empty_string_feat"].shape[-1],
+            text_len=state["empty_string_feat"].shape[0],
+        )
+    except KeyError as error:
+        raise ValueError(f"The weights of {source} lack the key {error}.") from None
+    return config, FlowNetwork.from_state_dict(state, shape)
+
+
+def with_paths(config: ModelConfig, change: Callable[[str], str]) -> ModelConfig:
+    """`config` with `change` applied to the source of every part that has one."""
+
+    def changed(part: Any, *keys: str) -> Any:
+        return dataclasses.replace(part, **{key: change(getattr(part, key)) for key in keys if getattr(part, key)})
+
+    encoders = {role: changed(getattr(config, role), "source") for role in ("clip", "sync", "text")}
+    return dataclasses.replace(config, codec=changed(config.codec, "vae", "vocoder"), **encoders)
+
+
+def _find(source: str, ema: bool) -> tuple[ModelConfig, State]:
+    path = Path(source).expanduser()
+    if source and path.is_dir():
+        return _from_folder(path, ema)
+    if path.is_file():
+        in_folder = path.name in ("config.json", "model.safetensors") and is_model_folder(path.parent)
+        return _from_model_folder(path.parent) if in_folder else _from_mmaudio_file(path)
+    if source in PRESETS or source == MMAUDIO:
+        name = DEFAULT_PRESET if source == MMAUDIO else source
+        return PRESETS[name], read_weights(hub_file(MMAUDIO, f"weights/mmaudio_{name}.pth")).tensors
+    # A mistyped path inside a folder that exists is not sent to the hub.
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists():
+        return _from_model_folder(_snapshot(source))
+    nearest = difflib.get_close_matches(source, PRESETS, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(PRESETS)}."
+    raise FileNotFoundError(f"There is no model {source!r}: it is not a file, a folder, a preset or a hub id. {hint}")
+
+
+def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, State]:
+    if is_model_folder(folder):
+        return _from_model_folder(folder)
+    if (folder / "config.yaml").is_file():
+        return _from_run(folder, folder / "checkpoints", ema)
+    for run in folder.absolute().parents[:2]:  # A run's checkpoints folder, or one checkpoint in it.
+        if (run / "config.yaml").is_file() and folder.absolute().is_relative_to(run / "checkpoints"):
+            return _from_run(run, folder, ema)
+    files = sorted([*folder.glob("weights/mmaudio_*.pth"), *folder.glob("mmaudio_*.pth")])
+    chosen = files if len(files) == 1 else [file for file in files if file.stem == f"mmaudio_{DEFAULT_PRESET}"]
+    if chosen:
+        return _from_mmaudio_file(chosen[0])
+    if files:
+        raise ValueError(f"{folder} holds several models. Name one of the files: {', '.join(map(str, files))}.")
+    raise FileNotFoundError(f"{folder} is not a model folder, a run folder or a folder of MMAudio's weights.")
+
+
+def _from_model_folder(folder: Path) -> tuple[ModelConfig, State]:
+    return _folder_config(folder), read_model_weights(folder, kind=KIND)
+
+
+def _folder_config(folder: Path) -> ModelConfig:
+    def located(source: str) -> str:
+        inside = source.startswith("./") or (folder / source).exists()
+        return str(folder.absolute() / source) if inside else source
+
+    return with_paths(from_mapping(ModelConfig, read_model_config(folder, kind=KIND)), located)
+
+
+def _snapshot(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(**options: Any) -> Path:
+        folder = Path(snapshot_download(repository, **options))
+
+        def present(source: str) -> str:
+            if source.startswith(str(folder)):
+                Path(source).stat()
+            return source
+
+        # A download that was cut short leaves a snapshot with files missing.
+        with_paths(_folder_config(folder), present)
+        (folder / "model.safetensors").stat()
+        return folder
+
+    # Looking at the config first refuses another kind of repository before its weights are downloaded.
+    read_model_config(hub_file(repository, "config.json").parent, kind=KIND)
+    return cache_first(repository, fetch)
+
+
+def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, State]:
+    final, steps = run / "model", list_steps(run / "checkpoints")
+    if checkpoints == run / "checkpoints":
+        # The final weights, unless the run has since been carried further.
+        saved = [path.stat().st_mtime for path in checkpoints.glob("step_*")]
+        if is_model_folder(final) and (not steps or (ema and (final / "config.json").stat().st_mtime >= max(saved))):
+            return _from_model_folder(final)
+        if not steps:
+            raise FileNotFoundError(f"The run in {run} has no checkpoint yet.")
+    settings = read_config(run / "config.yaml").get("model")
+    if not isinstance(settings, dict) or "codec" not in settings:
+        raise ValueError(f"{run} is not a flowaudio run.")
+    state = read_checkpoint(checkpoints, ["model"], optional=["ema"] if ema else []).state
+    return from_mapping(ModelConfig, settings), {**state["model"], **state.get("ema", {}).get("weights", {})}
+
+
+def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:
+    """A published network, or a final state, checkpoint or EMA snapshot of MMAudio's training."""
+    keys = read_weights(file, meta=True).tensors
+    prefix = next((start for start in ("", "weights.", "ema_model.") if f"{start}latent_mean" in keys), None)
+    if prefix is None:
+        raise ValueError(f"{file} does not hold a flow network. MMAudio's are the files weights/mmaudio_*.pth.")
+    state = {key.removeprefix(prefix): value for key, value in read_weights(file, prefix=prefix).tensors.items()}
+
+    def count(blocks: str) -> int:
+        return len({key.split(".")[1] for key in state if key.startswith(f"{blocks}.")})
+
+    def beside(name: str) -> str | None:
+        """A part's file where MMAudio keeps it or next to the network, or else None for the hub's."""
+        here = file.absolute().parent
+        places = (folder / Path(name).name for folder in (here, here / "ext_weights", here.parent / "ext_weights"))
+        return next((str(place) for place in places if place.exists()), None)
+
+    try:
+        width = len(state["clip_cond_proj.bias"])
+        heads = width // len(state["joint_blocks.0.latent_block.attn.q_norm.weight"])
+    except KeyError as error:
+        raise ValueError(f"The weights of {file} lack the key {error}.") from None
+    rate = 16_000 if state["latent_mean"].shape[-1] == 20 else 44_100
+    vae, vocoder = beside(vae_codec.VAE_FILES[rate][1]), beside(vae_codec.VOCODER_FILES[rate][1])
+    towers = EncoderConfig("clip", beside(clip.PUBLISHED))
+    config = dataclasses.replace(
+        PRESETS[DEFAULT_PRESET],
+        version=2 if "clip_input_proj.2.w1.weight" in state else 1,
+        width=width,
+        heads=heads,
+        joint_blocks=count("joint_blocks"),
+        fused_blocks=count("fused_blocks"),
+        codec=CodecConfig("vae", rate, vae=vae, vocoder=vocoder),
+        clip=towers,
+        sync=EncoderConfig("synchformer", beside(synchformer.FILE[1])),
+        text=towers,
+    )
+    return config, state

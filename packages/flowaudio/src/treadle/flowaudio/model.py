@@ -1,0 +1,166 @@
+"""The model that users hold."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.checkpointing import atomic_output, is_model_folder, save_model_folder
+from treadle.flowaudio import loading
+from treadle.flowaudio.audio import Audio
+from treadle.flowaudio.generation import Generation
+from treadle.flowaudio.model_config import ModelConfig
+from treadle.flowaudio.networks.flow import Conditions, FlowNetwork
+from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.request import Request
+from treadle.flowaudio.sampling import Velocity
+from treadle.trainloop import choose_device
+
+
+class FlowAudio:
+    """A flow network with its codec and encoders. Calls leave no state behind, apart from the parts they loaded.
+
+    Attributes:
+        config: What the model is made of.
+        network: The flow network. The other parts work on its device and in its dtype.
+        parts: The codec and the encoders, each of which reads its weights when a request first needs them.
+    """
+
+    def __init__(self, config: ModelConfig, network: FlowNetwork, *, compile: bool = False):
+        weight = next(network.parameters())
+        self.config = config
+        self.network = network
+        self.parts = Parts.from_config(config, device=weight.device, dtype=weight.dtype)
+        self._velocity = _compiled(network) if compile else network.velocity
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.float32,
+        ema: bool = True,
+        compile: bool = False,
+    ) -> "FlowAudio":
+        """Load a model. No code in its files is run, and what is in the hub's cache loads with no connection.
+
+        Args:
+            source: A preset such as "large_44k_v2", a hub id, a model folder, a run folder, one of MMAudio's
+                network files or a folder that holds them.
+            device: By default a GPU if there is one.
+            dtype: torch.float32, or torch.bfloat16 or torch.float16 for half the memory. Times, positions,
+                latent statistics and the solver stay in float32.
+            ema: From a run folder, take the averaged weights if there are any.
+            compile: Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again.
+        """
+        if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
+        device = choose_device(device or "auto")
+        config, network = loading.load(source, ema=ema)
+        for parameter in network.parameters():  # The buffers are left as they are.
+            parameter.data = parameter.data.to(dtype)
+        return cls(config, network.to(device), compile=compile)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, with_parts: bool = True) -> None:
+        """Write a model folder. It holds the weights of the codec and the encoders too, so that it loads offline.
+
+        With `with_parts=False` it only says where those are, which for MMAudio's saves about 6 GB.
+        """
+        folder = Path(folder).expanduser()
+        if (folder / "config.json").exists() and not is_model_folder(folder):
+            raise FileExistsError(f"{folder / 'config.json'} belongs to another program. Choose another folder.")
+        with ExitStack() as stack:
+            if not folder.is_dir():
+                folder = stack.enter_context(atomic_output(folder))
+                folder.mkdir()
+            if with_parts:
+                saved = {role: part.save(folder) for role, part in vars(self.parts).items()}
+                config = dataclasses.replace(self.config, **saved)
+            else:
+                config = loading.with_paths(self.config, lambda p: str(Path(p).absolute()) if Path(p).exists() else p)
+            weights = self.network.state_dict()
+            save_model_folder(folder, kind=loading.KIND, config=dataclasses.asdict(config), weights=weights)
+
+    def generate(
+        self,
+        video: str | os.PathLike[str] | None = None,
+        prompt: str | Mapping[float, str] = "",
+        *,
+        seed: int = 0,
+        negative_prompt: str = "",
+        duration_s: float | None = None,
+        guidance: float | None = None,
+        steps: int = Request.steps,
+        solver: str = Request.solver,
+        window_s: float | None = None,
+        overlap_s: float | None = None,
+        frame_batch: int = Request.frame_batch,
+        progress: bool = False,
+    ) -> Audio:
+        """Make mono sound for a video, a prompt or both.
+
+        Args:
+            video: A video file, a folder of frames or a still image.
+            prompt: Text, or texts by the second at which each starts: `{0: "rain", 12.5: "thunder"}`.
+            seed: The same seed gives the same sound.
+            negative_prompt: What guidance steers away from.
+            duration_s: By default the video's length, or without one the model's training length.
+                The sound of a video is never longer than the video.
+            guidance: How strongly to follow the conditions. 1 is no guidance, and halves the work. By default 4.5
+                for MMAudio's codec, and 1.5 for the log-mel one, where more mostly raises the level.
+            steps: Steps of the solver.
+            solver: "euler", "midpoint", "multistep" or "adaptive"; see `flow_matching.solve`.
+            window_s: Longer sounds are made in windows of this length; by default the training length.
+            overlap_s: How much of the sound so far each window continues; by default a quarter of a window.
+            frame_batch: How many frames go through an encoder at once. Lower it to save memory.
+            progress: Show a bar on stderr.
+        """
+        [audio] = self.variations(
+            [seed],
+            video=video,
+            prompt=prompt,
+            negative_prompt=negative_prompt,
+            duration_s=duration_s,
+            guidance=guidance,
+            steps=steps,
+            solver=solver,
+            window_s=window_s,
+            overlap_s=overlap_s,
+            frame_batch=frame_batch,
+            progress=progress,
+        )
+        return audio
+
+    @torch.no_grad()
+    def variations(self, seeds: Sequence[int], **options: Any) -> list[Audio]:
+        """The sound that `generate` gives for each seed, from one pass over the video. `options` are its arguments."""
+        return self._generation(options).generate(seeds)
+
+    @torch.no_grad()
+    def regenerate(self, audio: Audio, start_s: float, end_s: float, *, seed: int = 0, **options: Any) -> Audio:
+        """Replace a span of `audio` with new sound that fits what is around it. `options` are those of `generate`.
+
+        The result has the same rate and channels, and outside the span the very same samples.
+        """
+        [result] = self._generation(options).regenerate(audio, start_s, end_s, [seed])
+        return result
+
+    def _generation(self, options: Mapping[str, Any]) -> Generation:
+        return Generation(self.config, self.network, self.parts, self._velocity, Request(**options))
+
+
+def _compiled(network: FlowNetwork) -> Velocity:
+    graphs = network.latent_mean.is_cuda
+    compiled = torch.compile(network.velocity, dynamic=False, mode="reduce-overhead" if graphs else None)
+
+    def velocity(latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()  # The sampler has copied the last output.
+        return compiled(latent, t, conditions)
+
+    return velocity

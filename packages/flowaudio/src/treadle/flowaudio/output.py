@@ -1,0 +1,71 @@
+"""Putting generated sound into a video, and drawing it."""
+
+import math
+import os
+from fractions import Fraction
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from treadle.flowaudio.audio import Audio, write_unclipped
+from treadle.flowaudio.spectrogram import spectrogram
+from treadle.videotokenizer.video import Video, VideoWriter, add_sound, check_add_sound, probe
+
+
+def save_video(
+    video: Video | str | os.PathLike[str], audio: Audio, path: str | os.PathLike[str], *, mix: bool = False
+) -> None:
+    """Write `video` with `audio` as its sound, whole or not at all. The picture is copied, not encoded again.
+
+    The picture ends with the sound, and a still is shown for as long as the sound lasts.
+
+    Args:
+        path: A .mp4, .mov, .mkv or .webm file.
+        mix: Add `audio` to the video's own sound, which keeps its channels, instead of replacing it.
+    """
+    source = video if isinstance(video, Video) else probe(video)
+    check_add_sound(source, path)
+    if mix:
+        audio = mixed_with(audio, source)
+    with TemporaryDirectory() as scratch:
+        if source.frames == 1:
+            source = _shown_for(source, audio.duration_s, Path(scratch, f"still{Path(path).suffix}"))
+        # A sample short of the picture is only rounding, and must not cost it its last frame.
+        length_s = audio.duration_s + 1 / audio.sample_rate
+        duration_s = audio.duration_s if length_s < source.duration_s else None
+
+        def write(sound: Audio, file: Path) -> None:
+            add_sound(source, file, sound.samples.numpy(), sound.sample_rate, duration_s=duration_s)
+
+        write_unclipped(audio, path, write)
+
+
+def save_spectrogram(audio: Audio, path: str | os.PathLike[str]) -> None:
+    with VideoWriter(path) as writer:
+        writer.write(spectrogram(audio)[None])
+
+
+def mixed_with(new: Audio, video: Video | str | os.PathLike[str]) -> Audio:
+    """`new` added to the video's own sound, if it has any: to its front left and right, the first two channels."""
+    source = video if isinstance(video, Video) else probe(video)
+    if not source.has_sound:
+        return new
+    old = Audio.load(source.path, mono=False)
+    rate = max(new.sample_rate, old.sample_rate)
+    added, kept = (torch.atleast_2d(audio.resample(rate).samples) for audio in (new, old))
+    total = torch.zeros(max(len(added), len(kept)), added.shape[1])
+    total[: len(kept), : kept.shape[1]] = kept[:, : added.shape[1]]
+    total[: max(2, len(added))] += added
+    return Audio(total.squeeze(0), rate)
+
+
+def _shown_for(still: Video, duration_s: float, path: Path) -> Video:
+    frames = max(2, math.ceil(duration_s))
+    # Even sides, because many players refuse H.264 with odd ones.
+    height, width = (max(2, side // 2 * 2) for side in still.scaled(min(still.height, still.width, 1080)))
+    picture = still.clip(size=(height, width))
+    with VideoWriter(path, rate=frames / Fraction(max(1, round(1000 * duration_s)), 1000)) as writer:
+        for _ in range(frames):
+            writer.write(picture)
+    return probe(path)

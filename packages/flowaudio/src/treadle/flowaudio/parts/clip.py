@@ -1,0 +1,158 @@
+"""CLIP's two towers, through `transformers`, giving the features that MMAudio takes from OpenCLIP."""
+
+import dataclasses
+import html
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.checkpointing import atomic_output
+from treadle.flowaudio.hub import cache_first
+from treadle.flowaudio.model_config import EncoderConfig
+from treadle.flowaudio.parts.base import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
+
+PUBLISHED = "apple/DFN5B-CLIP-ViT-H-14-378"
+_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_STD = (0.26862954, 0.26130258, 0.27577711)
+
+
+def _extra(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise ImportError(f"CLIP needs {name}. Install treadle-flowaudio with its extra [clip].") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Loading one tower reports the other's weights as unexpected. Missing ones are checked here instead."""
+    logging = _extra("transformers").utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+class _Tower(Part[EncoderConfig]):
+    """One half of a `CLIPModel` checkpoint, or a checkpoint of that half alone."""
+
+    _side: str
+    _class_name: str
+
+    @property
+    def identity(self) -> str:
+        return f"clip-{self._side}:{weights_digest(self._model)}"
+
+    def save(self, folder: Path) -> EncoderConfig:
+        with atomic_output(folder / f"clip-{self._side}", replace_folder=True) as temporary, _quiet():
+            for piece in self._pieces():
+                piece.save_pretrained(temporary)
+        return dataclasses.replace(self.config, source=f"./clip-{self._side}")
+
+    def _pieces(self) -> list[Any]:
+        return [self._model]
+
+    def _load(self, class_name: str, **options: Any) -> Any:
+        source = self.config.source or PUBLISHED
+        load = getattr(_extra("transformers"), class_name).from_pretrained
+        if (folder := Path(source).expanduser()).is_dir():
+            return load(folder, **options)
+        if folder.is_absolute() or source.startswith("."):
+            raise FileNotFoundError(f"The model needs the CLIP folder {source}, which does not exist.")
+        return cache_first(source, partial(load, source, **options))
+
+    @cached_property
+    def _settings(self) -> Any:
+        whole = self._load("AutoConfig", trust_remote_code=False)
+        if whole.model_type not in ("clip", f"clip_{self._side}_model"):
+            raise ValueError(f"{self.config.source} is a {whole.model_type} model, not CLIP's {self._side} tower.")
+        settings = getattr(whole, f"{self._side}_config", whole)
+        settings.projection_dim = whole.projection_dim  # A tower's own copy is often left at the default.
+        if self.config.source in (None, PUBLISHED):
+            settings.hidden_act = "quick_gelu"  # What the weights were trained with, whatever the config says.
+        return settings
+
+    @cached_property
+    def _model(self) -> Any:
+        with _quiet():
+            model, report = self._load(
+                self._class_name, config=self._settings, dtype=self.dtype, output_loading_info=True
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"{self.config.source or PUBLISHED} lacks {len(missing)} weights, such as {missing[0]}.")
+        return model.to(self.device).eval()
+
+
+class ClipFrameEncoder(_Tower, VideoEncoder):
+    """A token per frame: its projected embedding at unit length."""
+
+    _side = "vision"
+    _class_name = "CLIPVisionModelWithProjection"
+
+    @property
+    def frame_format(self) -> FrameFormat:
+        # MMAudio resizes to 384, of which the published model's 27×27 patches cover the top left 378.
+        size = self._settings.image_size
+        return FrameFormat(rate=8, size=384 if size == 378 else size)
+
+    @property
+    def dim(self) -> int:
+        return 1024 if self.config.source is None else int(self._settings.projection_dim)
+
+    def frame_count(self, duration_s: float) -> int:
+        return max(1, int(8 * duration_s + 1e-6))  # Without `frame_format`, which reads the model's config.
+
+    @torch.no_grad()
+    def encode(self, frames: Tensor, *, batch_size: int = 16) -> Tensor:
+        size = self._settings.image_size
+        mean, std = (torch.tensor(values, device=self.device)[:, None, None] for values in (_MEAN, _STD))
+        tokens = []
+        for batch in frames[..., :size, :size].split(batch_size):
+            pixels = (batch.to(self.device) / 255 - mean) / std
+            tokens.append(self._model(pixel_values=pixels.to(self.dtype)).image_embeds)
+        return F.normalize(torch.cat(tokens).float(), dim=-1)
+
+
+class ClipTextEncoder(_Tower, TextEncoder):
+    """All 77 final states, unprojected and each at unit length. Longer texts are cut."""
+
+    _side = "text"
+    _class_name = "CLIPTextModel"
+    length = 77
+
+    @property
+    def dim(self) -> int:
+        return 1024 if self.config.source is None else int(self._settings.hidden_size)
+
+    @torch.no_grad()
+    def encode(self, texts: Sequence[str]) -> Tensor:
+        states = self._model(input_ids=self.token_ids(texts).to(self.device)).last_hidden_state
+        return F.normalize(states.float(), dim=-1)
+
+    def token_ids(self, texts: Sequence[str]) -> Tensor:
+        # OpenCLIP pads with 0, and the network was trained on the padding's states too.
+        ids = torch.zeros(len(texts), self.length, dtype=torch.long)
+        for row, text in zip(ids, texts, strict=True):
+            clean = " ".join(html.unescape(html.unescape(_extra("ftfy").fix_text(text))).split()).lower()
+            tokens = self._tokenizer(clean, truncation=True, max_length=self.length)["input_ids"]
+            row[: len(tokens)] = torch.tensor(tokens)
+        return ids
+
+    def _pieces(self) -> list[Any]:
+        return [self._model, self._tokenizer]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self._load("CLIPTokenizer")

@@ -1,0 +1,59 @@
+"""MMAudio's encoder of when things happen in a video."""
+
+import dataclasses
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle.checkpointing import read_weights
+from treadle.flowaudio.hub import MMAUDIO, weights_file
+from treadle.flowaudio.model_config import EncoderConfig
+from treadle.flowaudio.networks.synchformer import (
+    IMAGE_SIZE,
+    PREFIX,
+    PRESETS,
+    SEGMENT_FRAMES,
+    SEGMENT_STRIDE,
+    Synchformer,
+)
+from treadle.flowaudio.parts.base import FrameFormat, VideoEncoder, weights_digest
+from treadle.flowaudio.parts.files import matching_preset, size_of, write_weights
+
+FILE = (MMAUDIO, "ext_weights/synchformer_state_dict.pth")
+
+
+class SynchformerEncoder(VideoEncoder):
+    frame_format = FrameFormat(rate=25, size=IMAGE_SIZE, crop=True)
+
+    @property
+    def identity(self) -> str:
+        return f"synchformer:{weights_digest(self._network)}"
+
+    @property
+    def dim(self) -> int:
+        return PRESETS["synchformer"].width if self.config.source is None else self._network.shape.width
+
+    def frame_count(self, duration_s: float) -> int:
+        return max(SEGMENT_FRAMES, super().frame_count(duration_s) // SEGMENT_STRIDE * SEGMENT_STRIDE)
+
+    def token_count(self, duration_s: float) -> int:
+        return self.frame_count(duration_s) - SEGMENT_STRIDE
+
+    @torch.no_grad()
+    def encode(self, frames: Tensor, *, batch_size: int = 16) -> Tensor:
+        step = SEGMENT_STRIDE * max(1, batch_size // SEGMENT_FRAMES)
+        starts = range(0, len(frames) - SEGMENT_FRAMES + 1, step)
+        batches = (frames[None, start : start + step + SEGMENT_STRIDE].to(self.device) for start in starts)
+        return torch.cat([self._network(batch / 127.5 - 1)[0] for batch in batches]).float()
+
+    def save(self, folder: Path) -> EncoderConfig:
+        return dataclasses.replace(self.config, source=write_weights(folder, "synchformer", self._network.state_dict()))
+
+    @cached_property
+    def _network(self) -> Synchformer:
+        file = weights_file(self.config.source, *FILE)
+        state = read_weights(file, prefix=PREFIX).tensors
+        preset = matching_preset(PRESETS, file, "Synchformer", width=size_of(state, f"{PREFIX}norm.bias", 0))
+        return Synchformer.from_state_dict(state, preset).to(self.device, self.dtype)

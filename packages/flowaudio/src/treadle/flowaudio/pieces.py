@@ -1,0 +1,36 @@
+"""Running a function over a long sequence piece by piece, so that its working memory does not grow."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def in_pieces(function: Callable[[Tensor], Tensor], x: Tensor, *, size: int, margin: int, fade: int = 0) -> Tensor:
+    """Apply `function`, which scales the length of the last axis, to `size` positions at a time.
+
+    Each piece is given `margin` more positions on either side. If no output depends on an input further away
+    than that, the result is that of one whole call. Otherwise `fade` blends each piece's first outputs, for that
+    many input positions, with those of the piece before.
+    """
+    length = x.shape[-1]
+    if length <= size + 2 * margin:
+        return function(x)
+    result = None
+    for start in range(0, length, size):
+        low, high = max(0, start - margin), min(length, start + size + margin)
+        piece = function(x[..., low:high])
+
+        def scaled(position: int, outputs: int = piece.shape[-1], inputs: int = high - low) -> int:
+            return position * outputs // inputs
+
+        if result is None:
+            result = piece.new_empty(*piece.shape[:-1], scaled(length))
+        piece = piece[..., scaled(start - low) :]
+        place = result[..., scaled(start) : scaled(high)]
+        blended = min(scaled(fade), place.shape[-1]) if start else 0
+        ramp = torch.linspace(0, 1, blended + 2, device=piece.device, dtype=piece.dtype)[1:-1]
+        place[..., :blended].lerp_(piece[..., :blended], ramp)
+        place[..., blended:] = piece[..., blended:]
+    assert result is not None
+    return result

@@ -1,0 +1,56 @@
+"""What a caller asks of a model, checked before any weights are read. Imports no torch."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+MAX_DURATION_S = 4 * 3600
+MAX_WINDOW_S = 120
+MIN_WINDOW_S = 0.64  # One segment of Synchformer.
+MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits.
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `FlowAudio.generate`, which describes them."""
+
+    video: str | os.PathLike[str] | None = None
+    prompt: str | Mapping[float, str] = ""
+    negative_prompt: str = ""
+    duration_s: float | None = None
+    guidance: float | None = None
+    steps: int = 25
+    solver: str = "euler"
+    window_s: float | None = None
+    overlap_s: float | None = None
+    frame_batch: int = 16
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        if self.duration_s is not None and not 0 < self.duration_s <= MAX_DURATION_S:
+            raise ValueError(f"The duration must be over 0 and at most {MAX_DURATION_S} s, not {self.duration_s:g}.")
+        if self.window_s is not None and not MIN_WINDOW_S <= self.window_s <= MAX_WINDOW_S:
+            raise ValueError(f"The window must be from {MIN_WINDOW_S} to {MAX_WINDOW_S} s, not {self.window_s:g}.")
+        if self.overlap_s is not None and not 0 <= self.overlap_s < math.inf:
+            raise ValueError(f"The overlap must be 0 s or more, not {self.overlap_s:g}.")
+        if self.guidance is not None and not math.isfinite(self.guidance):
+            raise ValueError(f"The guidance must be a finite number, not {self.guidance}.")
+        if self.frame_batch < 1:
+            raise ValueError(f"The frame batch must be at least 1, not {self.frame_batch}.")
+        if not isinstance(self.prompt, str | Mapping):
+            raise TypeError(f"The prompt must be text, or a mapping from seconds to text, not {self.prompt!r}.")
+        for time_s in self.prompts:
+            if not 0 <= time_s < math.inf:
+                raise ValueError(f"A prompt must start at 0 s or later, not at {time_s:g}.")
+
+    @property
+    def prompts(self) -> dict[float, str]:
+        """The prompt from each time on, in order. Before the first there is none."""
+        timed = {0.0: self.prompt} if isinstance(self.prompt, str) else self.prompt
+        return dict(sorted({0.0: "", **timed}.items()))
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed <= MAX_SEED:
+        raise ValueError(f"A seed must be from 0 to {MAX_SEED}, not {seed}.")
