@@ -4,17 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .architecture import Architecture
+    from .architecture import Architecture, LatentStats
     from .networks.autoencoder import Reconstruction
     from .presets import PRESETS
+    from .token_file import TokenFile
     from .tokenizer import Tokenizer
 
-__all__ = ["PRESETS", "Architecture", "Reconstruction", "Tokenizer"]
+__all__ = ["PRESETS", "Architecture", "LatentStats", "Reconstruction", "TokenFile", "Tokenizer"]
 
 _HOMES = {
     "PRESETS": "presets",
     "Architecture": "architecture",
     "Reconstruction": "networks.autoencoder",
+    "LatentStats": "architecture",
+    "TokenFile": "token_file",
     "Tokenizer": "tokenizer",
 }
 

@@ -6,6 +6,20 @@ from dataclasses import dataclass
 CONTINUOUS = ("ae", "vae")
 DISCRETE = ("fsq", "residual_fsq", "lfq", "vq")
 MAX_LFQ_BITS = 24
+# How far back a stream looks by default: the longest clip that a published model was tuned on.
+CONTEXT_FRAMES = 121
+
+
+@dataclass(frozen=True)
+class LatentStats:
+    """Each latent channel's mean and standard deviation over some data, for a diffusion model to normalise with."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std"):
+            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,13 @@ class Architecture:
     def latent_frames(self, frames: int) -> int:
         """The first frame is coded alone; then one latent frame per `frames_per_token`, a short last group included."""
         return 1 + math.ceil((frames - 1) / self.frames_per_token)
+
+    def token_shape(self, frames: int, height: int, width: int) -> tuple[int, ...]:
+        """The shape of a clip's tokens, without the batch axis."""
+        grid = (self.latent_frames(frames), *(math.ceil(side / self.spatial_compression) for side in (height, width)))
+        if self.bottleneck == "residual_fsq":
+            return (self.num_quantizers, *grid)
+        return grid if self.is_discrete else (self.latent_channels, *grid)
 
     def _check_values(self) -> None:
         for name, allowed in (("media", ("video", "image")), ("bottleneck", CONTINUOUS + DISCRETE)):

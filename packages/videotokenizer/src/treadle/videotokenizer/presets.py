@@ -57,6 +57,16 @@ PRESETS: dict[str, Architecture] = {
 }
 
 
+def hub_id(name: str) -> str | None:
+    """The hub repo of the preset called `name`, if NVIDIA published one."""
+    for known, architecture in PRESETS.items():
+        if known.lower() == name.lower() and not known.startswith("tiny"):
+            if known.startswith("0.1-"):
+                return f"nvidia/Cosmos-0.1-Tokenizer-{known.removeprefix('0.1-')}"
+            return f"nvidia/Cosmos-Tokenize1-{known}" + ("" if architecture.is_video else "-360p")
+    return None
+
+
 def preset(name: str) -> Architecture:
     """The architecture called `name`, in any letter case."""
     for known, architecture in PRESETS.items():

@@ -1,22 +1,233 @@
 """The tokenizer that users hold."""
 
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+
 import torch
 from torch import Tensor
 
+from treadle.trainloop import choose_device
+
+from . import coding
+from .architecture import CONTEXT_FRAMES, Architecture, LatentStats
+from .chunks import FRAMES, join
+from .coding import Plan
+from .loading import keys, model_folder, sources
+from .loading.stored import PARTS, Stored
 from .networks.autoencoder import Autoencoder
+from .presets import preset as preset_named
+from .windows import Shape
+
+Part = Literal["encoder", "decoder"]
 
 
 class Tokenizer(Autoencoder):
-    """Video or images to tokens and back."""
+    """Turns video or images into tokens and back. `Tokenizer(Architecture(...))` has untrained weights.
 
-    @torch.no_grad()
-    def encode(self, video: Tensor) -> Tensor:
+    Pixels are (batch, 3, frames, height, width) in [-1, 1], of any size. Tokens are latents (batch, channels, frames',
+    height', width'), or for a discrete model int32 indices (batch, frames', height', width'); residual FSQ adds its
+    stages as axis 1. An image has no frame axis, nor have its tokens. Inputs are moved to the model's device.
+
+    The `encode` and `decode` methods keep no gradients. Call the model itself to train it.
+
+    Attributes:
+        config: The architecture.
+        latent_stats: The latents' statistics, where training measured them. No method applies them.
+    """
+
+    latent_stats: LatentStats | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        preset: str | Architecture | None = None,
+        part: Part | None = None,
+        ema: bool = True,
+        device: str | torch.device = "auto",
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
+    ) -> Self:
+        """Load a model in eval mode. No code in its files is run.
+
+        Args:
+            source: A hub id or a published preset's name; a model, run or diffusers folder; NVIDIA's `.jit` archives
+                or training checkpoints, as a file or in a folder; or a file that holds a state dict.
+            preset: The architecture, for weights that neither state theirs nor fit a preset.
+            part: Load this half only.
+            ema: Take the averaged weights where the source has them.
+            device: "auto" is a GPU if there is one.
+            dtype: What the weights are converted to, whatever they are stored as.
+            revision: A branch, tag or commit of a hub repo.
+        """
+        if part is not None and part not in PARTS:
+            raise ValueError(f"part is {part!r}; choose 'encoder', 'decoder' or None.")
+        place = choose_device(device)
+        stored = sources.read(source, part=part, ema=ema, revision=revision)
+        try:
+            return cls._build(stored, preset, part, dtype, copy=False).to(place)
+        except ValueError as error:
+            raise ValueError(f"{source}: {error}") from None
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str | Architecture | None = None) -> Self:
+        """A float32 CPU model in eval mode, with a copy of weights that have the published keys.
+
+        Constant buffers are ignored, and any other key that is missing or unknown is named in a ValueError. Without
+        `preset`, the one that fits the keys and shapes is taken.
+        """
+        return cls._build(Stored(keys.published(state, ema=True)), preset, None, torch.float32, copy=True)
+
+    @classmethod
+    def _build(
+        cls, stored: Stored, preset: str | Architecture | None, part: str | None, dtype: torch.dtype, *, copy: bool
+    ) -> Self:
+        part = part or stored.part
+        weights = stored.weights_of(part)
+        config = preset_named(preset) if isinstance(preset, str) else preset
+        config = stored.architecture(config, part)
+        with torch.device("meta"):  # Spares the time and the random draws of initialising.
+            model = cls(config)
+        for half, children in PARTS.items():
+            if part not in (None, half):
+                for child in children:
+                    delattr(model, child)
+        keys.check(weights, model.state_dict())
+        model.load_state_dict(
+            {key: value.detach().to("cpu", dtype, copy=copy).contiguous() for key, value in weights.items()},
+            assign=True,
+        )
+        model.latent_stats = stored.latent_stats
+        return model.eval()
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write `config.json` and `model.safetensors`, in the model's dtype."""
+        model_folder.write(folder, self.config, self.state_dict(), self.latent_stats)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile the encoder and the decoder in place with `torch.compile`, for training and for every method."""
+        for name, child in self.named_children():
+            if name in PARTS:
+                child.compile(*args, **kwargs)
+
+    def encode(self, video: Tensor, *, window: int | None = None, tile: int | None = None) -> Tensor:
+        """The tokens of a whole clip or image: 1 + ceil((frames − 1) / temporal compression) latent frames.
+
+        The last frame, row and column are repeated to fill the last tokens. Attention sees the whole past. See
+        `encode_stream` for the options.
+        """
         if video.ndim == 4:
-            return self.encode(video.unsqueeze(2)).squeeze(-3)
-        return self._to_tokens(self._to_latents(self._padded(video)))
+            return self.encode(video.unsqueeze(FRAMES), window=window, tile=tile).squeeze(FRAMES)
+        plan = self._plan("encoder", None, window, tile)
+        video = _not_empty(self._checked_pixels(video))
+        if window is None:
+            return coding.encode_whole(self, video, plan)
+        return join(coding.encode_chunks(self, [video], plan))
 
-    @torch.no_grad()
-    def decode(self, tokens: Tensor) -> Tensor:
-        if tokens.ndim == (3 if self.config.bottleneck in ("fsq", "lfq", "vq") else 4):
-            return self.decode(tokens.unsqueeze(-3)).squeeze(2)
-        return self._to_pixels(self._to_codes(tokens))
+    def decode(
+        self, tokens: Tensor, *, shape: Sequence[int] | None = None, window: int | None = None, tile: int | None = None
+    ) -> Tensor:
+        """The pixels of a whole clip or image, not clamped. See `decode_stream` for the options."""
+        if tokens.ndim == len(self.config.token_shape(1, 1, 1)):
+            shape = None if shape is None else (1, *shape[-2:])
+            return self.decode(tokens.unsqueeze(FRAMES), shape=shape, window=window, tile=tile).squeeze(FRAMES)
+        plan = self._plan("decoder", None, window, tile)
+        tokens = _not_empty(self._checked_tokens(tokens))
+        return join(coding.decode_chunks(self, [tokens], plan, _shape(shape), streamed=False))
+
+    def encode_stream(
+        self,
+        chunks: Iterable[Tensor],
+        *,
+        context_frames: int | None = CONTEXT_FRAMES,
+        window: int | None = None,
+        tile: int | None = None,
+    ) -> Iterator[Tensor]:
+        """Encode a clip that arrives in chunks of any lengths, yielding tokens as soon as their frames are in.
+
+        The tokens do not depend on the chunking, and are those of `encode` for the first `context_frames` frames. The
+        state lives in the iterator, so any number of streams can share the model.
+
+        Args:
+            chunks: (batch, 3, frames, height, width) each.
+            context_frames: How far back attention looks, which is what keeps memory flat. None is without limit.
+            window: Code windows of this many frames independently, padded as NVIDIA's tools do. Those use 17.
+            tile: Code overlapping tiles of this many pixels a side and blend them. It saves memory on large frames
+                and changes the result, as norms and attention see one tile.
+        """
+        plan = self._plan("encoder", context_frames, window, tile)
+        return coding.encode_chunks(self, _alike(chunks, self._checked_pixels), plan)
+
+    def decode_stream(
+        self,
+        chunks: Iterable[Tensor],
+        *,
+        shape: Sequence[int] | None = None,
+        context_frames: int | None = CONTEXT_FRAMES,
+        window: int | None = None,
+        tile: int | None = None,
+    ) -> Iterator[Tensor]:
+        """Decode tokens that arrive in chunks of any lengths. The pixels are those of `decode`, as in `encode_stream`.
+
+        Args:
+            chunks: Tokens with a frame axis.
+            shape: The encoded clip's shape, or its last three numbers. The padding is then cropped off.
+            context_frames: As in `encode_stream`.
+            window: The `window` that the tokens were encoded with.
+            tile: As in `encode_stream`; it need not be the same.
+        """
+        plan = self._plan("decoder", context_frames, window, tile)
+        return coding.decode_chunks(self, _alike(chunks, self._checked_tokens), plan, _shape(shape), streamed=True)
+
+    def _plan(self, half: Part, context_frames: int | None, window: int | None, tile: int | None) -> Plan:
+        if not hasattr(self, half):
+            raise ValueError(f"This tokenizer was loaded without its {half}. Load the whole model, or part={half!r}.")
+        plan = Plan(context_frames, window, tile)
+        plan.check(self.config)
+        return plan
+
+    def _checked_pixels(self, video: Tensor) -> Tensor:
+        if video.ndim != 5 or video.shape[1] != 3:
+            raise ValueError(f"Pixels must be (batch, 3, frames, height, width), not {tuple(video.shape)}.")
+        if not video.is_floating_point():
+            raise ValueError(f"Pixels must be floats in [-1, 1], not {video.dtype}. For 8 bits, use x / 127.5 - 1.")
+        return video.to(next(self.encoder.parameters()))
+
+    def _checked_tokens(self, tokens: Tensor) -> Tensor:
+        lead, vocabulary = self.config.token_shape(1, 1, 1)[:FRAMES], self.config.vocabulary_size
+        if tokens.is_floating_point() == self.config.is_discrete:
+            kind = "integer indices" if self.config.is_discrete else "floating-point latents"
+            raise ValueError(f"This model decodes {kind}, not {tokens.dtype}.")
+        if tokens.ndim != len(lead) + 4 or tokens.shape[1:FRAMES] != lead:
+            layout = ", ".join(map(str, ("batch", *lead, "frames", "height", "width")))
+            raise ValueError(f"This model's tokens are ({layout}), not {tuple(tokens.shape)}.")
+        if vocabulary is not None and tokens.numel():
+            tokens = tokens.long()  # Indices are often stored as uint16, which has few operations.
+            if not 0 <= (low := int(tokens.min())) <= (high := int(tokens.max())) < vocabulary:
+                raise ValueError(f"This model's indices are 0 to {vocabulary - 1}, but these span {low} to {high}.")
+        return tokens.to(next(self.decoder.parameters()).device)
+
+
+def _not_empty(clip: Tensor) -> Tensor:
+    if not clip.numel():
+        raise ValueError(f"The input is empty: its shape is {tuple(clip.shape)}.")
+    return clip
+
+
+def _alike(chunks: Iterable[Tensor], check: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+    """Check each chunk, and that only its length differs from the first's. Chunks without frames are dropped."""
+    first = None
+    for chunk in map(check, chunks):
+        size = (chunk.shape[0], *chunk.shape[-2:])
+        if size != (first := first or size):
+            raise ValueError(f"The stream began with (batch, height, width) {first}, but a chunk has {size}.")
+        if chunk.shape[FRAMES]:
+            yield _not_empty(chunk)
+
+
+def _shape(shape: Sequence[int] | None) -> Shape | None:
+    if shape is not None and (len(shape) < 3 or min(shape) < 1):
+        raise ValueError(f"shape must end in (frames, height, width), each 1 or more, not {tuple(shape)}.")
+    return None if shape is None else Shape(*shape[FRAMES:])

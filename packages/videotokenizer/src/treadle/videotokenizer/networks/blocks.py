@@ -1,10 +1,11 @@
 """Residual blocks, and the stages that halve or double the resolution."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import ImageConv, Layers, SpatialConv, TemporalConv
-from .stream import Stream, is_first_chunk, with_past
+from .layers import ImageConv, Layers, SpatialConv, TemporalConv, activate, add_skip
+from .stream import Stream, exchange_past, is_first_chunk
 
 
 def doubled(x: Tensor, *dims: int) -> Tensor:
@@ -25,10 +26,9 @@ class ResBlock(nn.Module):
         self.nin_shortcut = nn.Identity() if inputs == outputs else layers.pointwise(inputs, outputs)
 
     def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
-        y: Tensor = self.conv1(F.silu(self.norm1(x)), stream)
-        y = self.conv2(F.silu(self.norm2(y)), stream)
-        y = y + self.nin_shortcut(x)
-        return y
+        y = self.conv1(activate(self.norm1(x)), stream)
+        y = self.conv2(activate(self.norm2(y)), stream)
+        return add_skip(y, self.nin_shortcut(x))
 
 
 class VideoDown(nn.Module):
@@ -44,8 +44,9 @@ class VideoDown(nn.Module):
         mean = F.avg_pool2d(x.flatten(0, 1).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
         x = self.conv1(x) + mean.unflatten(0, (x.shape[0], -1))
         if self.conv2 is not None:
-            x = with_past(x, self, stream, keep=1)
-            x = self.conv2(x) + (x[:, 1::2] + x[:, 2::2]) / 2
+            past = exchange_past(x, self, stream, keep=1)
+            pairs = x if past is not None else torch.cat([x[:, :1], x], dim=1)
+            x = self.conv2(x, past) + pairs.unflatten(1, (-1, 2)).mean(2)
         y: Tensor = self.conv3(x)
         return y
 
@@ -62,9 +63,9 @@ class VideoUp(nn.Module):
     def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
         if self.conv1 is not None:
             x = doubled(x, 1)[:, int(is_first_chunk(stream)) :]  # The frame that is coded alone stays single.
-            x = self.conv1(with_past(x, self, stream, keep=2)) + x
+            x = add_skip(self.conv1(x, exchange_past(x, self, stream, keep=2)), x)
         x = doubled(x, 3, 2)
-        y: Tensor = self.conv3(self.conv2(x) + x)
+        y: Tensor = self.conv3(add_skip(self.conv2(x), x))
         return y
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..architecture import Architecture
 from .attention import SpatialAttention, VideoAttention
 from .blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp
-from .layers import Layers
+from .layers import Layers, activate
 from .stream import Stream, is_first_chunk
 from .wavelets import Haar, InverseHaar
 
@@ -52,7 +51,7 @@ class Coder(nn.Module):
         x = self.conv_in(x, stream)
         for stage in _stages(groups):
             x = checkpoint(stage, x, use_reentrant=False) if recompute else stage(x, stream)
-        x = self.conv_out(F.silu(self.norm_out(x)), stream)
+        x = self.conv_out(activate(self.norm_out(x)), stream)
         if stream is not None:
             stream.started = True
         return x

@@ -4,10 +4,12 @@ The torch modules inside them only hold parameters, under the published names. T
 which is several times faster than 3D kernels and exists in every dtype.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .stream import Stream, with_past
+from . import winograd
+from .stream import Stream, exchange_past, with_past
 
 
 def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
@@ -15,6 +17,8 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int)
     if weight.shape[-1] == 1:
         return F.linear(x, weight.flatten(1), bias)
     frames = x.flatten(0, 1)
+    if stride == 1 and winograd.suits(x, weight):
+        return winograd.convolve_frames(frames, weight, bias).unflatten(0, (x.shape[0], -1))
     if stride == 2:
         frames = F.pad(frames, (0, 0, 0, 1, 0, 1))
     y = F.conv2d(frames.permute(0, 3, 1, 2), weight, bias, stride, padding=int(stride == 1))
@@ -25,6 +29,16 @@ def normalize_frames(x: Tensor, norm: nn.GroupNorm) -> Tensor:
     """Normalise each frame alone: statistics over time would leak the future."""
     y = F.group_norm(x.flatten(0, 1).permute(0, 3, 1, 2), norm.num_groups, norm.weight, norm.bias, norm.eps)
     return y.permute(0, 2, 3, 1).unflatten(0, (x.shape[0], -1))
+
+
+def activate(fresh: Tensor) -> Tensor:
+    """SiLU. Without gradients it overwrites `fresh`: on a CPU, new memory costs more than the arithmetic."""
+    return F.silu(fresh, inplace=not torch.is_grad_enabled())
+
+
+def add_skip(fresh: Tensor, skip: Tensor) -> Tensor:
+    """The sum. Without gradients it overwrites `fresh`."""
+    return fresh + skip if torch.is_grad_enabled() or fresh.dtype != skip.dtype else fresh.add_(skip)
 
 
 class ImageConv(nn.Conv2d):
@@ -46,16 +60,20 @@ class SpatialConv(nn.Module):
 
 
 class TemporalConv(nn.Module):
-    """A 3×1×1 convolution without padding: the caller supplies the past frames."""
+    """A causal 3×1×1 convolution. `past` is the frames before x, or None at the clip's start."""
 
     def __init__(self, channels: int, stride: int = 1) -> None:
         super().__init__()
         self.conv3d = nn.Conv3d(channels, channels, (3, 1, 1), (stride, 1, 1))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, past: Tensor | None) -> Tensor:
+        weight, bias, stride = self.conv3d.weight, self.conv3d.bias, self.conv3d.stride[0]
+        if stride == 1 and winograd.suits(x, weight):
+            past = None if past is None else past.flatten(2, 3)
+            return winograd.convolve_time(x.flatten(2, 3), past, weight.flatten(2), bias).view(x.shape)
         # A picture whose rows are frames and whose columns are positions.
-        rows = x.flatten(2, 3).permute(0, 3, 1, 2)
-        y = F.conv2d(rows, self.conv3d.weight.squeeze(4), self.conv3d.bias, (self.conv3d.stride[0], 1))
+        rows = with_past(x, past).flatten(2, 3).permute(0, 3, 1, 2)
+        y = F.conv2d(rows, weight.squeeze(4), bias, (stride, 1))
         return y.permute(0, 2, 3, 1).unflatten(2, (x.shape[2], -1))
 
 
@@ -67,7 +85,8 @@ class ConvPair(nn.ModuleList):
 
     def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
         spatial, temporal = self
-        y: Tensor = temporal(with_past(spatial(x), self, stream, keep=2))
+        x = spatial(x)
+        y: Tensor = temporal(x, exchange_past(x, self, stream, keep=2))
         return y
 
 

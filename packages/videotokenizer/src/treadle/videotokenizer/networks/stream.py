@@ -26,12 +26,16 @@ def is_first_chunk(stream: Stream | None) -> bool:
     return stream is None or not stream.started
 
 
-def with_past(x: Tensor, layer: nn.Module, stream: Stream | None, *, keep: int) -> Tensor:
-    """Put the frames that `layer` kept before x's, or two copies of the clip's first frame; then keep the last `keep`."""
-    if stream is None or not stream.started:
-        joined = torch.cat([x[:, :1], x[:, :1], x], dim=1)
-    else:
-        joined = torch.cat([stream.past[layer], x], dim=1)
-    if stream is not None:
-        stream.past[layer] = joined[:, -keep:].clone()  # A view would keep the whole chunk alive.
-    return joined
+def exchange_past(x: Tensor, layer: nn.Module, stream: Stream | None, *, keep: int) -> Tensor | None:
+    """Store the clip's last `keep` frames for `layer`, and return those stored before: None at the clip's start."""
+    if stream is None:
+        return None
+    past = stream.past.get(layer)
+    latest = x if x.shape[1] >= keep else with_past(x, past)
+    stream.past[layer] = latest[:, -keep:].clone()  # A view would keep the whole chunk alive.
+    return past
+
+
+def with_past(x: Tensor, past: Tensor | None) -> Tensor:
+    """Put the past frames before x. At the clip's start they are two copies of its first frame."""
+    return torch.cat([x[:, :1], x[:, :1], x] if past is None else [past, x], dim=1)

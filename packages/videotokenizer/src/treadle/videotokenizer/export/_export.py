@@ -1,0 +1,90 @@
+"""One export, written whole or not at all."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle.checkpointing import atomic_output, is_model_folder
+from treadle.trainloop import choose_device
+
+from ..architecture import Architecture
+from ..loading.layouts import OURS
+from ..tokenizer import Tokenizer
+from ..video import MAX_PIXELS
+from ._programs import PROGRAMS, write_programs
+
+FORMATS = ("folder", "pt2", "jit")
+_FILES = {*OURS, *(f"{name}.{suffix}" for name in PROGRAMS for suffix in ("pt2", "jit"))}
+
+
+def export(
+    tokenizer: Tokenizer,
+    folder: str | os.PathLike[str],
+    *,
+    weights: Mapping[str, Tensor] | None = None,
+    formats: Collection[str] = FORMATS,
+    shape: Sequence[int] | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: str | torch.device = "cpu",
+    strict: bool = True,
+) -> None:
+    """Write a model folder and programs of the autoencoder, encoder and decoder. `tokenizer` is left untouched.
+
+    Each program is read back and compared with the eager model, on several calls, before the folder appears.
+
+    Args:
+        folder: A new folder, or an earlier export, which is replaced.
+        weights: A state dict to export in place of the tokenizer's own, such as its average.
+        formats: Any of "folder" (for `from_pretrained`), "pt2" (`torch.export`) and "jit" (TorchScript).
+        shape: The programs' pixels: whole tokens, as programs do not pad. By default (1, 3, 17, 256, 256), or
+            (1, 3, 256, 256) for an image model.
+        dtype: Of the weights, and of the programs' pixels and latents.
+        device: Where the programs run.
+        strict: Passed to `torch.export.export` and `torch.jit.trace`.
+    """
+    folder = Path(folder).expanduser()
+    shape = checked_shape(tokenizer.config, formats, shape)
+    check_replaceable(folder, formats)
+    place = choose_device(device)
+    model = Tokenizer.from_state_dict(tokenizer.state_dict() if weights is None else weights, preset=tokenizer.config)
+    model.latent_stats = tokenizer.latent_stats
+    model.requires_grad_(False).to(place, dtype)
+    with atomic_output(folder, replace_folder=True) as temporary:
+        if "folder" in formats:
+            model.save_pretrained(temporary)
+        if set(formats) - {"folder"}:
+            temporary.mkdir(exist_ok=True)
+            pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+            write_programs(model, temporary, pixels.to(place, dtype), formats, strict=strict)
+
+
+def checked_shape(config: Architecture, formats: Collection[str], shape: Sequence[int] | None) -> tuple[int, ...]:
+    if not formats or set(formats) - set(FORMATS):
+        raise ValueError(f"formats is {formats!r}; choose one or more of {', '.join(FORMATS)}.")
+    time, space = config.frames_per_token, config.spatial_compression
+    if shape is None:
+        side = max(256, space)
+        return (1, 3, 1 + max(16, time), side, side) if config.is_video else (1, 3, side, side)
+    if len(shape) not in (4, 5) or shape[1] != 3 or min(shape) < 1:
+        raise ValueError(
+            f"shape is {tuple(shape)}; give (batch, 3, frames, height, width) or (batch, 3, height, width)."
+        )
+    if shape[-1] % space or shape[-2] % space or (len(shape) == 5 and (shape[2] - 1) % time):
+        raise ValueError(
+            f"shape is {tuple(shape)}; this model needs 1 + {time}k frames, and multiples of {space} pixels."
+        )
+    if shape[-1] * shape[-2] > MAX_PIXELS:
+        raise ValueError(f"shape is {tuple(shape)}; a frame may have {MAX_PIXELS} pixels at most.")
+    return tuple(shape)
+
+
+def check_replaceable(folder: Path, formats: Collection[str]) -> None:
+    """An export replaces its folder, so the folder may hold nothing but an earlier export."""
+    if folder.is_file():
+        raise FileExistsError(f"{folder} is a file, but an export is a folder. Choose another output.")
+    ours = _FILES if "folder" in formats and is_model_folder(folder) else _FILES - set(OURS)
+    if folder.is_dir() and (others := sorted(path.name for path in folder.iterdir() if path.name not in ours)):
+        raise FileExistsError(f"{folder} holds {others[0]}, which this export would delete. Choose another output.")

@@ -1,0 +1,88 @@
+"""Tracing a tokenizer into `torch.export` and TorchScript files, each checked against the eager model."""
+
+import json
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ..chunks import FRAMES
+from ..loading.nvidia import ARCHITECTURE_FILE
+from ..loading.stored import prefixes
+from ..networks.autoencoder import Autoencoder
+
+# NVIDIA's endings: the whole autoencoder, the encoder and the decoder.
+PROGRAMS = {"tokenizer_ema": None, "tokenizer_enc": "encoder", "tokenizer_dec": "decoder"}
+# TorchScript optimises a graph on its second call, and runs the result from the third.
+_CALLS = 3
+
+
+class Program(Autoencoder):
+    """One half of a model, or both, as a function of one tensor. It shares the weights, under their published keys."""
+
+    def __init__(self, model: Autoencoder, part: str | None, *, stills: bool) -> None:
+        nn.Module.__init__(self)
+        self.config, self.part, self.stills = model.config, part, stills
+        self.dtype = next(model.parameters()).dtype
+        self.quantizer = model.quantizer
+        for name, child in model.named_children():
+            if f"{name}." in prefixes(part):
+                setattr(self, name, child)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        x = x.unsqueeze(FRAMES) if self.stills else x
+        if self.part != "decoder":
+            x = self._to_tokens(self._to_latents(x))
+        if self.part != "encoder":
+            x = self._to_pixels(self._to_codes(x).to(self.dtype))
+        return x.squeeze(FRAMES) if self.stills else x
+
+
+# With gradients on, the layers take their plain path, which is the one traced. The weights need none, so none is kept.
+@torch.enable_grad()
+def write_programs(model: Autoencoder, folder: Path, pixels: Tensor, formats: Collection[str], *, strict: bool) -> None:
+    """Write each program of a frozen model in each of `formats`, for inputs like `pixels`."""
+    programs = {name: Program(model, part, stills=pixels.ndim == 4).eval() for name, part in PROGRAMS.items()}
+    tokens = programs["tokenizer_enc"](pixels)
+    decoded = programs["tokenizer_dec"](tokens)
+    for name, program in programs.items():
+        given, expected = (
+            tokens if program.part == "decoder" else pixels,
+            tokens if program.part == "encoder" else decoded,
+        )
+        # Traced on another input than it is checked on, so that a value baked into the graph shows.
+        example = torch.zeros_like(given)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
+            warnings.filterwarnings("ignore", r".*LeafSpec|The given buffer is not writable")
+            warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+            if "pt2" in formats:
+                path = folder / f"{name}.pt2"
+                exported = torch.export.export(program, (example,), strict=strict)
+                exported.example_inputs = None
+                torch.export.save(exported, path)
+                check(torch.export.load(path).module(), given, expected, path.name)
+            if "jit" in formats:
+                path = folder / f"{name}.jit"
+                traced = torch.jit.trace(program, example, strict=strict, check_trace=False)
+                torch.jit.save(traced, path, {ARCHITECTURE_FILE: json.dumps(asdict(model.config))})
+                check(torch.jit.load(path), given, expected, path.name)
+
+
+@torch.no_grad()
+def check(program: Callable[[Tensor], Tensor], given: Tensor, expected: Tensor, name: str) -> None:
+    """Refuse a program that differs from the eager model, or from itself on a later call."""
+    first = program(given)
+    if (first.shape, first.dtype) != (expected.shape, expected.dtype):
+        raise ValueError(f"{name} gives {first.dtype} {tuple(first.shape)}, unlike the model. Nothing was exported.")
+    if not bool(expected.isfinite().all()):
+        raise ValueError(f"The model's output for {name} is not finite. Nothing was exported.")
+    error = float((first.double() - expected.double()).abs().max())
+    share = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 2e-3}.get(expected.dtype, 0)
+    if not error <= share * float(expected.abs().max()):
+        raise ValueError(f"{name} differs from the model by up to {error:.3g}. Nothing was exported.")
+    if not all(torch.equal(program(given), first) for _ in range(_CALLS - 1)):
+        raise ValueError(f"{name} gives another output when called again. Nothing was exported.")

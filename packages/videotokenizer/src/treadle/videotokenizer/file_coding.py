@@ -1,0 +1,153 @@
+"""One file through a tokenizer, in flat memory. Reading and writing overlap the network's work, on threads."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from . import windows
+from .chunks import FRAMES, regroup
+from .coding import Plan
+from .token_file import TokenFile, write_tokens
+from .tokenizer import Tokenizer
+from .video import Video, VideoWriter, to_frames, to_tensor
+from .windows import Shape
+
+_DIGEST_BYTES = 1 << 16
+
+
+@dataclass
+class FileCoder:
+    """Codes files with one model and one set of options.
+
+    Attributes:
+        chunk_frames: Frames per pass, which is rounded up to whole latent frames.
+        report: Is told the frames done and the frames in all, after each chunk.
+    """
+
+    tokenizer: Tokenizer
+    plan: Plan
+    chunk_frames: int
+    report: Callable[[int, int], None]
+
+    def header(self, video: Video, path: Path, fingerprint: str) -> TokenFile:
+        """What the token file of `video` will record."""
+        steady = np.allclose(video.times_s, np.arange(video.frames) / float(video.rate), rtol=0, atol=1e-3)
+        return TokenFile(
+            path=path,
+            fingerprint=fingerprint,
+            frames=video.frames,
+            height=video.height,
+            width=video.width,
+            rate=video.rate,
+            pixel_aspect=video.pixel_aspect,
+            times_s=None if steady else video.times_s.tolist(),
+            source=source_digest(video.path),
+            **vars(self.plan),
+        )
+
+    def encode(self, video: Video, header: TokenFile) -> None:
+        pixels = self._reported(self._read(video), video.frames)
+        write_tokens(header, self.tokenizer.encode_stream(pixels, **vars(self.plan)))
+
+    def decode(self, tokens: TokenFile, output: Path, *, lossless: bool) -> None:
+        shape = Shape(tokens.frames, tokens.height, tokens.width)
+        expected = windows.token_shape(self.tokenizer.config, shape, tokens.window)
+        if tokens.shape[1:] != expected:
+            raise ValueError(
+                f"{tokens.path} holds tokens of shape {tokens.shape[1:]}, "
+                f"but this model codes a clip of {tuple(shape)} as {expected}."
+            )
+        # The first pass takes the frame that is coded alone as well, as it does in encoding.
+        chunks = regroup(tokens.chunks(self._latent_step), first=1 + self._latent_step, step=self._latent_step)
+        pixels = self.tokenizer.decode_stream(
+            chunks, shape=shape, context_frames=tokens.context_frames, window=tokens.window, tile=self.plan.tile
+        )
+        writer = VideoWriter(
+            output, rate=tokens.rate, times_s=tokens.times_s, pixel_aspect=tokens.pixel_aspect, lossless=lossless
+        )
+        _write_behind(writer, (to_frames(chunk[0]) for chunk in self._reported(pixels, tokens.frames)))
+
+    def reconstruct(self, video: Video, output: Path, *, side_by_side: bool, lossless: bool) -> None:
+        originals: deque[np.ndarray] = deque()
+
+        def inputs() -> Iterator[Tensor]:
+            for chunk in self._read(video):
+                if side_by_side:
+                    originals.extend(to_frames(chunk[0]))
+                yield chunk
+
+        def outputs(pixels: Iterable[Tensor]) -> Iterator[np.ndarray]:
+            for chunk in pixels:
+                frames = to_frames(chunk[0])
+                yield (
+                    np.concatenate([[originals.popleft() for _ in frames], frames], axis=2) if side_by_side else frames
+                )
+
+        tokens = self.tokenizer.encode_stream(inputs(), **vars(self.plan))
+        pixels = self.tokenizer.decode_stream(
+            tokens, shape=(video.frames, video.height, video.width), **vars(self.plan)
+        )
+        writer = VideoWriter(
+            output,
+            rate=video.rate,
+            times_s=video.times_s,
+            pixel_aspect=video.pixel_aspect,
+            sound_from=video,
+            lossless=lossless,
+        )
+        _write_behind(writer, outputs(self._reported(pixels, video.frames)))
+
+    @property
+    def _latent_step(self) -> int:
+        return -(-self.chunk_frames // self.tokenizer.config.frames_per_token)
+
+    def _read(self, video: Video) -> Iterator[Tensor]:
+        """The video in the chunks that the encoder takes, each read while the one before is coded."""
+        step = self._latent_step * self.tokenizer.config.frames_per_token
+        chunks = regroup((to_tensor(frame)[None] for frame in video.chunks(1)), first=1 + step, step=step)
+        count = 0
+        with ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(next, chunks, None)
+            while (chunk := coming.result()) is not None:
+                coming = thread.submit(next, chunks, None)
+                if (count := count + chunk.shape[FRAMES]) > video.frames:
+                    break
+                yield chunk
+        if count != video.frames:
+            raise ValueError(f"{video.path} is damaged: it stores {video.frames} frames, but {count} were decoded.")
+
+    def _reported(self, chunks: Iterable[Tensor], total: int) -> Iterator[Tensor]:
+        done = 0
+        self.report(done, total)
+        for chunk in chunks:
+            yield chunk
+            self.report(done := done + chunk.shape[FRAMES], total)
+
+
+def _write_behind(writer: VideoWriter, chunks: Iterable[np.ndarray]) -> None:
+    """Write each chunk while the next is computed."""
+    with writer, ThreadPoolExecutor(1) as thread:
+        writing: Future[None] | None = None
+        for chunk in chunks:
+            if writing:
+                writing.result()
+            writing = thread.submit(writer.write, chunk)
+        if writing:
+            writing.result()
+
+
+def source_digest(path: Path) -> str:
+    """A quick digest of a file's length and its two ends. Unlike a date, it survives copying. A folder has none."""
+    if not path.is_file():
+        return ""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = file.read(_DIGEST_BYTES)
+        file.seek(max(0, size - _DIGEST_BYTES))
+        return hashlib.sha256(f"{size}:".encode() + head + file.read()).hexdigest()[:16]

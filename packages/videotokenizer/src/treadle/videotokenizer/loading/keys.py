@@ -1,0 +1,61 @@
+"""The ways that checkpoints spell the same weights, and how a set of weights differs from a model's."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+_WRAPPERS = re.compile(r"^module\.|_orig_mod[.-]")
+# Buffers that NVIDIA's modules store and ours compute.
+_CONSTANTS = re.compile(r"\.(un)?patcher(3d)?\.|^inv_quant\.|^quantizer\.(.*\.)?(_levels|_basis|implicit_codebook)$")
+
+
+def published(state: Mapping[str, Tensor], *, ema: bool) -> dict[str, Tensor]:
+    """The learned weights under their published keys, from a plain state dict or NVIDIA's training one."""
+    weights = {_WRAPPERS.sub("", key).removeprefix("model."): value for key, value in state.items()}
+    if any(key.startswith("network.") for key in weights):
+        # The rest of such a checkpoint is its losses and optimizer. Frozen weights have no average.
+        averages = _under("ema.network-", weights) if ema else {}
+        weights = _under("network.", weights) | {key.replace("-", "."): value for key, value in averages.items()}
+    return {key: value for key, value in weights.items() if not _CONSTANTS.search(key)}
+
+
+def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    return (", ".join(names[:limit]) or "none") + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+@dataclass
+class Misfit:
+    missing: list[str]
+    unknown: list[str]
+    misshapen: list[str]
+
+    @property
+    def size(self) -> int:
+        return len(self.missing) + len(self.unknown) + len(self.misshapen)
+
+    def __str__(self) -> str:
+        return "; ".join(f"{kind} {some(names)}" for kind, names in vars(self).items() if names)
+
+
+def compare(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> Misfit:
+    return Misfit(
+        missing=[key for key in expected if key not in weights],
+        unknown=[key for key in weights if key not in expected],
+        misshapen=[
+            f"{key} ({list(weights[key].shape)}, not {list(value.shape)})"
+            for key, value in expected.items()
+            if key in weights and weights[key].shape != value.shape
+        ],
+    )
+
+
+def check(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    if (misfit := compare(weights, expected)).size:
+        raise ValueError(f"The weights do not fit the architecture: {misfit}.")

@@ -1,0 +1,99 @@
+"""Single files of weights: NVIDIA's TorchScript archives and training checkpoints, and plain state dicts."""
+
+import ast
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from treadle.checkpointing import read_weights
+
+from ..architecture import Architecture
+from . import keys
+from .model_folder import parse_architecture
+from .stored import Stored, part_held
+
+# Our own TorchScript exports carry their architecture as this extra file.
+ARCHITECTURE_FILE = "architecture.json"
+_MAX_TEXT_BYTES = 1 << 24
+
+
+def read(files: Sequence[Path], *, ema: bool) -> Stored:
+    """Read one file, or an encoder's and a decoder's together."""
+    stored = Stored({})
+    for file in files:
+        listing = read_weights(file, meta=True).tensors
+        # A training checkpoint's optimizer is twice the size of its weights.
+        tensors = read_weights(
+            file, prefix="model." if any(key.startswith("model.") for key in listing) else ""
+        ).tensors
+        stored.weights |= keys.published(tensors, ema=ema)
+        evidence = _stored_levels(tensors) | _traced_groups(file)
+        if clash := [name for name, value in evidence.items() if stored.evidence.get(name, value) != value]:
+            raise ValueError(f"{files[0]} and {file} are from different models: they disagree on {clash[0]}.")
+        stored.evidence |= evidence
+        stored.config = _exported_architecture(file)
+    stored.part = part_held(stored.weights)
+    return stored
+
+
+def newest_checkpoint(pointer: Path) -> Path:
+    """The file that a `latest_checkpoint.txt` names."""
+    name = Path(pointer.read_text(encoding="utf-8-sig", errors="replace").strip()).name
+    if not name.isprintable() or not (pointer.parent / name).is_file():
+        raise FileNotFoundError(f"{pointer} names {name!r}, which is not beside it. Pass a checkpoint file itself.")
+    return pointer.parent / name
+
+
+def _stored_levels(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """FSQ's levels change no weight's shape, so a model trained with other levels would pass for a preset."""
+    for key, value in tensors.items():
+        if key.endswith("quantizer._levels") and not value.is_floating_point() and bool((value > 1).all()):
+            return {"levels": tuple(value.flatten().tolist())}
+    return {}
+
+
+def _traced_groups(file: Path) -> dict[str, Any]:
+    """The number of groups in the archive's `group_norm` calls. The code is parsed, not run."""
+    counts = set()
+    for text in _archive_texts(file, "code/", ".py"):
+        for line in text.splitlines():
+            if "group_norm(" in line:
+                counts |= set(_group_counts(line))
+    if len(counts) > 1:
+        raise ValueError(f"{file} has norms of {sorted(counts)} groups; a Cosmos tokenizer has one number throughout.")
+    return {"num_groups": counts.pop()} if counts else {}
+
+
+def _group_counts(statement: str) -> Iterator[int]:
+    try:
+        tree = ast.parse(statement.strip())
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return  # The head of a definition, say.
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(func=ast.Attribute(attr="group_norm"), args=[_, ast.Constant(value=int(groups)), *_]):
+                yield groups
+
+
+def _exported_architecture(file: Path) -> Architecture | None:
+    for text in _archive_texts(file, "extra/", ARCHITECTURE_FILE):
+        return parse_architecture(json.loads(text), file)
+    return None
+
+
+def _archive_texts(file: Path, folder: str, ending: str) -> Iterator[str]:
+    if not zipfile.is_zipfile(file):
+        return
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for entry in archive.infolist():
+                inner = entry.filename.partition("/")[2]
+                if inner.startswith(folder) and inner.endswith(ending) and entry.file_size <= _MAX_TEXT_BYTES:
+                    yield archive.read(entry).decode(errors="replace")
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{file} is damaged: {error}. Is the file complete?") from None

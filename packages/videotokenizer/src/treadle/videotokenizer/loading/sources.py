@@ -1,0 +1,76 @@
+"""Telling what kind of thing a user named, and reading it."""
+
+import os
+import re
+from pathlib import Path
+
+from treadle.checkpointing import is_model_folder
+
+from ..presets import hub_id
+from . import diffusers, model_folder, nvidia
+from .layouts import EXPECTED, OURS, pick_files
+from .stored import Stored
+
+_WEIGHT_SUFFIXES = (".jit", ".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+
+
+def read(source: str | os.PathLike[str], *, part: str | None, ema: bool, revision: str | None) -> Stored:
+    path = Path(source).expanduser()
+    if path.is_file():
+        # Weights that lie beside their config are read with it.
+        beside = path.name == OURS[1] or path.name.startswith("diffusion_pytorch_model")
+        files = [path.with_name(OURS[0]), path] if beside and path.with_name(OURS[0]).is_file() else [path]
+    elif path.is_dir():
+        if not is_model_folder(path) and (run := model_folder.run_of(path)):
+            return model_folder.read_run(run, path, part, ema=ema)
+        files = _files_in(path, part, ema=ema)
+    else:
+        from .hub import fetch  # Its library is slow to import.
+
+        files = fetch(_repo(source), part, ema=ema, revision=revision)
+    return _read_files(files, part, ema=ema)
+
+
+def _files_in(folder: Path, part: str | None, *, ema: bool) -> list[Path]:
+    if names := pick_files(lambda name: (folder / name).is_file(), part, ema=ema):
+        return [folder / name for name in names]
+    if is_model_folder(folder):
+        raise FileNotFoundError(f"{folder} has a config.json but no {OURS[1]}. Copy or download the folder again.")
+    for have, lack in (("encoder", "decoder"), ("decoder", "encoder")):
+        if (folder / f"{have}.jit").is_file():
+            raise FileNotFoundError(
+                f"{folder} has {have}.jit but no {lack}.jit. Download it, or pass {have}.jit itself."
+            )
+    if (folder / "config.yaml").is_file():
+        raise FileNotFoundError(f"{folder} is a run with no checkpoint yet.")
+    raise FileNotFoundError(f"{folder} holds no tokenizer. It needs {EXPECTED}; or pass a weights file itself.")
+
+
+def _repo(source: str | os.PathLike[str]) -> str:
+    """The hub id that `source` stands for. What looks like a mistyped path is never sent to the hub."""
+    if isinstance(source, str):
+        if repo := hub_id(source):
+            return repo
+        shaped = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", source)
+        if shaped and not source.lower().endswith(_WEIGHT_SUFFIXES) and not _local_owner(shaped[1]):
+            return source
+    raise FileNotFoundError(
+        f"{source} does not exist. A model is a folder, a weights file, or a hub id such as {hub_id('CV8x8x8-720p')}."
+    )
+
+
+def _local_owner(name: str) -> bool:
+    """Whether `name` is a folder here, as in `runs/typo`. People also keep downloads in a folder called nvidia."""
+    return name != "nvidia" and Path(name).is_dir()
+
+
+def _read_files(files: list[Path], part: str | None, *, ema: bool) -> Stored:
+    if files[-1].name.startswith("diffusion_pytorch_model") and len(files) == 2:
+        return diffusers.read(files[0], files[1], part)
+    if files[0].name == OURS[0]:
+        if is_model_folder(files[0].parent):
+            return model_folder.read(files[0].parent, part)
+        files = files[1:] or files  # Another tool's config, which says nothing that we need.
+    if files[0].name == "latest_checkpoint.txt":
+        files = [nvidia.newest_checkpoint(files[0])]
+    return nvidia.read(files, ema=ema)

@@ -1,0 +1,127 @@
+"""Winograd's F(4, 3) convolution (Lavin and Gray, arXiv 1509.09308), for wide float32 layers on a CPU.
+
+Four outputs of a 3-tap filter take 6 products in place of 12, and a 4×4 tile of a 3×3 filter 36 in place of 144. A CPU
+runs the plain layers at the limit of its matrix products, so fewer products are the only way to go faster. The price is
+rounding: about 1e-5 of the largest value through a whole model, which is too much for 16-bit types. cuDNN makes this
+choice itself.
+
+Kernels are transformed at each call. Keeping them would take four times the weights' memory, and they could go stale.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Below these sizes the transforms cost more than the products that they save.
+MIN_CHANNELS = 128
+MIN_POSITIONS = 1024
+# The work is cut into blocks of about this many matrix rows, whose temporaries stay in the cache.
+BLOCK_ROWS = 512
+
+_KERNEL_TRANSFORM = [
+    [1 / 4, 0, 0],
+    [-1 / 6, -1 / 6, -1 / 6],
+    [-1 / 6, 1 / 6, -1 / 6],
+    [1 / 24, 1 / 12, 1 / 6],
+    [1 / 24, -1 / 12, 1 / 6],
+    [0, 0, 1],
+]
+
+
+def suits(x: Tensor, weight: Tensor) -> bool:
+    """Whether this module beats the plain layer on x (batch, frames, height, width, channels)."""
+    return (
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and min(weight.shape[:2]) >= MIN_CHANNELS
+        and x.shape[:4].numel() >= MIN_POSITIONS
+    )
+
+
+def _empty(*shape: int) -> Tensor:
+    """NumPy asks Linux for huge pages and torch does not, which makes the first touch five times as fast."""
+    return torch.from_numpy(np.empty(shape, dtype=np.float32))
+
+
+def _spread(d: Sequence[Tensor]) -> list[Tensor]:
+    """Six neighbouring inputs to six factors. The last input and factor serve the fourth output alone, and may lack."""
+    a, b = d[4].sub(d[2], alpha=4), d[3].sub(d[1], alpha=4)
+    c, e = d[4] - d[2], d[3] - d[1]
+    last = [(d[5] - d[3]).sub_(e, alpha=4)] if len(d) == 6 else []
+    return [c.add(d[0] - d[2], alpha=4), a + b, a.sub_(b), c.add(e, alpha=2), c.sub_(e, alpha=2), *last]
+
+
+def _collect(m: Sequence[Tensor]) -> list[Tensor]:
+    """Six products to four outputs, or five to three, overwriting them. Every output holds m[1] once."""
+    near_sum, near_gap = m[1] + m[2], m[1].sub_(m[2])
+    far_sum, far_gap = m[3] + m[4], m[3].sub_(m[4])
+    last = [m[5].add_(near_gap).add_(far_gap, alpha=8)] if len(m) == 6 else []
+    return [m[0].add_(near_sum).add_(far_sum), near_gap.add_(far_gap, alpha=2), near_sum.add_(far_sum, alpha=4), *last]
+
+
+def _kernels(transform: Tensor, weight: Tensor) -> Sequence[Tensor]:
+    """One (inputs, outputs) matrix for each row of `transform`, which mixes the taps of `weight`."""
+    outputs, inputs = weight.shape[:2]
+    mixed = _empty(outputs, len(transform), inputs)
+    torch.bmm(transform.expand(outputs, -1, -1), weight.flatten(2).mT, out=mixed)
+    return mixed.permute(1, 2, 0).unbind()
+
+
+def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A zero-padded 3×3 convolution of x (frames, height, width, inputs) with weight (outputs, inputs, 3, 3)."""
+    count, height, width, channels = x.shape
+    down, across = -(-height // 4), -(-width // 4)
+    transform = weight.new_tensor(_KERNEL_TRANSFORM)
+    kernels = _kernels(torch.kron(transform, transform), weight)
+    y = _empty(count, down, 4, across, 4, weight.shape[0])
+    step = max(1, BLOCK_ROWS // (down * across))
+    bordered = _empty(min(step, count), 4 * down + 2, 4 * across + 2, channels)
+    for border in (bordered[:, :1], bordered[:, height + 1 :], bordered[:, :, :1], bordered[:, :, width + 1 :]):
+        border.zero_()
+    for frames, tiles in zip(x.split(step), y.split(step), strict=True):
+        padded = bordered[: len(frames)]
+        padded[:, 1 : height + 1, 1 : width + 1] = frames
+        rows = []
+        for i, row in enumerate(_spread(padded.unfold(1, 6, 4).unbind(4))):
+            factors = _spread(row.unfold(2, 6, 4).unbind(4))
+            products = [factor @ kernel for factor, kernel in zip(factors, kernels[6 * i : 6 * i + 6], strict=True)]
+            if i == 1 and bias is not None:
+                products[1] += bias
+            rows.append(_collect(products))
+        for j, column in enumerate(zip(*rows, strict=True)):
+            for i, pixels in enumerate(_collect(column)):
+                tiles[:, :, i, :, j] = pixels
+    return y.view(count, 4 * down, 4 * across, -1)[:, :height, :width].contiguous()
+
+
+def convolve_time(x: Tensor, past: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A causal convolution of x (batch, frames, positions, channels) with weight (channels, channels, 3).
+
+    `past` holds the two frames before x. None stands for copies of x's first frame.
+    """
+    y = _empty(*x.shape)
+    frames = [*((x[:, 0], x[:, 0]) if past is None else past.unbind(1)), *x.unbind(1)]
+    done = 0
+    if past is None and x.shape[1] % 4 in (1, 2):  # One product does the first frame, whose three taps read the same.
+        y[:, 0] = F.linear(x[:, 0], weight.sum(2), bias)
+        done = 1
+    kernels = _kernels(weight.new_tensor(_KERNEL_TRANSFORM), weight) if x.shape[1] - done >= 3 else ()
+    step = max(1, 2 * BLOCK_ROWS // x.shape[0])
+    while x.shape[1] - done >= 3:
+        for start in range(0, x.shape[2], step):
+            factors = _spread([frame[:, start : start + step] for frame in frames[done : done + 6]])
+            products = [factor @ kernel for factor, kernel in zip(factors, kernels, strict=False)]
+            if bias is not None:
+                products[1] += bias
+            for offset, values in enumerate(_collect(products)):
+                y[:, done + offset, start : start + step] = values
+        done += 4
+    if done < x.shape[1]:
+        rest = torch.stack(frames[done:], dim=1).permute(0, 3, 1, 2)
+        y[:, done:] = F.conv2d(rest, weight.unsqueeze(3), bias).permute(0, 2, 3, 1)
+    return y
