@@ -1,5 +1,13 @@
 """Fixtures for the tests of every package."""
 
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+from multiprocessing.connection import wait
+from pathlib import Path
+
 import pytest
 
 
@@ -9,3 +17,75 @@ def device(request):
     import torch
 
     return torch.device(request.param)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """`launch(function, *arguments, ranks=1)` starts a `Job`. What is left of it is killed after the test."""
+    jobs = []
+
+    def start(function, *arguments, ranks=1):
+        jobs.append(Job(function, arguments, ranks, Path(tempfile.mkdtemp(prefix="job", dir=tmp_path))))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+
+
+class Job:
+    """Real processes with the environment that torchrun gives, forked from one that has imported torch already."""
+
+    def __init__(self, function, arguments, ranks, folder):
+        from torch.distributed import TCPStore
+
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "torch.distributed.fsdp"])
+        self._folder = folder
+        self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self._store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+        self.processes = []
+        for rank in range(ranks):
+            variables = {**shared, "RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks}
+            self.processes.append(context.Process(target=_rank, args=(function, arguments, variables, folder)))
+            self.processes[-1].start()
+
+    def wait(self):
+        """Each rank's exit status."""
+        for process in self.processes:
+            process.join()
+        return [process.exitcode for process in self.processes]
+
+    def wait_for_first(self):
+        """The exit status of the first rank to end."""
+        ended = wait([process.sentinel for process in self.processes])
+        process = next(process for process in self.processes if process.sentinel in ended)
+        process.join()
+        return process.exitcode
+
+    def results(self):
+        """What the function returned on each rank."""
+        assert self.wait() == [0] * len(self.processes), self.stderr()
+        return [pickle.loads((self._folder / f"{rank}.result").read_bytes()) for rank in range(len(self.processes))]
+
+    def stderr(self, rank="*"):
+        return "\n".join(path.read_text() for path in sorted(self._folder.glob(f"{rank}.stderr")))
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        self.wait()
+
+
+def _rank(function, arguments, variables, folder):
+    import torch
+
+    os.setsid()
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    sys.stderr = (folder / f"{variables['RANK']}.stderr").open("w", buffering=1)
+    os.dup2(sys.stderr.fileno(), 2)
+    (folder / f"{variables['RANK']}.result").write_bytes(pickle.dumps(function(*arguments)))
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()

@@ -5,13 +5,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def serve_on_cpu(model: nn.Module) -> None:
     """Make the model's `SyncBatchNorm` layers work over gloo. Their parameters and keys stay as they are."""
     for module in model.modules():
         if type(module) is nn.SyncBatchNorm:
-            module.__class__ = _CpuSyncBatchNorm
+            module.__class__ = _CpuSyncBatchNorm  # type: ignore[assignment]
+
+
+def is_synced(model: nn.Module) -> bool:
+    """Whether any of the model's batch norms waits for the other ranks."""
+    return any(isinstance(module, nn.SyncBatchNorm | _CpuSyncBatchNorm) for module in model.modules())
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -27,9 +33,15 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(gradients[0], context.group), None
 
 
-class _CpuSyncBatchNorm(nn.SyncBatchNorm):
+class _CpuSyncBatchNorm(_BatchNorm):  # Not a SyncBatchNorm, because DDP refuses those on the CPU.
+    process_group: Any
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"Batch norm needs [batch, channels, ...], not {tuple(input.shape)}.")
+
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and input.is_cpu and dist.is_initialized()):
+        if not (self.training and dist.is_initialized()):
             return super().forward(input)
         columns = input.movedim(1, -1).reshape(-1, self.num_features).double()
         local = torch.stack(

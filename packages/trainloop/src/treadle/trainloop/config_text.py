@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf import MISSING, BooleanNode, FloatNode, IntegerNode, ValidationError
 
 _MAX_BYTES = 1_000_000
 _MAX_VALUES = 100_000  # Aliases let a small file stand for billions.
+_NODES = {int: (IntegerNode, "a whole number"), float: (FloatNode, "a number"), bool: (BooleanNode, "true or false")}
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|seq|map|value)")
 
 
@@ -62,6 +64,14 @@ def checked(value: Any, schema: Any) -> Any:
             raise ConfigError(f"{path[:-1]} is a section, not a value; its keys are {', '.join(fields)}.")
         if isinstance(value, list | tuple):
             return [walk(item, _child(hint, index), f"{path}{index}.") for index, item in enumerate(value)]
+        if value == MISSING:
+            raise ConfigError(f"{path[:-1]} is {MISSING}; give it a value.")
+        if _bare(hint) in _NODES and value is not None:
+            node, kind = _NODES[_bare(hint)]
+            try:
+                return node(0).validate_and_convert(value)
+            except ValidationError:
+                raise ConfigError(f"{path[:-1]}: expected {kind}, not {value!r}.") from None
         if isinstance(value, str):
             return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
         return value

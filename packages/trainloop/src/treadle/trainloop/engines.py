@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from treadle.trainloop.batchnorm import is_synced
 from treadle.trainloop.ranks import Ranks
 from treadle.trainloop.step import Phase
 
@@ -77,11 +78,12 @@ class Replicated(Engine):
 
     def __init__(self, model: nn.Module, ranks: Ranks, phases: Sequence[Phase]) -> None:
         super().__init__(model, ranks)
-        self.lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self.lockstep = is_synced(model)
         self._buffers = stored_buffers(model)
         self._phases: dict[str, tuple[list[bool], DistributedDataParallel]] = {}
         broadcast([*model.parameters(), *model.buffers()])
-        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+        with warnings.catch_warnings(action="ignore"):
+            _SpendWarning.apply(ranks.device)
 
     def backward(self, phase: Phase, forward: Forward, sync: bool) -> None:
         wrapped = self._wrapped(phase)
@@ -102,6 +104,20 @@ class Replicated(Engine):
 
     def share_buffers(self) -> None:
         broadcast(self._buffers())
+
+
+class _SpendWarning(torch.autograd.Function):
+    """DDP advises, once per process, to turn off `find_unused_parameters`, which our users cannot and must not do.
+
+    It says so from C++, past Python's filters, except inside a call such as this one.
+    """
+
+    @staticmethod
+    def forward(context: Any, device: torch.device) -> None:
+        parameter = nn.Parameter(torch.zeros(1, device=device))
+        with torch.enable_grad():
+            caller = Caller(nn.ParameterList([parameter]))
+            DistributedDataParallel(caller, find_unused_parameters=True, init_sync=False)(parameter.sum)
 
 
 def stored_buffers(model: nn.Module) -> Callable[[], list[Tensor]]:

@@ -35,9 +35,14 @@ class Plan:
     validation_batches: int | None
 
     def __post_init__(self) -> None:
-        for name in ("accumulate", "validate_every", "validation_batches"):
+        others: dict[str, list[str | None]] = {
+            "accumulate": [],
+            "validate_every": [None, "epoch"],
+            "validation_batches": [None],
+        }
+        for name, special in others.items():
             value = getattr(self, name)
-            if value not in (None, "epoch") and not (isinstance(value, int) and value >= 1):
+            if value not in special and not (isinstance(value, int) and value >= 1):
                 raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1.")
 
 

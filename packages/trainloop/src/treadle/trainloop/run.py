@@ -282,7 +282,7 @@ class Run:
         checks, self._checks = self._checks, []
         scalars = [*values, *(value for value, _ in checks)]
         ranks = 1 if agreed else self.world_size
-        if ranks == 1 and (len(scalars) < 2 or self.device.type == "cpu"):
+        if ranks == 1 and len(scalars) < 2:
             numbers = [value.item() for value in scalars]
         else:
             stacked = torch.stack([widen(value.to(self.device, non_blocking=True)).reshape(()) for value in scalars])

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from treadle.trainloop.engines import Caller, Engine, Forward, broadcast, stored_buffers
+from treadle.trainloop.batchnorm import is_synced
 from treadle.trainloop.ranks import Ranks
 from treadle.trainloop.step import Phase
 
@@ -21,7 +22,7 @@ class Sharded(Engine):
     def __init__(self, model: nn.Module, ranks: Ranks, phases: Sequence[Phase], blocks: Sequence[nn.Module]) -> None:
         super().__init__(model, ranks)
         self._has_blocks = bool(blocks)
-        self.lockstep = self._has_blocks or any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self.lockstep = self._has_blocks or is_synced(model)
         self._buffers = stored_buffers(model)
         broadcast([*model.parameters(), *model.buffers()])
 
