@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .atomic import atomic_output
-    from .checkpointer import Checkpointer, PerRank
+    from .catalog import list_steps
+    from .checkpointer import Checkpointer
+    from .entries import PerRank
     from .errors import CheckpointError, CheckpointWarning, DamagedCheckpointError, FolderInUseError, NewerFormatError
     from .model_folder import is_model_folder, read_model_config, read_model_weights, save_model_folder
-    from .reading import Checkpoint, LoadReport, list_steps, load_weights, read_checkpoint
+    from .reading import Checkpoint, LoadReport, load_weights, read_checkpoint
     from .weights import Weights, read_weights
 
 __all__ = [
@@ -35,7 +37,9 @@ __all__ = [
 
 _EXPORTS = {
     "atomic": ["atomic_output"],
-    "checkpointer": ["Checkpointer", "PerRank"],
+    "catalog": ["list_steps"],
+    "checkpointer": ["Checkpointer"],
+    "entries": ["PerRank"],
     "errors": [
         "CheckpointError",
         "CheckpointWarning",
@@ -44,7 +48,7 @@ _EXPORTS = {
         "NewerFormatError",
     ],
     "model_folder": ["is_model_folder", "read_model_config", "read_model_weights", "save_model_folder"],
-    "reading": ["Checkpoint", "LoadReport", "list_steps", "load_weights", "read_checkpoint"],
+    "reading": ["Checkpoint", "LoadReport", "load_weights", "read_checkpoint"],
     "weights": ["Weights", "read_weights"],
 }
 

@@ -19,3 +19,7 @@ class FolderInUseError(CheckpointError):
 
 class CheckpointWarning(UserWarning):
     """Something was passed over: a damaged checkpoint, or state that does not fit this run."""
+
+
+class UnstorableError(TypeError, ValueError):
+    """The state holds a value that only pickle could store."""

@@ -7,7 +7,6 @@ the same format here.
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import struct
@@ -40,7 +39,6 @@ DTYPE_NAMES = {
     torch.float4_e2m1fn_x2: "F4",
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-PAGE_BYTES = 4096
 
 Spec = tuple[torch.dtype, tuple[int, ...]]
 
@@ -73,44 +71,6 @@ def lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> tuple[byt
     return struct.pack("<Q", len(text)) + text, slots
 
 
-def parse_header(header: bytes | bytearray) -> tuple[dict[str, Slot], dict[str, str]]:
-    """The slots and metadata of a header, given with its 8-byte length."""
-    table = json.loads(header[8:])
-    metadata = table.pop("__metadata__", None) or {}
-    slots = {}
-    for key, row in table.items():
-        dtype, shape, (start, stop) = DTYPES[row["dtype"]], tuple(row["shape"]), row["data_offsets"]
-        if dtype is torch.float4_e2m1fn_x2:
-            shape = (*shape[:-1], shape[-1] // 2)
-        if start < 0 or min(shape, default=0) < 0 or stop - start != math.prod(shape) * dtype.itemsize:
-            raise ValueError(f"the shape of {key} does not fit its bytes")
-        slots[key] = Slot(dtype, shape, len(header) + start, len(header) + stop)
-    return slots, metadata
-
-
 def bytes_of(tensor: Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, not a copy."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
-
-
-def read_plain(
-    file: io.BufferedReader, prefixes: tuple[str, ...], *, meta: bool
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Read the tensors whose keys start with a prefix from any safetensors file, and its metadata."""
-    size = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    (length,) = struct.unpack("<Q", file.read(8))
-    if 8 + length > size:
-        raise ValueError("it is cut short")
-    file.seek(0)
-    slots, metadata = parse_header(file.read(8 + length))
-    if any(slot.stop > size for slot in slots.values()) or sum(s.stop - s.start for s in slots.values()) > size:
-        raise ValueError("it is cut short")
-    tensors = {}
-    for key, slot in slots.items():
-        if key.startswith(prefixes):
-            tensors[key] = torch.empty(slot.shape, dtype=slot.dtype, device="meta" if meta else "cpu")
-            if not meta:
-                file.seek(slot.start)
-                file.readinto(bytes_of(tensors[key]))
-    return tensors, metadata

@@ -80,7 +80,9 @@ class _Unpickler(pickle.Unpickler):
         module = "builtins" if module == "__builtin__" else module
         return type("Record", (Record,), {"name": f"{module}.{name}"})
 
-    def persistent_load(self, pid: Any) -> Storage:
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # Old files keep a module's source beside its class.
+            return pid[1]
         _, kind, key, _, count, *_ = pid
         storage = Storage(str(key), _STORAGE_DTYPES.get(kind.name.rpartition(".")[2]), int(count))
         self.storages[storage.key] = storage

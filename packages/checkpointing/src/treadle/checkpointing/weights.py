@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from . import tensor_file
@@ -54,14 +55,23 @@ def read_weights(path: str | os.PathLike[str], *, prefix: str | tuple[str, ...] 
             raise ValueError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
         try:
             if start[8:9] == b"{" and not start.startswith(b"PK\x03\x04"):
-                tensors, metadata = tensor_file.read_plain(file, prefixes, meta=meta)
-                return Weights(dict(tensors), tensors, metadata=metadata)
+                return _read_safetensors(file.name, prefixes, meta=meta)
             interpreter = Interpreter(Archive(file), prefixes, meta=meta)
             content = interpreter.run()
             return Weights(content, flatten_tensors(content), tuple(interpreter.left_out))
         except Exception as error:  # A damaged pickle can raise nearly anything.
             reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
             raise ValueError(f"Cannot read weights from {path}: {reason}. Is the file complete?") from error
+
+
+def _read_safetensors(path: str, prefixes: tuple[str, ...], *, meta: bool) -> Weights:
+    tensors = {}
+    with safe_open(path, framework="pt") as file:
+        for key in file.offset_keys():
+            if key.startswith(prefixes):
+                mapped = file.get_tensor(key)  # A view of the file, which may be replaced while the tensor lives.
+                tensors[key] = torch.empty_like(mapped, device="meta") if meta else mapped.clone()
+        return Weights(dict(tensors), tensors, metadata=file.metadata() or {})
 
 
 def flatten_tensors(value: Any, path: str = "") -> dict[str, Tensor]:

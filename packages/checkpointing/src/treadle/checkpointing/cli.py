@@ -1,0 +1,193 @@
+"""The `treadle-checkpoint` command. Only `convert` imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .catalog import CHECKPOINT, SNAPSHOT, folder_name, open_location, published_steps
+from .errors import CheckpointError, DamagedCheckpointError, NewerFormatError
+from .manifest import json_metrics
+from .storage import LocalStorage, Storage
+from .stored import StoredCheckpoint, watch
+
+Report = dict[str, Any]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 0, 1 for damage or an error, or 2 for wrong usage."""
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            report = args.run(args)
+        print(json.dumps(report, indent=2) if args.json else "\n".join(map(_printable, args.show(report))), flush=True)
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OSError, ValueError) as error:
+        print(f"treadle-checkpoint: {_printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0 if report.get("ok", True) else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="treadle-checkpoint", description="Look at, check and convert checkpoints.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Callable[..., Report], show: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        also = ", or a torch.save, TorchScript or safetensors file" if name == "convert" else ""
+        command.add_argument("path", help=f"a folder of checkpoints or one checkpoint (a path or a URL){also}")
+        command.add_argument("--step", type=int, help="the step to use")
+        command.add_argument("--json", action="store_true", help="print JSON")
+        command.set_defaults(run=run, show=show)
+        return command
+
+    add("list", _list, _show_list, "list checkpoints and snapshots, without reading their tensors")
+    add("verify", _verify, _show_list, "check every byte; the exit status is 1 if anything is damaged")
+    add("inspect", _inspect, _show_inspect, "show the entries and tensors of one checkpoint, by default the newest")
+    convert = add("convert", _convert, _show_convert, "convert to a checkpoint, a .safetensors file or a .pt file")
+    convert.add_argument("-o", "--output", required=True, help="a .safetensors or .pt file, or a folder of checkpoints")
+    convert.add_argument("--entry", action="append", help="repeatable; by default all, or `model` for .safetensors")
+    return parser
+
+
+def _find(args: argparse.Namespace, kinds: Sequence[str] = (CHECKPOINT, SNAPSHOT)) -> tuple[Storage, list[str]]:
+    storage, only = open_location(args.path, None)
+    if (only is not None or isinstance(storage, LocalStorage)) and storage.sizes(only or "") is None:
+        raise FileNotFoundError(f"There is no folder {args.path}.")
+    if only is not None:
+        return storage, [only]
+    found = ((kind, step) for kind in kinds for step in published_steps(storage, kind))
+    return storage, [folder_name(kind, step) for kind, step in found if args.step in (None, step)]
+
+
+def _nothing_found(args: argparse.Namespace) -> CheckpointError:
+    return CheckpointError(
+        f"There is no checkpoint {'' if args.step is None else f'of step {args.step} '}in {args.path}."
+    )
+
+
+def _describe(stored: StoredCheckpoint) -> Report:
+    manifest = stored.manifest
+    return {
+        "step": manifest.step,
+        "created": manifest.created,
+        "bytes": sum(manifest.sizes().values()),
+        "world_size": manifest.world_size,
+        "metrics": json_metrics(manifest.metrics),
+        "entries": list(manifest.entries),
+    }
+
+
+def _survey(args: argparse.Namespace, *, verify: bool) -> list[Report]:
+    storage, names = _find(args)
+    rows = []
+    for name in names:
+        row: Report = {"name": name, "path": storage.locate(name), "snapshot": name.startswith(SNAPSHOT)}
+        digits = name.rpartition("_")[2]
+        row["step"] = int(digits) if digits.isdecimal() else None
+        while True:
+            changed = watch(storage, name)
+            status, problems = "ok" if verify else "unverified", []
+            try:
+                stored = StoredCheckpoint(storage, name)
+                row |= _describe(stored)
+                if not verify:
+                    stored.check_sizes(stored.manifest.sizes())
+                elif problems := stored.problems():
+                    status = "damaged"
+            except (DamagedCheckpointError, NewerFormatError) as error:
+                status, problems = "newer" if isinstance(error, NewerFormatError) else "damaged", [str(error)]
+            if not problems or not changed():
+                rows.append(row | {"status": status, "problems": problems})
+                break
+            if name not in _find(args)[1]:  # A live run has pruned it.
+                break
+    return rows
+
+
+def _list(args: argparse.Namespace) -> Report:
+    return {"checkpoints": _survey(args, verify=False)}
+
+
+def _verify(args: argparse.Namespace) -> Report:
+    if not (rows := _survey(args, verify=True)):
+        raise _nothing_found(args)
+    return {"ok": all(row["status"] == "ok" for row in rows), "checkpoints": rows}
+
+
+def _inspect(args: argparse.Namespace) -> Report:
+    storage, names = _find(args, [CHECKPOINT])
+    if not names:
+        raise _nothing_found(args)
+    stored = StoredCheckpoint(storage, names[-1])
+    entries = {}
+    for name, entry in stored.manifest.entries.items():
+        nodes = _tensor_nodes(stored.index(entry.parts[0])["tree"])
+        entries[name] = {
+            "per_rank": entry.per_rank,
+            "bytes": sum(sum(part.sizes().values()) for part in entry.parts),
+            "files": [file for part in entry.parts for file in part.sizes()],
+            "tensors": {node["key"]: {"dtype": node["dtype"], "shape": node["shape"]} for node in nodes},
+        }
+    return {"path": stored.path, **_describe(stored), "entries": entries}
+
+
+def _tensor_nodes(node: Any) -> Iterator[Report]:
+    if isinstance(node, dict) and node.get("$") == "tensor":
+        yield node
+    elif isinstance(node, dict | list):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from _tensor_nodes(item)
+
+
+def _convert(args: argparse.Namespace) -> Report:
+    from .convert import convert
+
+    return convert(args.path, args.output, entries=args.entry or (), step=args.step)
+
+
+def _show_list(report: Report) -> Iterator[str]:
+    if not report["checkpoints"]:
+        yield "No checkpoints."
+    for row in report["checkpoints"]:
+        line = f"{row['name']:<18}  {row['status']:<10}"
+        if "bytes" in row:
+            metrics = (f"{name}={float(value):.6g}" for name, value in row["metrics"].items())
+            line = "  ".join([line, f"{_size(row['bytes']):>9}", f"{row['created'][:19]}Z", *metrics])
+        yield line
+        yield from (f"  {problem}" for problem in row["problems"])
+
+
+def _show_inspect(report: Report) -> Iterator[str]:
+    yield f"{report['path']}: step {report['step']}, {_size(report['bytes'])}, world size {report['world_size']}"
+    yield from (f"{name} = {value}" for name, value in report["metrics"].items())
+    for name, entry in report["entries"].items():
+        yield f"{name}: {len(entry['tensors'])} tensors, {_size(entry['bytes'])}{', per rank' * entry['per_rank']}"
+        yield from (f"  {key}  {row['dtype']} {row['shape']}" for key, row in entry["tensors"].items())
+
+
+def _show_convert(report: Report) -> Iterator[str]:
+    yield f"Wrote {report['output']}: step {report['step']}, with {', '.join(report['entries'])}"
+    yield from (f"Left out: {item}" for item in report["left_out"])
+
+
+def _size(count: int) -> str:
+    for unit, size in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

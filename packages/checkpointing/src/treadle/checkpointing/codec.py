@@ -1,0 +1,260 @@
+"""State to JSON and tensors, and back, with its types. docs/formats/checkpoint.md lists the tags."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import shards
+from .errors import UnstorableError
+from .tensor_file import DTYPE_NAMES, DTYPES
+
+TAG = "$"
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque, torch.Size)}
+_FACTORIES: dict[str | None, Any] = {None: None} | {kind.__name__: kind for kind in (list, dict, set, int, float)}
+_TORCH_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_ARRAY_DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")}
+
+
+def _to_text(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+# tag: (type, to JSON, from JSON)
+_SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, _to_text, base64.b64decode),
+    "bytearray": (bytearray, _to_text, lambda text: bytearray(base64.b64decode(text))),
+    "range": (range, lambda value: [value.start, value.stop, value.step], lambda parts: range(*parts)),
+    "path": (PosixPath, str, Path),
+    "dtype": (torch.dtype, str, _TORCH_DTYPES.__getitem__),
+    "device": (torch.device, str, torch.device),
+    "version": (type(torch.__version__), str, type(torch.__version__)),
+}
+_SCALAR_TAGS = {kind: tag for tag, (kind, _, _) in _SCALARS.items()}
+_Path = tuple[Any, ...]
+
+
+class Piece(NamedTuple):
+    """A live tensor to copy. A shard has the `offset` at which it lies in the whole."""
+
+    tensor: Tensor
+    offset: tuple[int, ...] | None = None
+
+
+class Encoder:
+    """Encodes one entry. `tree` shares nothing with the state; `pieces` still refer to its tensors."""
+
+    def __init__(self, entry: str, state: Any) -> None:
+        self.pieces: dict[str, Piece] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.sharded: list[str] = []
+        self._entry = entry
+        self._tied: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._open: set[int] = set()
+        self.tree = self._encode(state, ())
+
+    def _encode(self, value: Any, path: _Path) -> Any:
+        kind = type(value)
+        if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
+            return value
+        if isinstance(value, Tensor):
+            return self._tensor(value, path)
+        if kind in _SCALAR_TAGS:
+            return {TAG: _SCALAR_TAGS[kind], "value": _SCALARS[_SCALAR_TAGS[kind]][1](value)}
+        if kind is np.ndarray or isinstance(value, np.generic):
+            return self._numpy(value, path)
+        if id(value) in self._open:
+            raise self._refuse(path, "it contains itself")
+        self._open.add(id(value))
+        if kind is _MAPPINGS.get(kind.__name__):
+            node = self._mapping(value, path)
+        elif kind is list:
+            node = [self._encode(item, (*path, index)) for index, item in enumerate(value)]
+        elif kind is _COLLECTIONS.get(kind.__name__):
+            encode = self._key if isinstance(value, set | frozenset) else self._encode
+            node = {TAG: kind.__name__, "items": [encode(item, (*path, index)) for index, item in enumerate(value)]}
+            if kind is deque:
+                node["maxlen"] = value.maxlen
+        else:
+            stateful = hasattr(value, "state_dict") or hasattr(value, "get_state") or hasattr(value, "bit_generator")
+            advice = "Make it an entry of its own" if stateful else "Give tensors and plain values instead"
+            raise self._refuse(path, f"it is a {kind.__module__}.{kind.__qualname__}. {advice}")
+        self._open.remove(id(value))
+        return node
+
+    def _mapping(self, value: Any, path: _Path) -> Any:
+        kind = type(value)
+        if kind is dict and TAG not in value and all(type(key) is str for key in value):
+            return {key: self._encode(item, (*path, key)) for key, item in value.items()}
+        items = [[self._key(key, path), self._encode(item, (*path, key))] for key, item in value.items()]
+        node: dict[str, Any] = {TAG: kind.__name__, "items": items}
+        if kind is defaultdict:
+            if value.default_factory not in _FACTORIES.values():
+                raise self._refuse(path, "it is a defaultdict whose factory is code. Give a dict")
+            node["factory"] = getattr(value.default_factory, "__name__", None)
+        if hasattr(value, "_metadata"):  # A module's state dict carries the version of each layer here.
+            node["metadata"] = self._encode(dict(value._metadata), (*path, "_metadata"))
+        return node
+
+    def _key(self, key: Any, path: _Path) -> Any:
+        if type(key) is str:
+            return key
+        if any(isinstance(leaf, Tensor) for leaf in leaves(key)):
+            raise self._refuse(path, "it has a tensor as a key. Use names or numbers")
+        return self._encode(key, (*path, key))
+
+    def _numpy(self, value: Any, path: _Path) -> Any:
+        dtype = value.dtype
+        if dtype.kind not in "biufcmMSU":
+            raise self._refuse(path, f"it is a NumPy value of dtype {dtype}. Give numbers or text")
+        if isinstance(value, np.generic):
+            value = np.asarray(value)
+            return {TAG: "numpy", "dtype": value.dtype.str, "value": _to_text(value.tobytes())}
+        array = np.require(value, requirements="CW")
+        array = array if dtype in _ARRAY_DTYPES else array.reshape(-1).view(np.uint8)
+        data = self._tensor(torch.from_numpy(array.view(array.dtype.str)), path)
+        return {TAG: "ndarray", "dtype": dtype.str, "shape": list(value.shape), "data": data}
+
+    def _tensor(self, tensor: Any, path: _Path) -> dict[str, Any]:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            if shards.is_sharded(tensor):
+                return self._shard(tensor, path)
+            if torch.nn.parameter.is_lazy(tensor):
+                raise self._refuse(path, "it is not initialised yet. Run the lazy module once")
+            raise self._refuse(path, f"it is a tensor subclass, {type(tensor).__name__}. Give plain tensors")
+        if tensor.is_sparse:
+            parts = {"indices": tensor._indices(), "values": tensor._values()}
+            node = {name: self._tensor(part, (*path, name)) for name, part in parts.items()}
+            return {TAG: "sparse", "shape": list(tensor.shape), "coalesced": tensor.is_coalesced(), **node}
+        if tensor.dtype is torch.complex128 and tensor.layout is torch.strided:
+            return {TAG: "complex128", "data": self._tensor(torch.view_as_real(tensor.detach().resolve_conj()), path)}
+        self._check(tensor, path)
+        shape, stride = tuple(tensor.shape), tensor.stride()
+        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, shape, stride, tensor.is_conj(), tensor.is_neg())
+        if identity not in self._tied or 0 in shape:
+            self._tied[identity] = node = self._node(tensor, path)
+            self.pieces[node["key"]] = Piece(tensor)
+        return self._tied[identity]
+
+    def _shard(self, tensor: Any, path: _Path) -> dict[str, Any]:
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise self._refuse(path, "it is a DTensor with a pending sum. Redistribute it first")
+        local = tensor.to_local()
+        self._check(local, path)
+        node = self._node(tensor, path)
+        self.sharded.append(node["key"])
+        if shards.owns(tensor) and local.numel():
+            self.pieces[node["key"]] = Piece(local, shards.local_box(tensor, tuple(tensor.shape)).offset)
+        return node
+
+    def _node(self, tensor: Tensor, path: _Path) -> dict[str, Any]:
+        key = name = ".".join(map(str, path or (self._entry,))).encode(errors="backslashreplace").decode()
+        while key in self.shapes or key == "__metadata__":
+            key = f"{name}~{len(self.shapes)}" if key == name else key + "~"
+        self.shapes[key] = shape = tuple(tensor.shape)
+        node = {TAG: "tensor", "key": key, "dtype": DTYPE_NAMES[tensor.dtype], "shape": shape}
+        if not tensor.is_contiguous():
+            # Fused optimizers need their state laid out as the parameter is, channels-last for instance.
+            node["order"] = sorted(range(len(shape)), key=lambda dim: (-tensor.stride(dim), shape[dim] == 1))
+        return node
+
+    def _check(self, tensor: Tensor, path: _Path) -> None:
+        if tensor.is_meta:
+            raise self._refuse(path, "it is on the meta device and has no values")
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise self._refuse(path, "it is neither dense nor sparse COO. Convert it to one of those")
+        if tensor.dtype not in DTYPE_NAMES or (tensor.dtype is torch.float4_e2m1fn_x2 and tensor.ndim == 0):
+            raise self._refuse(path, f"safetensors cannot hold {tensor.dtype}")
+
+    def _refuse(self, path: _Path, reason: str) -> UnstorableError:
+        where = "".join(f"[{key!r}]" for key in (self._entry, *path))
+        return UnstorableError(f"Cannot store state{where}: {reason}.")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Stands for a tensor that has not been read yet."""
+
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    order: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Derived:
+    """Stands for a value that `build` makes out of whole stored tensors."""
+
+    parts: tuple[Stored, ...]
+    build: Callable[..., Any]
+
+
+def decode(node: Any) -> Any:
+    """Rebuild a state, with a `Stored` or `Derived` wherever tensor data belongs."""
+    if isinstance(node, list):
+        return [decode(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    tag = node.get(TAG)
+    if tag is None:
+        return {key: decode(item) for key, item in node.items()}
+    if tag == "tensor":
+        order = tuple(node["order"]) if "order" in node else None
+        return Stored(node["key"], DTYPES[node["dtype"]], tuple(node["shape"]), order)
+    if tag in _SCALARS:
+        return _SCALARS[tag][2](node["value"])
+    if tag in _MAPPINGS:
+        mapping = defaultdict(_FACTORIES[node["factory"]]) if tag == "defaultdict" else _MAPPINGS[tag]()
+        for key, item in node["items"]:
+            mapping[decode(key)] = decode(item)
+        if "metadata" in node:
+            vars(mapping)["_metadata"] = OrderedDict(decode(node["metadata"]))
+        return mapping
+    if tag in _COLLECTIONS:
+        items = decode(node["items"])
+        return deque(items, node["maxlen"]) if tag == "deque" else _COLLECTIONS[tag](items)
+    if tag == "numpy":
+        return np.frombuffer(base64.b64decode(node["value"]), node["dtype"])[0]
+    if tag == "ndarray":
+        return Derived((decode(node["data"]),), lambda data: data.numpy().view(node["dtype"]).reshape(node["shape"]))
+    if tag == "complex128":
+        return Derived((decode(node["data"]),), torch.view_as_complex)
+    if tag == "sparse":
+        options = {"size": node["shape"], "is_coalesced": node["coalesced"], "check_invariants": True}
+        parts = (decode(node["indices"]), decode(node["values"]))
+        return Derived(parts, lambda indices, values: torch.sparse_coo_tensor(indices, values, **options))
+    raise ValueError(f"The checkpoint holds a value with the unknown tag {tag!r}.")
+
+
+def map_leaves(value: Any, template: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """Copy the containers of `value`, with each leaf replaced by `change(leaf, what template has at its path)`."""
+    if isinstance(value, dict):
+        others = template if isinstance(template, Mapping) else {}
+        changed = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = map_leaves(item, others.get(key), change)
+        return changed
+    if type(value) in (list, tuple, deque):
+        peers = iter(template if isinstance(template, list | tuple | deque) else ())
+        items = [map_leaves(item, next(peers, None), change) for item in value]
+        return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+    return change(value, template)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, None, lambda leaf, _: found.append(leaf))
+    return found

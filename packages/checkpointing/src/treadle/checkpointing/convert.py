@@ -1,0 +1,129 @@
+"""Between other tools' `torch.save` files, checkpoints, and single files of weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .atomic import atomic_output
+from .catalog import CHECKPOINT, folder_name
+from .checkpointer import Checkpointer
+from .reading import read_checkpoint
+from .weights import flatten_tensors, read_weights, write_safetensors
+from .wrappers import COMPILED, plain_key
+
+# What other tools call each entry. Of the names that a file has, the first is taken.
+_ALIASES = {
+    "model": ("model", "state_dict", "weights", "model_state_dict"),
+    "optimizer": ("optimizer", "optimizer_state_dict"),
+    "scheduler": ("scheduler", "lr_scheduler", "scheduler_state_dict"),
+}
+_LIGHTNING_LISTS = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
+_STEP_KEYS = ("global_step", "iteration", "it", "step")
+
+
+def convert(source: str, output: str, *, entries: Sequence[str], step: int | None) -> dict[str, Any]:
+    """Convert `source` to what the suffix of `output` asks for, and report what was written and left out."""
+    suffix = Path(output).suffix.lower()
+    if suffix == ".safetensors" and not entries:
+        entries = ["model"]
+    if Path(source).expanduser().is_file():
+        if Path(source).expanduser().resolve() == Path(output).expanduser().resolve():
+            raise ValueError(f"The output would replace {source}. Choose another name.")
+        weights = read_weights(source)
+        left_out = list(weights.left_out)
+        if left_out and not weights.content:
+            raise ValueError(f"{source} holds only objects that need their own code: {left_out[0]}. Save a state dict.")
+        state, found_step = _recognise(weights.content)
+        step = found_step if step is None else step
+        if unknown := [name for name in entries if name not in state]:
+            raise ValueError(f"{source} has no entry {unknown[0]!r}. It has: {', '.join(state)}.")
+        state = {name: state[name] for name in entries or state}
+    elif "://" not in source and not Path(source).expanduser().exists():
+        raise FileNotFoundError(f"There is no file or folder {source}.")
+    else:
+        checkpoint = read_checkpoint(source, entries or None, step=step)
+        state, step, left_out = checkpoint.state, checkpoint.step, []
+
+    single = state[entries[0]] if len(entries) == 1 else state
+    if suffix not in (".safetensors", ".pt", ".pth"):
+        output = _write_checkpoint(output, step, state)
+    elif "://" in output:
+        raise ValueError(f"{output} is a URL. Write the file here, then upload it.")
+    elif suffix == ".safetensors":
+        if not (tensors := flatten_tensors(single)):
+            raise ValueError(f"There are no tensors in {', '.join(state)}. Choose another --entry.")
+        left_out += [f"{path} (not a tensor)" for path in _other_values(single)]
+        with atomic_output(output) as temporary:
+            write_safetensors(temporary, tensors, {"step": str(step)})
+    else:
+        with atomic_output(output) as temporary, temporary.open("wb") as file:
+            torch.save(single if len(entries) == 1 else {"step": step, **state}, file)
+    return {"output": output, "step": step, "entries": list(state), "left_out": left_out}
+
+
+def _write_checkpoint(folder: str, step: int, state: dict[str, Any]) -> str:
+    with Checkpointer(folder, keep_last=None, collective=False) as checkpoints:
+        if step in checkpoints.steps():
+            raise FileExistsError(f"{folder} already has step {step}. Choose another folder, or another --step.")
+        checkpoints.save(step, state)
+        return f"{checkpoints.folder}/{folder_name(CHECKPOINT, step)}"
+
+
+def _recognise(content: Any) -> tuple[dict[str, Any], int]:
+    """Sort a file's content into entries with the usual names, and find its step."""
+    if not isinstance(content, dict):
+        return {"model": content}, 0
+    state = {str(key): value for key, value in content.items()}
+    if not any(isinstance(value, dict | list) for key, value in state.items() if not key.endswith("_extra_state")):
+        return {"model": _plain_keys(state)}, 0
+    step = next((state[key] for key in _STEP_KEYS if type(state.get(key)) is int and state[key] >= 0), 0)
+    for name, aliases in _ALIASES.items():
+        found = next((alias for alias in aliases if isinstance(state.get(alias), dict)), None)
+        if found is not None and (found == name or name not in state):
+            state[name] = state.pop(found)
+    for key, name in _LIGHTNING_LISTS.items():
+        if isinstance(state.get(key), list) and name not in state:
+            items = state.pop(key)
+            state |= {name: items[0]} if len(items) == 1 else {f"{name}.{at}": item for at, item in enumerate(items)}
+    if isinstance(state.get("model"), dict):
+        state["model"] = _plain_keys(state["model"])
+        if "iteration" in state and "ema" not in state and any(key.startswith("network.") for key in state["model"]):
+            state |= _split_cosmos(state["model"])
+    return state, step
+
+
+def _plain_keys(weights: dict[Any, Any]) -> dict[str, Any]:
+    plain = {plain_key(str(key)): value for key, value in weights.items()}
+    if all(key.startswith("module.") for key in plain):
+        plain = {key.removeprefix("module."): value for key, value in plain.items()}
+    return plain if len(plain) == len(weights) else {str(key): value for key, value in weights.items()}
+
+
+def _split_cosmos(weights: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Cosmos keeps the network, its average (with dashes for dots) and its losses' weights in one state dict."""
+    entries: dict[str, dict[str, Any]] = {}
+    for key, value in weights.items():
+        average = key.replace(f"{COMPILED}-", "")
+        if key.startswith("network."):
+            name, key = "model", key.removeprefix("network.")
+        elif average.startswith("ema.network-"):
+            name, key = "ema", average.removeprefix("ema.network-").replace("-", ".")
+        else:
+            name = "model_rest"
+        entries.setdefault(name, {})[key] = value
+    return entries
+
+
+def _other_values(value: Any, path: str = "") -> list[str]:
+    """The outermost paths that hold no tensor."""
+    if isinstance(value, Tensor):
+        return []
+    if not flatten_tensors(value):
+        return [path]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [found for key, item in items for found in _other_values(item, f"{path}.{key}" if path else str(key))]

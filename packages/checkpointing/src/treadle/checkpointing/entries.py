@@ -1,0 +1,160 @@
+"""The live things in a `state` mapping: how to get their state, give it back, and undo that."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import shards, wrappers
+from .codec import map_leaves
+
+
+@dataclass
+class PerRank:
+    """Marks an entry whose state differs from rank to rank, such as a generator or a data position.
+
+    `value` is anything that an entry can be. Loading restores it in place, or replaces it if it is immutable.
+    """
+
+    value: Any
+    per_rank: ClassVar[bool] = True
+
+
+class Entry:
+    """One entry, with its state as of now. `state` has plain keys and refers to the live tensors."""
+
+    def __init__(self, owner: Mapping[str, Any], name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"The names in a state must be text, not {name!r}.")
+        self.name, self._owner, self._given = name, owner, owner[name]
+        self.per_rank = getattr(self._given, "per_rank", False) is True
+        self.target = self._given.value if isinstance(self._given, PerRank) else self._given
+        self._raw = _get_state(self.target)
+        if isinstance(self.target, nn.Module):
+            self.state = wrappers.unwrap_module_state(self._raw, self.target)
+        else:
+            self.state = self._raw if isinstance(self.target, Optimizer) else wrappers.unwrap_state(self._raw)
+
+    def template(self, stored: Any) -> Any:
+        """A tree with, at each path of `stored`, the tensor whose sharding that value should take."""
+        if not isinstance(self.target, Optimizer):
+            return self.state
+        # A fresh optimizer has no state yet, so its parameters stand in.
+        by_id = self._parameters(stored)
+        return {"state": {key: dict.fromkeys(stored["state"][key], parameter) for key, parameter in by_id.items()}}
+
+    def load(self, state: Any) -> None:
+        target = self.target
+        if isinstance(target, nn.Module):
+            target.load_state_dict(wrappers.rewrap_module_state(state, self._raw, target))
+        elif isinstance(target, Optimizer):
+            self._load_optimizer(state)
+        else:
+            self._set(wrappers.rewrap_state(map_leaves(state, self.state, _to_device_of), self._raw))
+
+    def backup(self) -> Callable[[], None]:
+        """Copy the state to host memory, and return the function that puts it back."""
+        if type(self.target).__module__.startswith("torch.optim") and isinstance(self.target, Optimizer):
+            return lambda: self._load_optimizer(self._raw)  # These replace their tensors rather than write to them.
+        parked = map_leaves(self._raw, None, _park)
+        on_host = isinstance(self.target, nn.Module)
+        return lambda: self._set(map_leaves(parked, self._raw, lambda leaf, own: _unpark(leaf, own, on_host)))
+
+    def _parameters(self, state: Any) -> dict[Any, Tensor]:
+        """The live parameter of each id that has state. Groups that do not fit are left for the optimizer to refuse."""
+        if not isinstance(state, Mapping) or not {"state", "param_groups"} <= state.keys():
+            return {}
+        ids = (key for group in state["param_groups"] for key in group["params"])
+        live = (parameter for group in self.target.param_groups for parameter in group["params"])
+        pairs = zip(ids, live, strict=False)
+        return {key: parameter for key, parameter in pairs if isinstance(state["state"].get(key), Mapping)}
+
+    def _load_optimizer(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+        # torch casts all state but `step` to the parameter's dtype, which rounds NAdam's and ASGD's scalars.
+        for key, parameter in self._parameters(state).items():
+            loaded = self.target.state.get(parameter, {})
+            for name, value in state["state"][key].items():
+                now = loaded.get(name)
+                scalar = isinstance(value, Tensor) and value.ndim == 0 < parameter.ndim
+                if scalar and name != "step" and isinstance(now, Tensor) and now.dtype != value.dtype:
+                    loaded[name] = value.to(now.device)
+
+    def _set(self, state: Any) -> None:
+        target = self.target
+        if hasattr(target, "load_state_dict"):
+            target.load_state_dict(state)
+        elif isinstance(target, torch.Generator | np.random.RandomState):
+            target.set_state(state)
+        elif isinstance(target, np.random.Generator):
+            target.bit_generator.state = state
+        elif isinstance(target, random.Random):
+            target.setstate(state)
+        elif isinstance(target, Tensor | np.ndarray):
+            self._copy(state)
+        elif isinstance(target, dict | set) and isinstance(state, dict if isinstance(target, dict) else set):
+            target.clear()
+            target.update(state)
+        elif isinstance(target, list | deque) and isinstance(state, list | deque):
+            target.clear()
+            target.extend(state)
+        elif hasattr(target, "state_dict"):
+            raise TypeError(f"state[{self.name!r}] has state_dict but no load_state_dict.")
+        elif isinstance(self._given, PerRank):
+            self._given.value = state
+        elif isinstance(self._owner, MutableMapping):
+            self._owner[self.name] = state
+        else:
+            raise TypeError(f"state[{self.name!r}] can only be loaded by replacing it. Give the state as a dict.")
+
+    def _copy(self, state: Any) -> None:
+        shape = tuple(self.target.shape)
+        if getattr(state, "shape", None) != shape:
+            found = f"shape {tuple(state.shape)}" if hasattr(state, "shape") else f"a {type(state).__name__}"
+            raise ValueError(f"state[{self.name!r}] has shape {shape}, but the checkpoint has {found}.")
+        if isinstance(self.target, Tensor):
+            with torch.no_grad():
+                self.target.copy_(state)
+        else:
+            self.target[...] = state
+
+
+def _get_state(target: Any) -> Any:
+    if hasattr(target, "state_dict"):
+        return target.state_dict()
+    if isinstance(target, torch.Generator | np.random.RandomState):
+        return target.get_state()
+    if isinstance(target, np.random.Generator):
+        return target.bit_generator.state
+    if isinstance(target, random.Random):
+        return target.getstate()
+    return target
+
+
+def _has_values(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and not torch.nn.parameter.is_lazy(leaf) and not leaf.is_meta
+
+
+def _to_device_of(leaf: Any, own: Any) -> Any:
+    return leaf.to(own.device) if isinstance(leaf, Tensor) and _has_values(own) else leaf
+
+
+def _park(leaf: Any, _: Any) -> Any:
+    if _has_values(leaf):
+        return (leaf.to_local() if shards.is_sharded(leaf) else leaf).detach().to("cpu", copy=True)
+    return copy.copy(leaf) if isinstance(leaf, np.ndarray | set | bytearray) else leaf
+
+
+def _unpark(leaf: Any, own: Any, on_host: bool) -> Any:
+    if shards.is_sharded(own):
+        return shards.from_local(leaf, own, tuple(own.shape))
+    return leaf if on_host else _to_device_of(leaf, own)

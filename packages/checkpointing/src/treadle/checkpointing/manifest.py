@@ -1,0 +1,123 @@
+"""The manifest, which publishes a checkpoint and roots its checksums. See docs/formats/checkpoint.md."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from .errors import DamagedCheckpointError, NewerFormatError
+
+FORMAT = "treadle-checkpoint"
+VERSION = 1
+MANIFEST = "manifest.json"
+_SEAL = re.compile(rb'(.*"xxh3": ")([0-9a-f]{16})("\n}\n)', re.DOTALL)
+_FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one rank wrote of one entry: an index in JSON, and a tensor file unless it had no tensors."""
+
+    rank: int
+    index: str
+    index_bytes: int
+    index_xxh3: str
+    tensors: str | None
+    tensors_bytes: int
+
+    def sizes(self) -> dict[str, int]:
+        return {self.index: self.index_bytes} | ({self.tensors: self.tensors_bytes} if self.tensors else {})
+
+
+@dataclass(frozen=True)
+class StoredEntry:
+    per_rank: bool
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    world_size: int
+    created: str
+    metrics: dict[str, float]
+    entries: dict[str, StoredEntry]
+
+    def sizes(self) -> dict[str, int]:
+        """The size of every file of the checkpoint but the manifest itself."""
+        parts = (part for entry in self.entries.values() for part in entry.parts)
+        return {name: size for part in parts for name, size in part.sizes().items()}
+
+    def to_bytes(self) -> bytes:
+        record = {
+            "format": FORMAT,
+            "version": VERSION,
+            "step": self.step,
+            "world_size": self.world_size,
+            "created": self.created,
+            "metrics": json_metrics(self.metrics),
+            "entries": {
+                name: {"per_rank": entry.per_rank, "parts": [vars(part) for part in entry.parts]}
+                for name, entry in self.entries.items()
+            },
+            "xxh3": "",
+        }
+        body = json.dumps(record, indent=1).encode().removesuffix(b'"\n}')
+        return body + checksum(body).encode() + b'"\n}\n'
+
+    @classmethod
+    def from_bytes(cls, data: bytes, where: str) -> Manifest:
+        try:
+            record = json.loads(data)
+            _refuse_newer(record, data, where)
+            if not _is_sealed(data):
+                raise DamagedCheckpointError(f"{where} does not match its checksum")
+            entries = {
+                name: StoredEntry(entry["per_rank"], [Part(**part) for part in entry["parts"]])
+                for name, entry in record["entries"].items()
+            }
+            metrics = {name: float(value) for name, value in record["metrics"].items()}
+            manifest = cls(record["step"], record["world_size"], record["created"], metrics, entries)
+            # Pruning deletes these names, so none may lead out of the folder.
+            if not all(map(is_file_name, manifest.sizes())):
+                raise DamagedCheckpointError(f"{where} names a file outside its folder")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DamagedCheckpointError(f"{where} is not a valid manifest") from error
+        return manifest
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def is_file_name(name: str) -> bool:
+    return _FILE_NAME.fullmatch(name) is not None
+
+
+def json_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
+    """JSON has no infinity or NaN, so those become "inf", "-inf" and "nan"."""
+    return {name: value if math.isfinite(value) else repr(value) for name, value in metrics.items()}
+
+
+def _is_sealed(data: bytes) -> bool:
+    match = _SEAL.fullmatch(data)
+    return match is not None and checksum(match[1]).encode() == match[2]
+
+
+def _refuse_newer(record: dict[str, Any], data: bytes, where: str) -> None:
+    """The version is judged before the checksum, since a later format may have another kind of checksum."""
+    version = record.get("version")
+    if record.get("format") != FORMAT or not isinstance(version, int) or version <= VERSION:
+        return
+    as_ours = data.replace(b'"version": %d' % version, b'"version": %d' % VERSION, 1)
+    one_flipped_bit = version < 10 and (version ^ VERSION).bit_count() == 1 and _is_sealed(as_ours)
+    if not one_flipped_bit:
+        raise NewerFormatError(
+            f"{where} has checkpoint format version {version}; this release reads up to {VERSION}. "
+            "Upgrade treadle-checkpointing."
+        )

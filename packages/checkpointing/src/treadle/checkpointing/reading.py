@@ -1,0 +1,212 @@
+"""Read checkpoints without a `Checkpointer`. Nothing here locks or involves other ranks, so a live run can be read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from . import wrappers
+from .catalog import CHECKPOINT, folder_name, open_location
+from .codec import Stored
+from .entries import Entry
+from .errors import CheckpointError
+from .loading import EntryReader, missing_entry, read_newest
+from .ranks import Ranks
+from .storage import Location
+from .stored import StoredCheckpoint
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Stored entries as plain values. In `state`, a per-rank entry is a list with each rank's state."""
+
+    step: int
+    path: str
+    metrics: dict[str, float]
+    state: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `load_weights` did, by the module's keys.
+
+    Attributes:
+        step: The step that was read.
+        matched: Loaded.
+        missing: In the module only, and left as they were.
+        unexpected: In the checkpoint only, and not read.
+        mismatched: In both with different shapes, and left as they were.
+    """
+
+    step: int
+    matched: tuple[str, ...]
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+    mismatched: tuple[str, ...]
+
+    def __str__(self) -> str:
+        groups = {"missing": self.missing, "unexpected": self.unexpected, "of another shape": self.mismatched}
+        notes = [
+            f"{len(keys)} {label} ({', '.join(keys[:3])}{', ...' if len(keys) > 3 else ''})"
+            for label, keys in groups.items()
+            if keys
+        ]
+        return "; ".join([f"step {self.step}: {len(self.matched)} keys matched", *notes])
+
+
+def read_checkpoint(
+    path: Location,
+    entries: Collection[str] | None = None,
+    *,
+    step: int | None = None,
+    optional: Collection[str] = (),
+    prefix: str | tuple[str, ...] = "",
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Read entries as nested plain values with whole CPU tensors, however many ranks saved them.
+
+    Args:
+        path: A folder of checkpoints, whose newest one that verifies is read, or one checkpoint or snapshot.
+        entries: The entries to read; by default all.
+        step: Read this step from a folder of checkpoints.
+        optional: Entries to read as well, if the checkpoint has them.
+        prefix: Read only the values whose dotted path within their entry starts with this, or with one of these.
+        storage_options: For the fsspec file system of a URL.
+
+    Raises:
+        CheckpointError: There is no usable checkpoint, or it lacks one of `entries`.
+    """
+    prefixes = (prefix,) if isinstance(prefix, str) else tuple(prefix)
+
+    def read(stored: StoredCheckpoint) -> Checkpoint:
+        manifest, state = stored.manifest, {}
+        wanted = manifest.entries if entries is None else names_in(entries)
+        for name in dict.fromkeys([*wanted, *names_in(optional)]):
+            if found := manifest.entries.get(name):
+                groups = [[part] for part in found.parts] if found.per_rank else [found.parts]
+                readers = (EntryReader(stored, parts) for parts in groups)
+                values = [reader.read(_select(reader.outline, prefixes)) for reader in readers]
+                state[name] = values if found.per_rank else values[0]
+            elif name not in names_in(optional):
+                raise missing_entry(stored, name)
+        return Checkpoint(manifest.step, stored.path, manifest.metrics, state)
+
+    return _read(path, step, storage_options, read)
+
+
+def load_weights(
+    module: nn.Module,
+    path: Location,
+    *,
+    entry: str = "model",
+    step: int | None = None,
+    rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+    strict: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> LoadReport:
+    """Load the weights that fit `module`, reading no others, and report what matched.
+
+    Args:
+        module: Plain, compiled, wrapped in DDP or sharded.
+        path: As for `read_checkpoint`.
+        entry: The entry that holds the weights. Nested mappings in it give dotted keys.
+        step: Read this step from a folder of checkpoints.
+        rename: Turns stored keys into the module's: a mapping from old prefixes to new ones, of which the
+            longest that fits applies, or a function, which returns None to drop a key.
+        strict: Raise unless every key matches.
+        storage_options: For the fsspec file system of a URL.
+
+    Raises:
+        ValueError: No key matches, or `strict` is set and one does not. The module is left as it was.
+    """
+    target = Entry({entry: module}, entry)
+    own = target.state
+
+    def read(stored: StoredCheckpoint) -> tuple[LoadReport, Any]:
+        if entry not in stored.manifest.entries:
+            raise missing_entry(stored, entry)
+        found = stored.manifest.entries[entry]
+        reader = EntryReader(stored, found.parts[:1] if found.per_rank else found.parts)
+        offered: dict[str, Any] = {}
+        for key, value in _renamed(reader.outline, "", rename, own):
+            if key in offered:
+                raise ValueError(f"Two keys of {entry!r} in {stored.path} both become {key!r}.")
+            offered[key] = value
+        fitting = {key: value for key, value in offered.items() if key in own and _fits(value, own[key])}
+        report = LoadReport(
+            stored.manifest.step,
+            matched=tuple(fitting),
+            missing=tuple(key for key in own if key not in offered),
+            unexpected=tuple(key for key in offered if key not in own),
+            mismatched=tuple(key for key in offered if key in own and key not in fitting),
+        )
+        if not fitting or (strict and (report.missing or report.unexpected or report.mismatched)):
+            raise ValueError(f"{entry!r} in {stored.path} does not fit the module: {report}.")
+        return report, reader.read(fitting, own)
+
+    report, state = _read(path, step, storage_options, read)
+    undo = target.backup()
+    try:
+        module.load_state_dict(wrappers.rewrap_module_state(state, module.state_dict(), module), strict=False)
+    except BaseException:
+        undo()
+        raise
+    return report
+
+
+def names_in(names: Collection[str]) -> Collection[str]:
+    """One name given bare means that name, not its letters."""
+    return (names,) if isinstance(names, str) else names
+
+
+def _read(
+    path: Location, step: int | None, options: Mapping[str, Any] | None, read: Callable[[StoredCheckpoint], T]
+) -> T:
+    storage, only = open_location(path, options)
+    if step is not None:
+        if only is not None and StoredCheckpoint(storage, only).manifest.step != step:
+            raise ValueError(f"{path} is one checkpoint, and not that of step {step}.")
+        only = only or folder_name(CHECKPOINT, step)
+    result = read_newest(storage, read, ranks=Ranks(), only=only)
+    if result is None:
+        raise CheckpointError(f"There is no checkpoint in {storage.locate()}.")
+    return result
+
+
+def _select(outline: Any, prefixes: tuple[str, ...], path: str = "") -> Any:
+    if "" in prefixes or not isinstance(outline, dict):
+        return outline
+    selected = {}
+    for key, value in outline.items():
+        inner = f"{path}{key}"
+        if inner.startswith(prefixes):
+            selected[key] = value
+        elif isinstance(value, dict) and any(prefix.startswith(inner + ".") for prefix in prefixes):
+            selected[key] = _select(value, prefixes, inner + ".")
+    return selected
+
+
+def _renamed(outline: Any, path: str, rename: Any, own: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Flatten nested mappings, but not one that the module takes whole as its extra state."""
+    for key, value in outline.items() if isinstance(outline, dict) else ():
+        old = new = f"{path}{key}"
+        if callable(rename):
+            new = rename(old)
+        elif fits := [prefix for prefix in rename or () if old.startswith(prefix)]:
+            longest = max(fits, key=len)
+            new = rename[longest] + old.removeprefix(longest)
+        if isinstance(value, dict) and new not in own:
+            yield from _renamed(value, old + ".", rename, own)
+        elif new is not None:
+            yield new, value
+
+
+def _fits(stored: Any, own: Any) -> bool:
+    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own) or not isinstance(stored, Stored):
+        return True
+    return stored.shape == tuple(own.shape)
