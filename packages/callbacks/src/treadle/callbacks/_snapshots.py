@@ -1,0 +1,94 @@
+"""Post-hoc EMA's snapshot files, and the synthesis of any average from them (Karras et al. 2024, section 3).
+
+A snapshot is a safetensors file whose metadata has one JSON entry, "post_hoc_ema": version, step, updates, sigma_rel.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from treadle.callbacks._average import power_exponent
+from treadle.callbacks._stored import VERSION, check_version, sync
+
+_KEY = "post_hoc_ema"
+_SUFFIX = ".ema.safetensors"
+FINAL = "final"
+"""The prefix of the snapshots that a run leaves when it ends between two regular ones."""
+
+
+class Snapshot(NamedTuple):
+    path: Path
+    step: int
+    updates: int
+    sigma_rel: float
+
+
+def write(folder: Path, prefix: str, weights: Mapping[str, Tensor], step: int, updates: int, sigma_rel: float) -> None:
+    """The file appears whole or not at all, and is durable on return."""
+    path, partial = folder / f"{prefix}_{step:09d}_{sigma_rel}{_SUFFIX}", folder / ".partial"
+    header = {"version": VERSION, "step": step, "updates": updates, "sigma_rel": sigma_rel}
+    try:
+        save_file(dict(weights), partial, {_KEY: json.dumps(header)})
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from error
+    sync(partial)
+    partial.replace(path)
+    sync(folder)
+
+
+def find(folder: Path, prefix: str = "") -> list[Snapshot]:
+    """The snapshots in a folder, oldest first. Only their headers are read."""
+    snapshots = []
+    for path in folder.glob(f"{prefix}*{_SUFFIX}"):
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads((file.metadata() or {})[_KEY])
+            check_version(header, str(path))
+            snapshots.append(Snapshot(path, header["step"], header["updates"], header["sigma_rel"]))
+        except (SafetensorError, KeyError, json.JSONDecodeError) as error:
+            raise ValueError(f"{path} is damaged or is no snapshot ({error}). Move it away to use the rest.") from None
+    return sorted(snapshots, key=lambda each: (each.step, each.sigma_rel))
+
+
+def synthesize(folder: Path, sigma_rel: float, step: int | None) -> dict[str, Tensor]:
+    """The least-squares blend of all snapshots. Beside the result, one stored tensor is in memory at a time."""
+    exponent = power_exponent(sigma_rel)
+    if not (snapshots := find(folder)):
+        raise ValueError(f"{folder} holds no post-hoc EMA snapshots.")
+    updates_at = {each.step: each.updates for each in snapshots}
+    if step is not None and step not in updates_at:
+        raise ValueError(f"{folder} has no snapshot of step {step}; it has steps {list(updates_at)}.")
+    target = (updates_at[snapshots[-1].step if step is None else step], exponent)
+
+    # Snapshots with only skipped steps between them are the same, and would make the system singular.
+    distinct = {(each.updates, power_exponent(each.sigma_rel)): each.path for each in snapshots}
+    profiles = list(distinct)
+    shares = np.linalg.solve(_inner_products(profiles, profiles), _inner_products(profiles, [target]))[:, 0]
+
+    total: dict[str, Tensor] = {}
+    for path, share in zip(distinct.values(), shares.tolist(), strict=True):
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            if total and total.keys() != set(keys):
+                raise ValueError(f"{path} holds other weights than the snapshots before it, so they cannot be blended.")
+            for key in keys:
+                if key in total:
+                    total[key].add_(file.get_tensor(key), alpha=share)
+                else:
+                    total[key] = file.get_tensor(key) * share
+    return total
+
+
+def _inner_products(rows: Sequence[tuple[int, float]], columns: Sequence[tuple[int, float]]) -> np.ndarray:
+    """Between profiles (length s, exponent γ), each the density ∝ t^γ on [0, s]. Returns [rows, columns] float64."""
+    length, exponent = np.array(rows, dtype=np.float64).T[:, :, None]
+    other_length, other_exponent = np.array(columns, dtype=np.float64).T[:, None, :]
+    shorter, longer = np.minimum(length, other_length), np.maximum(length, other_length)
+    overlap = (shorter / longer) ** np.where(length < other_length, other_exponent, exponent)
+    return np.asarray((exponent + 1) * (other_exponent + 1) * overlap / ((exponent + other_exponent + 1) * longer))

@@ -1,0 +1,136 @@
+"""`Media` as TensorBoard summaries: PNG, animated GIF, WAV, histograms and text."""
+
+import io
+import math
+import textwrap
+import wave
+
+import numpy as np
+import torch
+from PIL import Image
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.compat.proto.types_pb2 import DT_STRING
+from torch import Tensor
+
+from treadle.trainloop import Media
+
+_GAP = 2
+_BINS = 64
+_HEAT = np.array([(0, 0, 8), (70, 20, 110), (185, 55, 115), (250, 140, 90), (255, 250, 200)])
+"""Spectrogram colours from quiet to loud. Each is brighter than the last."""
+
+
+def summarize(name: str, media: Media) -> Summary.Value:
+    if media.kind == "text":
+        return _text(name, str(media.data))
+    data = torch.as_tensor(media.data).detach().cpu()
+    if not data.numel():
+        raise ValueError(f"The {media.kind} is empty: its shape is {tuple(data.shape)}.")
+    if media.kind in ("video", "audio") and not (media.rate and media.rate > 0):
+        raise ValueError(f"The {media.kind} needs a rate above 0, not {media.rate}.")
+    match media.kind:
+        case "image":
+            images = _batched(data, 4, "An image is [C, H, W] or [N, C, H, W]")
+            return Summary.Value(tag=name, image=_picture(_grid(images[:, :, None])))
+        case "video":
+            clips = _batched(data, 5, "A video is [C, T, H, W] or [N, C, T, H, W]")
+            return Summary.Value(tag=name, image=_picture(_grid(clips), media.rate))
+        case "spectrogram":
+            return Summary.Value(tag=name, image=_picture(_heat_map(data)))
+        case "audio":
+            return Summary.Value(tag=name, audio=_sound(data, round(media.rate or 0)))
+        case "histogram":
+            return Summary.Value(tag=name, histo=_histogram(data))
+    raise ValueError(f"{media.kind!r} is not a kind of Media.")
+
+
+def _text(name: str, text: str) -> Summary.Value:
+    # TensorBoard renders Markdown. Indented, the text is a code block and shows as it is.
+    block = textwrap.indent(text, "    ").encode(errors="backslashreplace")
+    metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+    return Summary.Value(tag=name, metadata=metadata, tensor=TensorProto(dtype=DT_STRING, string_val=[block]))
+
+
+def _batched(data: Tensor, dimensions: int, expected: str) -> Tensor:
+    batch = data[None] if data.ndim == dimensions - 1 else data
+    if batch.ndim != dimensions or batch.shape[1] not in (1, 3, 4):
+        raise ValueError(f"{expected}, with 1, 3 or 4 channels, but the shape is {tuple(data.shape)}.")
+    return batch
+
+
+def _grid(clips: Tensor) -> np.ndarray:
+    """[N, C, T, H, W] to uint8 frames [T, H', W', 3 or 4], with the clips in rows of a near square."""
+    if clips.dtype != torch.uint8:
+        clips = (clips.float().nan_to_num(0.0).clamp(0, 1) * 255).round().to(torch.uint8)
+    count, channels, frames, height, width = clips.shape
+    columns = math.ceil(math.sqrt(count))
+    rows, down, across = math.ceil(count / columns), height + _GAP, width + _GAP
+    grid = np.zeros((frames, rows * down - _GAP, columns * across - _GAP, max(channels, 3)), np.uint8)
+    for index, clip in enumerate(clips.permute(0, 2, 3, 4, 1).numpy()):
+        top, left = index // columns * down, index % columns * across
+        grid[:, top : top + height, left : left + width] = clip
+    return grid
+
+
+def _heat_map(data: Tensor) -> np.ndarray:
+    """[bands, frames] to one uint8 frame [1, bands, frames, 3], low bands at the bottom, over the data's own range."""
+    if data.ndim != 2:
+        raise ValueError(f"A spectrogram is [bands, frames], but the shape is {tuple(data.shape)}.")
+    finite = _finite(data)
+    low, high = finite.min(), finite.max()
+    values = np.nan_to_num(data.flip(0).double().numpy(), nan=low, posinf=high, neginf=low)
+    levels = (values - low) / ((high - low) or 1.0)
+    stops = np.linspace(0, 1, len(_HEAT))
+    return np.stack([np.interp(levels, stops, channel) for channel in _HEAT.T], -1).round().astype(np.uint8)[None]
+
+
+def _picture(frames: np.ndarray, rate: float | None = None) -> Summary.Image:
+    """A PNG of one frame, or a looping GIF of several."""
+    first, *rest = map(Image.fromarray, frames)
+    file = io.BytesIO()
+    if rest and rate:
+        # A GIF counts in hundredths of a second, and browsers slow down anything under two.
+        first.save(file, "GIF", save_all=True, append_images=rest, loop=0, duration=10 * max(2, round(100 / rate)))
+    else:
+        first.save(file, "PNG", compress_level=3)
+    _, height, width, channels = frames.shape
+    return Summary.Image(height=height, width=width, colorspace=channels, encoded_image_string=file.getvalue())
+
+
+def _sound(data: Tensor, rate: int) -> Summary.Audio:
+    samples = torch.atleast_2d(data)
+    if samples.ndim != 2 or len(samples) > 8:
+        raise ValueError(f"Audio is [samples] or [up to 8 channels, samples], but the shape is {tuple(data.shape)}.")
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((len(samples), 2, rate, 0, "NONE", ""))
+        writer.writeframes((samples.float().nan_to_num(0.0).clamp(-1, 1) * 32767).round().short().T.numpy().tobytes())
+    return Summary.Audio(
+        sample_rate=rate,
+        num_channels=len(samples),
+        length_frames=samples.shape[1],
+        encoded_audio_string=file.getvalue(),
+        content_type="audio/wav",
+    )
+
+
+def _histogram(data: Tensor) -> HistogramProto:
+    values = _finite(data)
+    counts, edges = np.histogram(values, _BINS if values.min() < values.max() else 1)
+    return HistogramProto(
+        min=values.min(),
+        max=values.max(),
+        num=len(values),
+        sum=values.sum(),
+        sum_squares=values @ values,
+        bucket_limit=edges[1:].tolist(),
+        bucket=counts.tolist(),
+    )
+
+
+def _finite(data: Tensor) -> np.ndarray:
+    values = data.double().flatten()
+    if not len(values := values[values.isfinite()]):
+        raise ValueError("None of its values is finite.")
+    return values.numpy()

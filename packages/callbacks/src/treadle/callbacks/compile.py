@@ -1,0 +1,96 @@
+"""Delayed `torch.compile`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.callbacks._checks import find_modules, whole
+from treadle.trainloop import Callback, Run, StepResult
+
+
+class Compile(Callback):
+    """Compiles modules in place once `start` steps are done, so that a run shows its first steps, or errors, at once.
+
+    Nothing is wrapped, so state-dict keys never change. Only calling the module is compiled, not its other methods.
+    The modules are plain again when `fit` leaves.
+
+    Args:
+        modules: A submodule's name ("" is the model, "blocks.*" each child of `blocks`), a module such as a loss that
+            is outside the model, or several of these.
+        start: The steps to run uncompiled. A run that resumes past them compiles at once.
+        cache_limit: How many variants (shapes, modes) of a function are compiled before torch leaves it uncompiled.
+        backend: As in `torch.compile`, which also gets the other options. `dynamic` defaults to False: static shapes.
+    """
+
+    draws_random = False
+
+    def __init__(
+        self,
+        modules: str | nn.Module | Sequence[str | nn.Module] = "",
+        *,
+        start: int = 0,
+        cache_limit: int | None = None,
+        backend: Any = "inductor",
+        **options: Any,
+    ) -> None:
+        self._wanted = [modules] if isinstance(modules, str | nn.Module) else list(modules)
+        if not self._wanted:
+            raise ValueError('Compile got no modules. Name some, or pass "" for the whole model.')
+        self._start = whole("start", start, 0)
+        self._cache_limit = None if cache_limit is None else whole("cache_limit", cache_limit)
+        self._options = {"backend": backend, "dynamic": False, **options}
+        self._modules: list[nn.Module] = []
+        self._undo: ExitStack | None = None
+
+    def setup(self, run: Run) -> None:
+        self._modules = []
+        for wanted in self._wanted:
+            for module in find_modules(run.model, wanted) if isinstance(wanted, str) else [wanted]:
+                if type(module).forward is nn.Module.forward:
+                    label = repr(wanted) if isinstance(wanted, str) else type(wanted).__name__
+                    raise ValueError(f"{label} has no forward to compile. Name its children, as in 'blocks.*'.")
+                self._modules.append(module)
+        try:
+            torch.compile(_probe, **self._options)
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"torch.compile refuses these options: {error}") from error
+
+    def on_fit_start(self, run: Run) -> None:
+        if run.step < self._start and self._options["backend"] == "inductor":
+            # A missing compiler would otherwise end the run at step `start`.
+            with run.evaluating():
+                torch.compile(_probe, **self._options)(torch.ones(2, device=run.device))
+        self._follow(run)
+
+    def on_restore(self, run: Run) -> None:
+        self._follow(run)
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        self._follow(run)
+
+    def _follow(self, run: Run) -> None:
+        # Compiled code rounds differently, so the step alone decides: also after a resume or a rollback.
+        if run.step < self._start:
+            self.teardown(run)
+        elif self._undo is None:
+            self._undo = undo = ExitStack()
+            if self._cache_limit is not None:
+                config = torch._dynamo.config
+                overall = max(self._cache_limit, config.accumulated_recompile_limit)
+                undo.enter_context(config.patch(recompile_limit=self._cache_limit, accumulated_recompile_limit=overall))
+            for module in self._modules:
+                # Module.compile has no inverse. This attribute is all that it sets.
+                undo.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
+                module.compile(**self._options)
+
+    def teardown(self, run: Run) -> None:
+        if self._undo is not None:
+            self._undo.close()
+            self._undo = None
+
+
+def _probe(values: torch.Tensor) -> torch.Tensor:
+    return values * 2 + 1

@@ -1,0 +1,92 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from treadle.callbacks._average import Average, power_decay, power_exponent
+from treadle.callbacks._checks import whole
+from treadle.callbacks._stored import VERSION, check_version
+from treadle.trainloop import Callback, Run, StepResult
+
+
+class EMA(Callback):
+    """Averages the weights in float32 after each update, and offers the result as the weight variant "ema".
+
+    Validation then reports `val_ema/...` beside `val/...`, `run.evaluating("ema")` puts the average in the model, and
+    `run.full_weights("ema")` copies it out. A second EMA in one run is called "ema_2".
+
+    Args:
+        decay: The share of the average that an update keeps. It is 0.999 unless `sigma_rel` is given.
+        sigma_rel: Use power-function decay instead, whose memory grows with the run: its deviation is this fraction of
+            the updates so far. 0.05 to 0.1 is usual.
+        warmup: Update n uses `min(decay, n / (n + warmup))`, so that the first weights are soon forgotten. 0 is none.
+        module: The name of the submodule to average, or several names.
+        average_buffers: Also average floating-point buffers, such as batch-norm statistics. Otherwise the averaged
+            model uses the live ones.
+
+    Attributes:
+        updates: How many updates are in the average. Skipped steps do not count.
+    """
+
+    draws_random = False
+
+    def __init__(
+        self,
+        decay: float | None = None,
+        *,
+        sigma_rel: float | None = None,
+        warmup: int = 10,
+        module: str | Sequence[str] = "",
+        average_buffers: bool = True,
+    ) -> None:
+        if decay is not None and sigma_rel is not None:
+            raise ValueError("EMA takes either decay or sigma_rel, and not both.")
+        self._decay = 0.999 if decay is None else decay
+        if not 0 <= self._decay < 1:
+            raise ValueError(f"decay is {decay!r}; it must be at least 0 and below 1.")
+        self._exponent = None if sigma_rel is None else power_exponent(sigma_rel)
+        self._warmup, self._module, self._buffers = whole("warmup", warmup, 0), module, average_buffers
+        self._average: Average | None = None
+        self.updates = self._step = 0
+
+    def setup(self, run: Run) -> None:
+        self._average = Average(run, self._module, self._buffers)
+        self.updates = self._step = 0
+        run.weight_variants[next(name for name, each in run.callbacks.items() if each is self)] = self._swapped_in
+
+    def _swapped_in(self) -> AbstractContextManager[None]:
+        # Until the first update the average is the model, whatever has been loaded into that since `setup`.
+        return self._average.swapped_in() if self._average and self.updates else nullcontext()
+
+    def on_restore(self, run: Run) -> None:
+        if self._step > run.step:  # A rollback to a checkpoint from before this callback was added.
+            self.updates, self._step = 0, run.step
+        self.on_fit_start(run)
+
+    def on_fit_start(self, run: Run) -> None:
+        if self._average and not self.updates:
+            self._average.restart()
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        assert self._average is not None
+        self._step = run.step
+        if run.skipped:
+            return
+        count = self.updates = self.updates + 1
+        if self._exponent is None:
+            self._average.update(min(self._decay, count / (count + self._warmup)))
+        else:
+            self._average.update(0.0 if count == 1 else power_decay(count, self._exponent))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its "weights" hold only what is averaged, under the model's keys: lay them over the model's state dict."""
+        weights = dict(self._average.weights) if self._average else {}
+        return {"version": VERSION, "updates": self.updates, "step": self._step, "weights": weights}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_version(state, "The EMA's state")
+        if self._average is None:
+            raise ValueError("An EMA can load its state only once it is set up: enter the Run first.")
+        self._average.load(state["weights"])
+        self.updates, self._step = state["updates"], state["step"]

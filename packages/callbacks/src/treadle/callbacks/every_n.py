@@ -1,0 +1,84 @@
+"""Periodic work."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from treadle.callbacks._checks import one_of, positive, whole
+from treadle.trainloop import Callback, Run, StepResult
+
+
+class EveryN(Callback):
+    """Calls `function(run, batch, result)` now and then after a step. A subclass overrides `work` instead.
+
+    The work runs on every rank, inside `Run.evaluating`, so using the model or drawing random numbers does not change
+    training. It comes before the checkpoint of its step, so a resume neither skips nor repeats it.
+
+    Args:
+        every_n: Fire whenever the counter reaches or passes a multiple of this. 0 fires once, at the start.
+        function: Gets the step's last batch, and its `result.loss` and `result.outputs`.
+        every_s: Also fire when this many seconds of the run have passed since the last firing, on any rank's clock.
+        step_size: How far the counter moves in a step. Give the samples in a step, and `every_n` counts samples.
+        run_at_start: Also fire at the start, which is after step 1: the first moment that has a result.
+        barrier_after_run: Wait until every rank has done the work.
+        weights: The weights that the model holds meanwhile, such as "ema".
+    """
+
+    draws_random = False
+
+    def __init__(
+        self,
+        every_n: int | None = None,
+        function: Callable[[Run, Any, StepResult], object] | None = None,
+        *,
+        every_s: float | None = None,
+        step_size: int = 1,
+        run_at_start: bool = False,
+        barrier_after_run: bool = False,
+        weights: str | None = None,
+    ) -> None:
+        if every_n is None and every_s is None:
+            raise ValueError("EveryN needs a period: pass every_n, every_s or both.")
+        self._every_n = None if every_n is None else whole("every_n", every_n, 0)
+        self._every_s = None if every_s is None else positive("every_s", every_s)
+        if not callable(function) and type(self).work is EveryN.work:
+            raise ValueError("EveryN needs a function(run, batch, result), or a subclass that overrides work.")
+        self._function, self._step_size = function, whole("step_size", step_size)
+        self._at_start = run_at_start or every_n == 0
+        self._barrier, self._variant = barrier_after_run, weights
+        self._waited_s, self._clock = 0.0, time.monotonic()
+
+    def work(self, run: Run, batch: Any, result: StepResult) -> None:
+        """What to do at each firing."""
+        assert self._function is not None
+        self._function(run, batch, result)
+
+    def on_fit_start(self, run: Run) -> None:
+        one_of("weights", self._variant, [None, *run.weight_variants])
+        self._clock = time.monotonic()
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        if self._step_is_due(run.step) or self._time_is_due(run):
+            with run.evaluating(self._variant):
+                self.work(run, batch, result)
+            if self._barrier:
+                run.ranks.barrier()
+            self._waited_s, self._clock = 0.0, time.monotonic()
+
+    def _step_is_due(self, step: int) -> bool:
+        if step == 1 and self._at_start:
+            return True
+        return bool(self._every_n and step * self._step_size % self._every_n < self._step_size)
+
+    def _time_is_due(self, run: Run) -> bool:
+        if self._every_s is None:
+            return False
+        before, self._clock = self._clock, time.monotonic()
+        self._waited_s += self._clock - before
+        return bool(run.ranks.maximum([self._waited_s >= self._every_s])[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"waited_s": self._waited_s}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._waited_s = state["waited_s"]

@@ -1,0 +1,117 @@
+"""Gradient clipping, and what to do about gradients that are not finite."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from treadle.callbacks._checks import listed, one_of, positive, whole
+from treadle.callbacks._tensors import elements, norms, with_gradients
+from treadle.trainloop import Callback, Run
+
+log = logging.getLogger("treadle.callbacks")
+
+
+class GradClip(Callback):
+    """Clips each optimizer's gradients once per update, after they are accumulated, synced and unscaled.
+
+    The size before clipping is logged as `train/grad_norm`, or with `max_value` as `train/grad_max`. An fp16 overflow
+    is left to the loss scaler, and counts for nothing here.
+
+    Args:
+        max_norm: Scale the gradients down to this total norm. `math.inf` only checks and logs.
+        max_value: Instead, clamp each element to this size.
+        norm_type: The order of the norm; `math.inf` is allowed.
+        phase: Clip only this phase. By default each is clipped, apart from the others.
+        warn: Say so whenever it clips.
+        non_finite: On a NaN or infinite gradient, "skip" the update or "raise" `FloatingPointError`. Either way the
+            parameters are named.
+        max_skips: Raise after all, once more than this many updates in a row were skipped.
+    """
+
+    draws_random = False
+
+    def __init__(
+        self,
+        max_norm: float | None = None,
+        *,
+        max_value: float | None = None,
+        norm_type: float = 2.0,
+        phase: str | None = None,
+        warn: bool = False,
+        non_finite: Literal["skip", "raise"] = "skip",
+        max_skips: int = 20,
+    ) -> None:
+        if max_norm is not None and max_value is None:
+            self._limit, self._order = positive("max_norm", max_norm), positive("norm_type", norm_type)
+        elif max_value is not None and max_norm is None:
+            self._limit, self._order = positive("max_value", max_value), math.inf
+        else:
+            raise ValueError("GradClip needs either max_norm or max_value, and not both.")
+        one_of("non_finite", non_finite, ("skip", "raise"))
+        self._by_value, self._phase, self._warn = max_value is not None, phase, warn
+        self._max_skips = whole("max_skips", max_skips, 0) if non_finite == "skip" else 0
+        self._skips: dict[str, int] = {}
+
+    def setup(self, run: Run) -> None:
+        if not run.optimizers:
+            raise ValueError("GradClip needs the optimizer: build the run as Run(model, optimizer, ...).")
+        one_of("phase", self._phase, [None, *run.optimizers])
+
+    @torch.no_grad()
+    def before_update(self, run: Run, optimizer: Optimizer) -> None:
+        if self._phase not in (None, run.phase):
+            return
+        parameters, gradients = with_gradients(optimizer)
+        if not gradients:
+            return
+        # Measured first: clamping would hide an infinity, and scaling would spread a NaN to every parameter.
+        each = norms(gradients, self._order, run.device)
+        total = torch.linalg.vector_norm(each, self._order)
+        run.check_finite(total, partial(self._judge, run, parameters, each))
+        if total.is_cpu and not total.item() > self._limit:  # Looking is free on the CPU, and saves a pass.
+            return
+        parts = [elements(gradient) for gradient in gradients]
+        if self._by_value:
+            torch._foreach_clamp_min_(parts, -self._limit)
+            torch._foreach_clamp_max_(parts, self._limit)
+        else:
+            scale = (self._limit / total).clamp(max=1.0)
+            for device in {part.device for part in parts}:
+                torch._foreach_mul_([part for part in parts if part.device == device], scale.to(device))
+
+    def _judge(self, run: Run, parameters: Sequence[nn.Parameter], each: Tensor, total: float) -> None:
+        prefix = f"{run.phase}/" if len(run.optimizers) > 1 else ""
+        where = f"Step {run.step + 1}" + (f", phase {run.phase}" if prefix else "")
+        if math.isfinite(total):
+            self._skips.pop(run.phase, None)
+            measure = "grad_max" if self._by_value else "grad_norm"
+            run.metrics.add(prefix + measure, total)
+            if self._warn and total > self._limit and run.is_main:
+                log.warning("%s: %s is %.4g, and is clipped to %g.", where, measure, total, self._limit)
+            return
+
+        names = {parameter: name for name, parameter in run.model.named_parameters()}
+        bad = [
+            names.get(parameter, "a parameter outside the model")
+            for parameter, finite in zip(parameters, each.isfinite().tolist(), strict=True)
+            if not finite
+        ]
+        problem = f"{where}: the gradient is not finite in {listed(bad) or 'its total norm'}"
+        skips = self._skips[run.phase] = self._skips.get(run.phase, 0) + 1
+        if skips > self._max_skips:
+            streak = f", after max_skips={self._max_skips} skipped updates in a row" if self._max_skips else ""
+            raise FloatingPointError(f"{problem}{streak}.")
+        if run.is_main:
+            log.warning("%s.", problem)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skips_in_a_row": dict(self._skips)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._skips = dict(state["skips_in_a_row"])

@@ -1,0 +1,168 @@
+"""Post-hoc EMA: choose the length of the average after training."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from treadle.callbacks import _snapshots
+from treadle.callbacks._average import Average, power_decay, power_exponent
+from treadle.callbacks._checks import whole
+from treadle.callbacks._stored import VERSION, check_version
+from treadle.callbacks._tensors import gathered
+from treadle.trainloop import Callback, Run, StepResult
+
+log = logging.getLogger("treadle.callbacks")
+
+Score = TypeVar("Score")
+
+
+class PostHocEMA(Callback):
+    """Tracks a few power-function averages and stores snapshots, from which `synthesize` makes any other.
+
+    The method is from Karras et al., "Analyzing and Improving the Training Dynamics of Diffusion Models" (EDM2).
+
+    Args:
+        folder: Where rank 0 writes the snapshots. Each is a float32 copy of what is averaged, for each `sigma_rel`.
+        sigma_rels: The widths to track, as fractions of the run's length.
+        update_every: Move the averages at the first update, and then at every this many.
+        snapshot_every: In steps. The last step of the run is stored too.
+        start: The averages begin once this many steps are done.
+        step_size_correction: Decay as much in one move as the `update_every` updates would have. Without it, an
+            average that moves seldom is wider than its `sigma_rel`.
+        module: As in `EMA`. So is `average_buffers`.
+    """
+
+    draws_random = False
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        sigma_rels: Sequence[float] = (0.05, 0.1),
+        *,
+        update_every: int = 1,
+        snapshot_every: int = 5000,
+        start: int = 0,
+        step_size_correction: bool = True,
+        module: str | Sequence[str] = "",
+        average_buffers: bool = True,
+    ) -> None:
+        self._folder = Path(folder).expanduser()
+        self._sigma_rels = sorted(map(float, sigma_rels))
+        if not self._sigma_rels or len(set(self._sigma_rels)) < len(self._sigma_rels):
+            raise ValueError(f"sigma_rels is {list(sigma_rels)}; give one or more different values.")
+        self._exponents = [power_exponent(sigma_rel) for sigma_rel in self._sigma_rels]
+        self._update_every = whole("update_every", update_every)
+        self._snapshot_every = whole("snapshot_every", snapshot_every)
+        self._start, self._correct = whole("start", start, 0), step_size_correction
+        self._module, self._buffers = module, average_buffers
+        self._averages: list[Average] = []
+        self._updates = self._step = 0
+        self._has_stepped = False
+
+    def synthesize(self, sigma_rel: float, *, step: int | None = None) -> dict[str, Tensor]:
+        """The average of that width at a snapshot's step, by default the last. It needs only the folder, not a run.
+
+        The CPU tensors cover what was averaged: load them into the trained model with `strict=False`.
+        """
+        return _snapshots.synthesize(self._folder, sigma_rel, step)
+
+    def sweep(
+        self, sigma_rels: Iterable[float], score: Callable[[dict[str, Tensor]], Score], *, step: int | None = None
+    ) -> dict[float, Score]:
+        """What `score` makes of the synthesised weights, for each width."""
+        widths = list(sigma_rels)
+        for width in widths:  # Refuse a bad one before hours are spent on the others.
+            power_exponent(width)
+        return {width: score(self.synthesize(width, step=step)) for width in widths}
+
+    def setup(self, run: Run) -> None:
+        self._averages = [Average(run, self._module, self._buffers) for _ in self._sigma_rels]
+        self._updates = self._step = 0
+
+    def on_restore(self, run: Run) -> None:
+        if self._step > run.step:  # A rollback to a checkpoint from before this callback was added.
+            self._updates, self._step = 0, run.step
+        if run.is_main:
+            self._set_aside_later_snapshots(run.step)
+
+    def on_fit_start(self, run: Run) -> None:
+        if run.steps and self._start >= run.steps and run.is_main:
+            log.warning("PostHocEMA starts after step %d, and the run ends at step %d.", self._start, run.steps)
+        self._has_stepped = False
+        if run.is_main:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if not os.access(self._folder, os.W_OK):
+                raise PermissionError(f"PostHocEMA cannot write to {self._folder}.")
+            self._set_aside_later_snapshots(run.step)
+
+    def _set_aside_later_snapshots(self, step: int) -> None:
+        """They belong to steps that were lost or rolled back, or to another run, and would spoil the blend."""
+        later = [each.path for each in _snapshots.find(self._folder) if each.step > step or not self._updates]
+        for path in later:
+            path.replace(f"{path}.abandoned")
+        if later:
+            log.warning("Set aside %d snapshots in %s that do not lead up to step %d.", len(later), self._folder, step)
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        if not self._has_stepped and run.is_main:  # A run that is extended ends as if it had never stopped.
+            for snapshot in _snapshots.find(self._folder, _snapshots.FINAL):
+                snapshot.path.unlink()
+        self._step, self._has_stepped = run.step, True
+        if run.step > self._start and not run.skipped:
+            self._updates += 1
+            if (self._updates - 1) % self._update_every == 0:
+                self._move()
+        if run.step % self._snapshot_every == 0:
+            self._snapshot(run, "step")
+
+    def _move(self) -> None:
+        count, stride = self._updates, self._update_every
+        for average, exponent in zip(self._averages, self._exponents, strict=True):
+            if count == 1:
+                average.restart()
+            elif self._correct:
+                average.update((power_decay(count, exponent) * power_decay(count + stride, exponent)) ** (stride / 2))
+            else:
+                average.update(power_decay(count, exponent))
+
+    def on_fit_end(self, run: Run) -> None:
+        if run.step % self._snapshot_every:
+            self._snapshot(run, _snapshots.FINAL)
+
+    def _snapshot(self, run: Run, prefix: str) -> None:
+        """It is durable before the step's checkpoint begins, so no resume finds one missing."""
+        if not self._updates:
+            return
+        for average, sigma_rel in zip(self._averages, self._sigma_rels, strict=True):
+            weights = {}
+            for key, shadow in average.weights.items():
+                full = gathered(shadow)
+                if run.is_main:
+                    weights[key] = full.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            if run.is_main:
+                _snapshots.write(self._folder, prefix, weights, run.step, self._updates, sigma_rel)
+        run.ranks.barrier()
+
+    def state_dict(self) -> dict[str, Any]:
+        averages = {
+            str(width): dict(each.weights) for width, each in zip(self._sigma_rels, self._averages, strict=False)
+        }
+        return {"version": VERSION, "updates": self._updates, "step": self._step, "averages": averages}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_version(state, "PostHocEMA's state")
+        if not self._averages:
+            raise ValueError("A PostHocEMA can load its state only once it is set up: enter the Run first.")
+        if (stored := sorted(map(float, state["averages"]))) != self._sigma_rels:
+            raise ValueError(
+                f"The run has tracked sigma_rels {stored}, so it cannot go on with {self._sigma_rels}. "
+                "Keep the old ones: any other width can be synthesised from them."
+            )
+        for width, average in zip(self._sigma_rels, self._averages, strict=True):
+            average.load(state["averages"][str(width)])
+        self._updates, self._step = state["updates"], state["step"]

@@ -1,0 +1,69 @@
+"""A window of steps under `torch.profiler`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.callbacks._checks import whole
+from treadle.trainloop import Callback, Run, StepResult
+
+log = logging.getLogger("treadle.callbacks")
+
+
+class Profiler(Callback):
+    """Profiles a few steps, with the data loading between them. It costs nothing outside its window.
+
+    Each rank writes `steps_<first>-<last>_rank_<r>.json`, a trace for Perfetto, and a `.txt` table of the slowest
+    operators. A run that stops or resumes inside the window records the part that it ran.
+
+    Args:
+        start: The steps to let pass first.
+        steps: The steps to record.
+        options: For `torch.profiler.profile`, such as `record_shapes`, `profile_memory` or `with_stack`.
+    """
+
+    draws_random = False
+
+    def __init__(self, folder: str | os.PathLike[str], *, start: int = 10, steps: int = 5, **options: Any) -> None:
+        self._folder, self._options = Path(folder).expanduser(), options
+        self._start = whole("start", start, 0)
+        self._end = self._start + whole("steps", steps)
+        if timing := options.keys() & {"schedule", "on_trace_ready"}:
+            raise ValueError(f"Profiler has a window and files of its own, so it does not take {sorted(timing)}.")
+        torch.profiler.profile(**options)  # A misspelt option raises now.
+        self._profile: torch.profiler.profile | None = None
+        self._first = self._last = 0
+
+    def on_fit_start(self, run: Run) -> None:
+        if run.steps is not None and self._start >= run.steps:
+            raise ValueError(f"Profiler starts after step {self._start}, but the run has only {run.steps} steps.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def on_restore(self, run: Run) -> None:
+        self.teardown(run)
+
+    def on_step_start(self, run: Run) -> None:
+        if self._profile is None and self._start <= run.step < self._end:
+            self._profile = torch.profiler.profile(**self._options)
+            self._first = self._last = run.step + 1
+            self._profile.start()
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        self._last = run.step
+        if run.step >= self._end:
+            self.teardown(run)
+
+    def teardown(self, run: Run) -> None:
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return
+        profile.stop()
+        stem = self._folder / f"steps_{self._first}-{self._last}_rank_{run.rank}"
+        profile.export_chrome_trace(f"{stem}.json")
+        order = "self_cpu_time_total" if run.device.type == "cpu" else "self_device_time_total"
+        stem.with_suffix(".txt").write_text(profile.key_averages().table(sort_by=order, row_limit=40), "utf-8")
+        if run.is_main:
+            log.info("Wrote the profile %s.json.", stem)

@@ -1,0 +1,93 @@
+"""Recovery from a diverging loss."""
+
+import logging
+import math
+import statistics
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.callbacks._checks import positive, whole
+from treadle.trainloop import Callback, Run, StepResult
+
+log = logging.getLogger("treadle.callbacks")
+
+_LEAST_HISTORY = 20
+_DEVIATIONS_PER_MAD = 1.4826
+"""For a normal distribution, the standard deviation over the median absolute deviation."""
+
+
+class SpikeRollback(Callback):
+    """When the loss diverges, goes back to the last good checkpoint and leaves out the batches that led there.
+
+    A loss is bad if it is not finite, or lies more than `threshold` deviations above the median of the recent good
+    ones. The deviation is estimated from medians too, and is at least 1% of the loss. The loop keeps the count and the
+    list of skipped batches in the checkpoint, so both outlast the rollback and a kill.
+
+    Args:
+        threshold: In deviations.
+        patience: Roll back at this many bad steps in a row. A shorter spike has healed by itself.
+        window: How many good losses are remembered. Finite losses are judged once there are 20, or all of them.
+        lookback: Also leave out this many steps before the first bad one: a loss shows the harm of earlier updates.
+        max_rollbacks: In the whole run. One more divergence raises `FloatingPointError`.
+    """
+
+    draws_random = False
+
+    def __init__(
+        self,
+        *,
+        threshold: float = 10.0,
+        patience: int = 5,
+        window: int = 100,
+        lookback: int = 1,
+        max_rollbacks: int = 3,
+    ) -> None:
+        self._threshold, self._patience = positive("threshold", threshold), whole("patience", patience)
+        self._lookback, self._max_rollbacks = whole("lookback", lookback, 0), whole("max_rollbacks", max_rollbacks)
+        self._good: deque[float] = deque(maxlen=whole("window", window, 3))
+        self._needed, self._bad_steps, self._step = min(window, _LEAST_HISTORY), 0, 0
+
+    def on_restore(self, run: Run) -> None:
+        if self._step > run.step:  # A rollback to a checkpoint from before this callback was added.
+            self._good.clear()
+            self._bad_steps, self._step = 0, run.step
+        if run.rollbacks:
+            run.log({"rollbacks": run.rollbacks})
+
+    def on_fit_start(self, run: Run) -> None:
+        if not run.can_checkpoint:
+            raise ValueError("SpikeRollback needs checkpoints to go back to. Give the trainer a checkpointer.")
+        if not run.resumed:
+            run.request_checkpoint()
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        self._step, limit = run.step, self._limit()
+        if math.isfinite(run.loss) and run.loss <= limit:
+            self._good.append(run.loss)
+            self._bad_steps = 0
+            return
+        self._bad_steps += 1
+        if self._bad_steps < self._patience:
+            return
+        bound = f"over {limit:.4g} or " if math.isfinite(limit) else ""
+        problem = f"At step {run.step} the loss is {run.loss:.4g}, and {bound}not finite for {self._bad_steps} steps"
+        if run.rollbacks >= self._max_rollbacks:
+            raise FloatingPointError(f"{problem}. The run has used up max_rollbacks={self._max_rollbacks}.")
+        if run.is_main:
+            log.warning("%s: rollback %d of at most %d.", problem, run.rollbacks + 1, self._max_rollbacks)
+        run.request_rollback(min(self._bad_steps + self._lookback, run.step))
+
+    def _limit(self) -> float:
+        if len(self._good) < self._needed:
+            return math.inf
+        median = statistics.median(self._good)
+        deviation = _DEVIATIONS_PER_MAD * statistics.median([abs(loss - median) for loss in self._good])
+        return median + self._threshold * max(deviation, 0.01 * abs(median))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"good": list(self._good), "bad_steps": self._bad_steps, "step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._good = deque(state["good"], self._good.maxlen)
+        self._bad_steps, self._step = state["bad_steps"], state["step"]

@@ -1,0 +1,115 @@
+"""Two reasons to stop before the budget: no more progress, and no more time."""
+
+import logging
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from treadle.callbacks._checks import one_of, positive, whole
+from treadle.trainloop import Callback, Run, StepResult
+
+log = logging.getLogger("treadle.callbacks")
+
+
+class EarlyStopping(Callback):
+    """Ends the run when a validation metric has stopped improving. Started again, the run stays ended.
+
+    Args:
+        monitor: Such as "val/loss" or "val_ema/psnr".
+        patience: Stop at this many validations in a row without improvement. Raise it to let a stopped run go on.
+        min_delta: An improvement must beat the best value by more than this. A NaN never does.
+        mode: Whether lower ("min") or higher ("max") is better.
+
+    Attributes:
+        best: The best value so far, or None.
+        best_step: The step at which it was measured.
+    """
+
+    draws_random = False
+
+    def __init__(
+        self,
+        monitor: str = "val/loss",
+        *,
+        patience: int = 5,
+        min_delta: float = 0.0,
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
+        one_of("mode", mode, ("min", "max"))
+        if not min_delta >= 0:
+            raise ValueError(f"min_delta is {min_delta!r}; it must be at least 0, whatever the mode.")
+        self._monitor, self._patience, self._min_delta = monitor, whole("patience", patience), min_delta
+        self._sign = 1 if mode == "min" else -1
+        self.best: float | None = None
+        self.best_step: int | None = None
+        self._waited = 0
+
+    def on_fit_start(self, run: Run) -> None:
+        if not run.can_validate:
+            raise ValueError("EarlyStopping follows validation, so it needs validation data and validate_every.")
+        prefixes = ("val/", *(f"val_{variant}/" for variant in run.weight_variants))
+        if not self._monitor.startswith(prefixes):
+            raise ValueError(f"monitor is {self._monitor!r}, but validation's names begin with one of {prefixes}.")
+        self._stop_if_spent(run)
+
+    def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        if not run.fitting:
+            return
+        if self._monitor not in metrics:
+            raise ValueError(f"EarlyStopping follows {self._monitor!r}, but validation gives {list(metrics)}.")
+        value = metrics[self._monitor]
+        if not math.isnan(value) and (self.best is None or self._sign * (self.best - value) > self._min_delta):
+            self.best, self.best_step, self._waited = value, run.step, 0
+        else:
+            self._waited += 1
+        self._stop_if_spent(run)
+
+    def _stop_if_spent(self, run: Run) -> None:
+        if self._waited >= self._patience:
+            run.request_stop()
+            if run.is_main:
+                message = "Stopping early at step %d: %s has not improved on %s (step %s) in %d validations."
+                log.warning(message, run.step, self._monitor, self.best, self.best_step, self._waited)
+
+    def state_dict(self) -> dict[str, Any]:
+        watched = [self._monitor, self._sign]
+        return {"watched": watched, "best": self.best, "best_step": self.best_step, "waited": self._waited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if list(state["watched"]) == [self._monitor, self._sign]:
+            self.best, self.best_step, self._waited = state["best"], state["best_step"], state["waited"]
+        else:  # Another metric's best says nothing about this one.
+            self.best, self.best_step, self._waited = None, None, 0
+
+
+class TimeLimit(Callback):
+    """Saves and stops before a job's time is up; `fit` then raises `Preempted`. Each start gets the whole time again.
+
+    The clock starts when this object is made. The run stops once another gap between two steps, as long as the longest
+    so far (with its validation and save), would pass the limit. Leave room for the last checkpoint to be written: in a
+    four-hour job, `TimeLimit(hours=3, minutes=50)`.
+    """
+
+    draws_random = False
+
+    def __init__(self, *, hours: float = 0.0, minutes: float = 0.0, seconds: float = 0.0) -> None:
+        self._limit_s = positive("The time limit, in seconds,", 3600 * hours + 60 * minutes + seconds)
+        self._began = time.monotonic()
+        self._last: float | None = None
+        self._longest_s = 0.0
+
+    def on_fit_start(self, run: Run) -> None:
+        if not run.can_checkpoint:
+            raise ValueError("TimeLimit would stop the run without saving it. Give the trainer a checkpointer.")
+        self._last = None
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        now = time.monotonic()
+        if self._last is not None:
+            self._longest_s = max(self._longest_s, now - self._last)
+        self._last = now
+        if now - self._began + self._longest_s >= self._limit_s and run.step != run.steps:
+            run.request_stop(unfinished=True)
+            # One rank's request holds for all, and its clock may be the only one that has run out.
+            log.warning("Rank %d is near the time limit of %g s at step %d.", run.rank, self._limit_s, run.step)

@@ -1,0 +1,103 @@
+"""Logs for TensorBoard."""
+
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from treadle.callbacks import _event_file
+from treadle.callbacks._summaries import summarize
+from treadle.callbacks.logger import Logger, move_tail
+from treadle.trainloop import Media
+
+_PREFIX, _SUFFIX = "events.out.tfevents.", ".treadle"
+
+
+class TensorBoard(Logger):
+    """Writes scalars and every kind of `Media` to event files in `folder`.
+
+    On a resume or a rollback, the events of later steps move to files called `abandoned.*`, which TensorBoard ignores.
+    It shows one run with one value per step.
+
+    Args:
+        config: The run's settings, as a mapping, a dataclass or text. They show under Text.
+        strict: Let media that cannot be logged end the run. By default that is a warning.
+    """
+
+    _file: BinaryIO
+
+    def __init__(self, folder: str | os.PathLike[str], *, config: Any = None, strict: bool = False) -> None:
+        super().__init__(strict=strict)
+        if "://" in str(folder):
+            raise ValueError(f"TensorBoard writes to a local folder, not to {folder}.")
+        self._folder = Path(folder).expanduser()
+        is_text = config is None or isinstance(config, str)
+        self._config = config if is_text else json.dumps(config, indent=2, ensure_ascii=False, default=_plain)
+        self._present: set[tuple[int, str]] = set()
+
+    def open(self, step: int | None) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        last = -1 if step is None else step
+        earlier = sorted(self._folder.glob(f"{_PREFIX}{'[0-9]' * 10}{_SUFFIX}"))
+        self._present = set()
+        for path in reversed(earlier):
+            if self._cut_after(path, last):
+                break
+
+        # Readers take files in the order of their names, whatever the clock of this machine says.
+        stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in earlier)])
+        self._file = (self._folder / f"{_PREFIX}{stamp}{_SUFFIX}").open("xb")
+        self._write(file_version="brain.Event:2")
+        # A TensorBoard that is running has read the abandoned events already. This tells it to forget them.
+        self._write(step=last + 1, session_log=SessionLog(status=SessionLog.START))
+        if self._config is not None:
+            self.write_media(step or 0, "config", Media("text", self._config))
+
+    def _cut_after(self, path: Path, step: int) -> bool:
+        """Note the tags that `step` already has, and drop what follows it. Returns whether the file has older steps."""
+        offset, has_older = 0, False
+        for event, end in _event_file.read(path):
+            if event.HasField("summary"):
+                if event.step > step:
+                    break
+                if event.step == step:
+                    self._present.update((step, value.tag) for value in event.summary.value)
+                has_older = has_older or event.step < step
+            offset = end
+        move_tail(path, offset, path.with_name(path.name.replace(_PREFIX, "abandoned.")))
+        return has_older
+
+    def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        self._write_values(step, (Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()))
+
+    def write_media(self, step: int, name: str, media: Media) -> None:
+        self._write_values(step, [summarize(name, media)])
+
+    def _write_values(self, step: int, values: Iterable[Summary.Value]) -> None:
+        if new := [value for value in values if (step, value.tag) not in self._present]:
+            self._write(step=step, summary=Summary(value=new))
+
+    def _write(self, **fields: Any) -> None:
+        self._file.write(_event_file.encode(Event(wall_time=time.time(), **fields)))
+        self._file.flush()
+
+    def flush(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no form for: dataclasses, OmegaConf's containers, paths."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    return str(value)

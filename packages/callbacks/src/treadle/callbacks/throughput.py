@@ -1,0 +1,72 @@
+"""Where a run's time and memory go."""
+
+import resource
+import sys
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+from treadle.callbacks._checks import whole
+from treadle.trainloop import Callback, Run, StepResult
+
+
+class _Mark(NamedTuple):
+    time_s: float
+    step: int
+    samples: int
+    data_wait_s: float
+    checkpoint_stall_s: float
+
+
+class Throughput(Callback):
+    """Logs these under `throughput/`, each over the wall time since the last report, and for the worst rank.
+
+    | name | meaning |
+    |---|---|
+    | steps_per_s, samples_per_s | samples of all ranks; validation and saves count as time spent |
+    | data_wait_fraction | the share of the time that the loop waited for batches |
+    | checkpoint_stall_s | seconds that the loop waited for saves |
+    | peak_memory_bytes | the largest resident size of the training process so far |
+    | peak_device_memory_bytes | on CUDA, the most that tensors have taken so far |
+
+    Args:
+        every_n: Steps between reports. By default, the run's `log_every`. The last step has one too.
+    """
+
+    draws_random = False
+    _last: _Mark
+
+    def __init__(self, every_n: int | None = None) -> None:
+        self._every_n = None if every_n is None else whole("every_n", every_n)
+
+    def on_restore(self, run: Run) -> None:
+        self._last = _mark(run)
+
+    def on_fit_start(self, run: Run) -> None:
+        self._last = _mark(run)
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        if run.step % (self._every_n or run.log_every) and run.step != run.steps:
+            return
+        before, self._last = self._last, _mark(run)
+        seconds, steps, samples, waited, stalled = (now - then for now, then in zip(self._last, before, strict=True))
+        worst = {
+            "data_wait_fraction": waited / seconds,
+            "checkpoint_stall_s": stalled,
+            "peak_memory_bytes": _peak_resident_bytes(),
+        }
+        if run.device.type == "cuda":
+            worst["peak_device_memory_bytes"] = torch.cuda.max_memory_allocated(run.device)
+        by_rank = run.ranks.gather(worst)
+        report = {"steps_per_s": steps / seconds, "samples_per_s": samples / seconds}
+        report |= {name: max(each[name] for each in by_rank) for name in worst}
+        run.log({f"throughput/{name}": value for name, value in report.items()})
+
+
+def _mark(run: Run) -> _Mark:
+    return _Mark(time.perf_counter(), run.step, run.samples, run.data_wait_s, run.checkpoint_stall_s)
+
+
+def _peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,72 @@
+"""Shows where a run hangs."""
+
+import faulthandler
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from treadle.callbacks._checks import positive
+from treadle.trainloop import Callback, Run, StepResult
+
+_STDERR = 2
+
+
+class Watchdog(Callback):
+    """Dumps the stack of every thread when no step, validation batch or save has come for `timeout_s` seconds.
+
+    It uses `faulthandler`'s timer, which fires even while native code holds the interpreter's lock. A process has one
+    such timer. The dump is repeated for as long as the stall lasts.
+
+    Args:
+        timeout_s: Make it longer than compiling or sampling takes. The dump comes up to a tenth later.
+        folder: Append to `stall_rank_<r>.txt` there, instead of to stderr, where the ranks' dumps would mix.
+        exit: After the dump, end the process at once with status 1, so that a scheduler can restart it.
+    """
+
+    draws_random = False
+
+    def __init__(
+        self, timeout_s: float = 600.0, *, folder: str | os.PathLike[str] | None = None, exit: bool = False
+    ) -> None:
+        self._timeout_s, self._exit = positive("timeout_s", timeout_s), exit
+        self._folder = None if folder is None else Path(folder).expanduser()
+        self._file: BinaryIO | None = None
+        self._renew_at: float | None = None
+
+    def on_fit_start(self, run: Run) -> None:
+        if self._folder is not None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._file = (self._folder / f"stall_rank_{run.rank}.txt").open("ab")
+        self._renew_at = 0.0
+        self._alive()
+
+    def _alive(self) -> None:
+        # Setting the timer starts a thread, so it is set for a little longer and not at every step.
+        if self._renew_at is not None and (now := time.monotonic()) >= self._renew_at:
+            slack_s = self._timeout_s / 10
+            self._renew_at = now + slack_s
+            faulthandler.dump_traceback_later(
+                self._timeout_s + slack_s, repeat=True, file=self._file or _STDERR, exit=self._exit
+            )
+
+    def on_batch(self, run: Run, batch: Any) -> None:
+        self._alive()
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        self._alive()
+
+    def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        self._alive()
+
+    def on_checkpoint_start(self, run: Run) -> None:
+        self._alive()
+
+    def teardown(self, run: Run) -> None:
+        if self._renew_at is not None:
+            self._renew_at = None
+            faulthandler.cancel_dump_traceback_later()
+        if self._file is not None:
+            self._file.close()
+            self._file = None
