@@ -2,10 +2,8 @@
 
 import dataclasses
 import html
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
-from importlib import import_module
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.checkpointing import atomic_output
-from treadle.flowaudio.hub import cache_first
 from treadle.flowaudio.model_config import EncoderConfig
 from treadle.flowaudio.parts.base import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
+from treadle.flowaudio.parts.hub import from_hub, import_extra, quiet
 
 PUBLISHED = "apple/DFN5B-CLIP-ViT-H-14-378"
 _MEAN = (0.48145466, 0.4578275, 0.40821073)
 _STD = (0.26862954, 0.26130258, 0.27577711)
-
-
-def _extra(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise ImportError(f"CLIP needs {name}. Install treadle-flowaudio with its extra [clip].") from error
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Loading one tower reports the other's weights as unexpected. Missing ones are checked here instead."""
-    logging = _extra("transformers").utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 class _Tower(Part[EncoderConfig]):
@@ -56,7 +32,7 @@ class _Tower(Part[EncoderConfig]):
         return f"clip-{self._side}:{weights_digest(self._model)}"
 
     def save(self, folder: Path) -> EncoderConfig:
-        with atomic_output(folder / f"clip-{self._side}", replace_folder=True) as temporary, _quiet():
+        with atomic_output(folder / f"clip-{self._side}", replace_folder=True) as temporary, quiet():
             for piece in self._pieces():
                 piece.save_pretrained(temporary)
         return dataclasses.replace(self.config, source=f"./clip-{self._side}")
@@ -65,17 +41,11 @@ class _Tower(Part[EncoderConfig]):
         return [self._model]
 
     def _load(self, class_name: str, **options: Any) -> Any:
-        source = self.config.source or PUBLISHED
-        load = getattr(_extra("transformers"), class_name).from_pretrained
-        if (folder := Path(source).expanduser()).is_dir():
-            return load(folder, **options)
-        if folder.is_absolute() or source.startswith("."):
-            raise FileNotFoundError(f"The model needs the CLIP folder {source}, which does not exist.")
-        return cache_first(source, partial(load, source, **options))
+        return from_hub(class_name, self.config.source or PUBLISHED, **options)
 
     @cached_property
     def _settings(self) -> Any:
-        whole = self._load("AutoConfig", trust_remote_code=False)
+        whole = self._load("AutoConfig")
         if whole.model_type not in ("clip", f"clip_{self._side}_model"):
             raise ValueError(f"{self.config.source} is a {whole.model_type} model, not CLIP's {self._side} tower.")
         settings = getattr(whole, f"{self._side}_config", whole)
@@ -86,10 +56,7 @@ class _Tower(Part[EncoderConfig]):
 
     @cached_property
     def _model(self) -> Any:
-        with _quiet():
-            model, report = self._load(
-                self._class_name, config=self._settings, dtype=self.dtype, output_loading_info=True
-            )
+        model, report = self._load(self._class_name, config=self._settings, dtype=self.dtype, output_loading_info=True)
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{self.config.source or PUBLISHED} lacks {len(missing)} weights, such as {missing[0]}.")
         return model.to(self.device).eval()
@@ -145,7 +112,7 @@ class ClipTextEncoder(_Tower, TextEncoder):
         # OpenCLIP pads with 0, and the network was trained on the padding's states too.
         ids = torch.zeros(len(texts), self.length, dtype=torch.long)
         for row, text in zip(ids, texts, strict=True):
-            clean = " ".join(html.unescape(html.unescape(_extra("ftfy").fix_text(text))).split()).lower()
+            clean = " ".join(html.unescape(html.unescape(import_extra("ftfy").fix_text(text))).split()).lower()
             tokens = self._tokenizer(clean, truncation=True, max_length=self.length)["input_ids"]
             row[: len(tokens)] = torch.tensor(tokens)
         return ids

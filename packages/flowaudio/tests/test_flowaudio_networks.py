@@ -1,0 +1,138 @@
+"""The networks and codecs, beyond their golden outputs."""
+
+import pytest
+import torch
+from flowaudio_standins import distance, given, golden, manifest, noise, weights
+
+from treadle.flowaudio import AudioVAE, CodecConfig, FlowNetwork, Synchformer, Vocoder
+from treadle.flowaudio.mel import LogMel
+from treadle.flowaudio.networks.flow import PRESETS
+from treadle.flowaudio.parts.mel_codec import MelCodec
+from treadle.flowaudio.pieces import in_pieces
+
+MODELS = {
+    "tiny_v1": FlowNetwork,
+    "tiny_vae_16k": AudioVAE,
+    "tiny_vocoder_16k": Vocoder,
+    "tiny_synchformer": Synchformer,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_from_state_dict_takes_constants_and_any_dtype_and_draws_nothing(name):
+    constants = {key: torch.zeros(shape) for key, shape in manifest(name)["derived"].items()}
+    state, generator = {key: value.bfloat16() for key, value in weights(name).items()}, torch.get_rng_state()
+    model = MODELS[name].from_state_dict(state | constants, preset=name)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert not model.training
+    assert {(value.dtype, value.device.type) for value in model.state_dict().values()} == {(torch.float32, "cpu")}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_from_state_dict_names_what_does_not_fit(name):
+    state = weights(name)
+    key = list(state)[-1]
+    with pytest.raises(ValueError, match=rf"missing.*{key}|{key} is missing"):
+        MODELS[name].from_state_dict({k: v for k, v in state.items() if k != key}, preset=name)
+    with pytest.raises(ValueError, match=r"unknown \(vfeat_extractor\.extra\)"):
+        MODELS[name].from_state_dict(state | {"vfeat_extractor.extra": torch.zeros(1)}, preset=name)
+    with pytest.raises(ValueError, match=r"wrong shape .*\[1, 1, 3\]"):
+        MODELS[name].from_state_dict(state | {key: torch.ones(1, 1, 3)}, preset=name)
+    with pytest.raises(ValueError, match=f"no preset 'huge'.*{name}"):
+        MODELS[name].from_state_dict(state, preset="huge")
+
+
+def test_the_vocoder_takes_each_form_of_weight_normalisation():
+    state = weights("tiny_vocoder_44k")
+    folded = Vocoder.from_state_dict(state, preset="tiny_vocoder_44k").state_dict()
+    renamed = {
+        key.replace("weight_g", "parametrizations.weight.original0").replace(
+            "weight_v", "parametrizations.weight.original1"
+        ): value
+        for key, value in state.items()
+    }
+    for form in (renamed, folded):
+        torch.testing.assert_close(Vocoder.from_state_dict(form, preset="tiny_vocoder_44k").state_dict(), folded)
+
+
+def test_the_vae_keeps_its_raw_weights():
+    state = weights("tiny_vae_16k")
+    torch.testing.assert_close(dict(AudioVAE.from_state_dict(state, preset="tiny_vae_16k").state_dict()), state)
+
+
+@pytest.mark.parametrize("name", ["tiny_v1", "tiny_v2"])
+def test_a_new_network_follows_the_recipe_and_every_parameter_gets_a_gradient(name):
+    torch.manual_seed(0)
+    network, inputs = FlowNetwork(PRESETS[name]), golden(name)
+    zero = {key for key, value in network.named_parameters() if not value.any()}
+    assert zero >= {"sync_pos_emb", "empty_clip_feat", "final_layer.conv.weight", "fused_blocks.0.attn.qkv.bias"}
+    assert zero >= {key for key, _ in network.named_parameters() if "adaLN" in key}
+    assert "fused_blocks.0.linear1.bias" not in zero
+    assert network.t_embed.mlp[0].weight.std().item() == pytest.approx(0.02, rel=0.1)
+    assert network.clip_cond_proj.weight.std().item() == pytest.approx(network.shape.width**-0.5, rel=0.1)
+    conditions = {key: given(inputs, key) for key in ("clip", "sync", "text")}
+    exist = torch.tensor([True, False])
+    network(given(inputs, "latent"), inputs["t"], **conditions, video_exist=exist, text_exist=exist).sum().backward()
+    assert all(parameter.grad is not None for parameter in network.parameters())  # Or DDP would wait for it.
+
+
+@torch.no_grad()
+def test_masks_empty_single_items_and_leave_the_inputs_alone():
+    network, expected = FlowNetwork.from_state_dict(weights("tiny_v1"), preset="tiny_v1"), golden("tiny_v1")
+    inputs, exist = (
+        {key: given(expected, key) for key in ("latent", "clip", "sync", "text")},
+        torch.tensor([True, False]),
+    )
+    velocity = network(t=expected["t"], **inputs, video_exist=exist, text_exist=exist)
+    assert distance(velocity, torch.stack([expected["velocity"][0], expected["velocity_empty"][1]])) < 1e-4
+    assert all(torch.equal(value, given(expected, key)) for key, value in inputs.items())
+
+
+@torch.no_grad()
+def test_times_and_positions_stay_exact_in_bfloat16(device):
+    network, expected = FlowNetwork.from_state_dict(weights("tiny_v2"), preset="tiny_v2"), golden("tiny_v2")
+    network.to(device, torch.bfloat16)
+    embedded = network.t_embed(expected["t"].to(device), torch.bfloat16)
+    assert distance(embedded[:1].float(), expected["t_embed"]) < 0.02
+    inputs = {key: given(expected, key).to(device) for key in ("latent", "clip", "sync", "text")}
+    assert distance(network(t=expected["t"].to(device), **inputs).float(), expected["velocity"]) < 0.05
+
+
+@pytest.mark.parametrize("name", ["tiny_vocoder_16k", "tiny_vocoder_44k"])
+@torch.no_grad()
+def test_the_vocoder_in_pieces_equals_the_vocoder_whole(name):
+    vocoder = Vocoder.from_state_dict(weights(name), preset=name)
+    margin, size = vocoder.context_frames, 58
+    mel = noise("mel", (1, vocoder.shape.mel_bands, size + 2 * margin + 1), mean=-2)
+    assert distance(in_pieces(vocoder, mel, size=size, margin=margin), vocoder(mel)) < 1e-4
+
+
+def test_griffin_lim_in_pieces_equals_griffin_lim_whole():
+    front_end = LogMel(16_000)
+    mel = front_end(noise("hiss", (1, 256 * 1300), std=0.1))
+    assert distance(front_end.invert(mel, iterations=4), front_end._griffin_lim(mel, 4)) < 1e-3
+
+
+def test_pieces_that_disagree_are_blended():
+    def offset_by_first(piece):
+        return piece[:1].expand(2 * len(piece))
+
+    result = in_pieces(offset_by_first, torch.arange(50.0), size=20, margin=8, fade=4)
+    assert (result[0], result[-1], len(result)) == (0, 32, 100)
+    assert 0 <= result.diff().min() <= result.diff().max() < 20 / 8
+
+
+@pytest.mark.parametrize("rate", [16_000, 44_100])
+def test_the_mel_codec_keeps_pitch_level_and_timing(rate, device):
+    codec = MelCodec(CodecConfig(sample_rate=rate, channels=160), device=device)
+    time_s = torch.arange(codec.latent_count(1) * codec.samples_per_latent) / rate
+    wave = 0.3 * torch.sin(2 * torch.pi * 440 * time_s) * (time_s > 0.5)
+    decoded = codec.decode(codec.encode(wave[None]).mean)[0].cpu()
+    assert decoded.shape == wave.shape
+    assert torch.fft.rfft(decoded).abs().argmax() * rate / len(wave) == pytest.approx(440, abs=15)
+    assert decoded.std() / wave.std() == pytest.approx(1, abs=0.2)
+    assert (decoded.abs() > 0.1).nonzero()[0].item() / rate == pytest.approx(0.5, abs=0.02)
+
+
+def test_lengths_are_those_of_the_specification():
+    assert [MelCodec(CodecConfig(sample_rate=rate)).latent_count(8) for rate in (16_000, 44_100)] == [250, 345]
