@@ -43,7 +43,7 @@ def test_groups_spare_norms_and_biases_and_take_rates_by_name():
         "norm.weight": (1, 0),
         "norm.bias": (1, 0),
     }
-    with pytest.raises(ValueError, match="'haed'. The nearest is 'head'"):
+    with pytest.raises(ValueError, match=r"'haed'\. The nearest is 'head'"):
         freeze(model, ["haed"])
 
 

@@ -47,7 +47,7 @@ class CommandParser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **also_unused: Any) -> None:
         from importlib.metadata import version
 
         print(self.const, version(self.const))

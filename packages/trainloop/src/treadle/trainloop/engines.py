@@ -83,7 +83,7 @@ class Replicated(Engine):
         self._phases: dict[str, tuple[list[bool], DistributedDataParallel]] = {}
         broadcast([*model.parameters(), *model.buffers()])
         with warnings.catch_warnings(action="ignore"):
-            _SpendWarning.apply(ranks.device)
+            _SpendWarning.apply(ranks.device)  # type: ignore[no-untyped-call]
 
     def backward(self, phase: Phase, forward: Forward, sync: bool) -> None:
         wrapped = self._wrapped(phase)

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch.distributed as dist
 
@@ -16,7 +17,7 @@ _GRACE_S = 5.0
 class _Watcher(threading.Thread):
     """A rank that waits inside NCCL for a dead peer cannot be interrupted, so a thread has to end the process."""
 
-    def __init__(self, store: dist.Store, rank: int) -> None:
+    def __init__(self, store: Any, rank: int) -> None:
         super().__init__(name="treadle-failures", daemon=True)
         self.store, self.rank = store, rank
         self.failed = False
@@ -26,7 +27,7 @@ class _Watcher(threading.Thread):
     def cause(self) -> str | None:
         with suppress(RuntimeError):  # The store's host may have left already.
             if self.store.check([_KEY]):
-                return self.store.get(_KEY).decode()
+                return str(self.store.get(_KEY), "utf-8")
         return None
 
     def run(self) -> None:
@@ -45,7 +46,7 @@ class _Watcher(threading.Thread):
 _watcher: _Watcher | None = None
 
 
-def watch(store: dist.Store, rank: int) -> None:
+def watch(store: Any, rank: int) -> None:
     """Start listening for other ranks' failures."""
     global _watcher
     _watcher = _Watcher(store, rank)

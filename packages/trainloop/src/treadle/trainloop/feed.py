@@ -126,7 +126,8 @@ class Feed:
             return
         seed = generators.derive(self._seed, "foreign", self._ranks.rank, epoch)
         with generators.forked(seed=seed):
-            for part in (data.sampler, data.batch_sampler, data.dataset) if isinstance(data, DataLoader) else (data,):
+            parts: Any = (data.sampler, data.batch_sampler, data.dataset) if isinstance(data, DataLoader) else (data,)
+            for part in parts:
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(epoch)
             if state is not None:

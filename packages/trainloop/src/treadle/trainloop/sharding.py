@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from treadle.trainloop.engines import Caller, Engine, Forward, broadcast, stored_buffers
 from treadle.trainloop.batchnorm import is_synced
+from treadle.trainloop.engines import Caller, Engine, Forward, broadcast, stored_buffers
 from treadle.trainloop.ranks import Ranks
 from treadle.trainloop.step import Phase
 

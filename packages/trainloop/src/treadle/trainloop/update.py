@@ -161,6 +161,7 @@ class Updater:
         loss, weight, samples, declined, *largest = [
             next(read) if isinstance(value, Tensor) else value for value in values
         ]
+        problem: str | None
         if declined:
             problem = _DECLINED
         elif weight == 0:

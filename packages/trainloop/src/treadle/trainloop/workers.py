@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from treadle.trainloop.preemption import SIGNALS
 _POLL_S = 0.5
 
 
-def start(loader: Any) -> Iterator[Any]:
+def start(loader: Iterable[Any]) -> Iterator[Any]:
     """`iter(loader)`.
 
     A scheduler signals every process of a job, and the step under way still needs its batches. So workers are born

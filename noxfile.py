@@ -1,0 +1,206 @@
+"""Every task of the project. `nox --list` shows them; plain `nox` runs lint, types and all CPU tests."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import nox
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).resolve().parent
+SHARED = ROOT / ".nox"
+TOOLS = nox.project.load_toml(ROOT / "pyproject.toml")
+PACKAGES = {path.parent.name: nox.project.load_toml(path) for path in sorted(ROOT.glob("packages/*/pyproject.toml"))}
+HAS_GPU = shutil.which("nvidia-smi") is not None
+
+nox.options.sessions = ["lint", "types", *(f"tests({name}, cpu)" for name in PACKAGES), "integration"]
+
+_wheels: dict[str, Path] = {}
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, formatting, and who imports whom."""
+    session.install(*group(TOOLS, "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the types of the source, strictly."""
+    install(session, PACKAGES, group(TOOLS, "types"))
+    session.run("mypy", *(f"packages/{name}/src" for name in PACKAGES))
+
+
+@nox.session
+@nox.parametrize(
+    "package,device",
+    [nox.param(name, on, id=f"{name}, {on}", tags=[on]) for on in ("cpu", "gpu") for name in PACKAGES],
+)
+def tests(session: nox.Session, package: str, device: str) -> None:
+    """Test one package's wheel, beside its declared dependencies only."""
+    if device == "gpu":
+        require_gpu(session)
+    install(session, [package])
+    # Before the test tools arrive with dependencies of their own, which could hide an undeclared import.
+    session.run("python", "tests/import_everything.py", f"treadle.{package}")
+    pip_install(session, *group(TOOLS, "test"), *group(PACKAGES[package], "test"))
+    pytest(session, f"packages/{package}/tests", *(["-m", "gpu"] if device == "gpu" else []))
+
+
+@nox.session(tags=["cpu"])
+def integration(session: nox.Session) -> None:
+    """Test what crosses packages: resume, kills, torchrun, examples and docs."""
+    install(session, PACKAGES, group(TOOLS, "test", "integration"))
+    pytest(session, "tests")
+
+
+@nox.session(tags=["gpu"])
+def gpu(session: nox.Session) -> None:
+    """Run every test that needs a GPU: those across packages, then each package's."""
+    require_gpu(session)
+    install(session, PACKAGES, group(TOOLS, "test", "integration"))
+    pytest(session, "tests", "-m", "gpu")
+    for name in PACKAGES:
+        session.notify(f"tests({name}, gpu)")
+
+
+@nox.session
+def parity(session: nox.Session) -> None:
+    """Compare the full-size models with the golden outputs in the folder TREADLE_REFERENCE."""
+    if not Path(os.environ.get("TREADLE_REFERENCE", "missing")).is_dir():
+        session.error("Set TREADLE_REFERENCE to the folder of manifests and golden outputs: see docs/contributing.md.")
+    install(
+        session, PACKAGES, [*group(TOOLS, "test"), *(each for one in PACKAGES.values() for each in group(one, "test"))]
+    )
+    session.run("pytest", "-m", "parity", "packages", *session.posargs)
+
+
+@nox.session
+def s3(session: nox.Session) -> None:
+    """Test checkpoints in object storage, against SeaweedFS on loopback."""
+    if shutil.which("weed") is None:
+        session.error("This needs SeaweedFS's `weed` on PATH. conda-forge has it, as `seaweedfs`.")
+    package = PACKAGES["checkpointing"]
+    extra = package["project"]["optional-dependencies"]["s3"]
+    install(session, ["checkpointing"], [*extra, *group(TOOLS, "test"), *group(package, "test")])
+    session.run("pytest", "-m", "s3", "packages/checkpointing/tests", *session.posargs)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build sdists and wheels into dist/: of all packages, or of those named after `--`."""
+    if unknown := set(session.posargs) - PACKAGES.keys():
+        session.error(f"There is no package {', '.join(unknown)}; choose from {', '.join(PACKAGES)}.")
+    session.install("build")
+    for name in session.posargs or PACKAGES:
+        session.run("python", "-m", "build", "--outdir", "dist", f"packages/{name}", silent=True)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Run the benchmarks beside their peers: all, or those whose names start with the words after `--`."""
+    scripts = [
+        path
+        for path in sorted(ROOT.glob("benchmarks/*.py"))
+        if path.stem.startswith(tuple(session.posargs or PACKAGES))
+    ]
+    if not scripts:
+        session.error(f"No script in benchmarks/ starts with {' or '.join(session.posargs)}.")
+    install(session, PACKAGES, group(TOOLS, "bench"))
+    for script in scripts:
+        session.run("python", str(script.relative_to(ROOT)))
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train both models on the sample media, and show what they learnt."""
+    install(session, PACKAGES)
+    session.run("python", "examples/demo.py", *session.posargs)
+
+
+def group(project: dict, *names: str) -> Sequence[str]:
+    """The requirements in a pyproject.toml's dependency groups."""
+    return nox.project.dependency_groups(project, *names)
+
+
+def require_gpu(session: nox.Session) -> None:
+    """Fail, rather than pass by running nothing."""
+    message = "This session needs an NVIDIA GPU, and there is none here. Plain `nox` runs the CPU tests."
+    if not HAS_GPU:
+        session.error(message)
+    share_torch(session)
+    session.run("python", "-c", f"import sys, torch; torch.cuda.is_available() or sys.exit({message!r})")
+
+
+def pytest(session: nox.Session, *arguments: str) -> None:
+    """One worker per core, with one thread each."""
+    session.run(
+        "pytest", "-n", "auto", "--dist", "worksteal", *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"}
+    )
+
+
+def install(session: nox.Session, packages: Iterable[str], others: Sequence[str] = ()) -> None:
+    """Install fresh wheels of the packages and of the siblings that they declare."""
+    share_torch(session)
+    wheels = [str(wheel(session, name)) for name in sorted(with_siblings(packages))]
+    if session.virtualenv._reused:  # pip would keep an older build of the same version.
+        pip_install(session, "--force-reinstall", "--no-deps", *wheels)
+    pip_install(session, *wheels, *others)
+
+
+def pip_install(session: nox.Session, *arguments: str) -> None:
+    """Modules are compiled when they are first imported; most never are."""
+    session.install("--no-compile", *arguments)
+
+
+def with_siblings(packages: Iterable[str]) -> set[str]:
+    """The packages, and all of ours that they depend on."""
+    found = set(packages)
+    for name in list(found):
+        needs = {Requirement(line).name for line in PACKAGES[name]["project"]["dependencies"]}
+        found |= with_siblings(other for other in PACKAGES if f"treadle-{other}" in needs)
+    return found
+
+
+def wheel(session: nox.Session, name: str) -> Path:
+    """Build a package's wheel, once per run of nox."""
+    if name not in _wheels:
+        backend = shared_folder(session, "_hatchling", PACKAGES[name]["build-system"]["requires"])
+        output = SHARED / "_wheels" / name
+        shutil.rmtree(output, ignore_errors=True)
+        with session.chdir(ROOT / "packages" / name):
+            command = ["python", "-m", "hatchling", "build", "--target", "wheel", "--directory", str(output)]
+            session.run(*command, env={"PYTHONPATH": str(backend)}, silent=True, log=False)
+        (_wheels[name],) = output.glob("*.whl")
+    return _wheels[name]
+
+
+def share_torch(session: nox.Session) -> None:
+    """Put the one installation of torch on the session's path. Without a GPU, a CPU build if pip finds one."""
+    (pinned,) = group(TOOLS, "torch")
+    name = f"_{pinned.replace('==', '-')}-{'gpu' if HAS_GPU else 'cpu'}"
+    folder = shared_folder(session, name, *([[pinned]] if HAS_GPU else [[f"{pinned}+cpu"], [pinned]]))
+    site = session.run("python", "-c", "import sysconfig; print(sysconfig.get_path('purelib'))", silent=True, log=False)
+    (Path(str(site).strip()) / "shared_torch.pth").write_text(f"{folder}\n")
+
+
+def shared_folder(session: nox.Session, name: str, *choices: Sequence[str]) -> Path:
+    """A folder with the first of `choices` that pip can install. All sessions share it, and it is filled once."""
+    folder = SHARED / f"{name}-{sys.implementation.cache_tag}"
+    if not (folder / "ready").exists():
+        for requirements in choices:
+            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                pip_install(session, "--target", str(folder), *requirements)
+                break
+            except nox.command.CommandFailed:
+                if requirements is choices[-1]:
+                    raise
+        (folder / "ready").touch()
+    return folder

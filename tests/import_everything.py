@@ -1,0 +1,10 @@
+"""Imports every module of a package, so that an undeclared dependency fails even where no test reaches it."""
+
+import importlib
+import pkgutil
+import sys
+
+package = importlib.import_module(sys.argv[1])
+for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+    if not module.name.endswith("__main__"):
+        importlib.import_module(module.name)

@@ -1,0 +1,66 @@
+"""The examples and every Python block of the docs, each in a process of its own."""
+
+import contextlib
+import io
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("packages/*/README.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def numbers_printed_by(script, *arguments):
+    sys.argv = [script, *map(str, arguments)]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    return [float(number) for number in re.findall(r"\d+\.\d+", output.getvalue())]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_classifier_learns(ranks, launch, tmp_path):
+    (accuracy,) = launch(numbers_printed_by, "classifier.py", tmp_path / "run", 80, ranks=ranks).results()[0]
+    assert accuracy > 0.9
+
+
+def test_the_gan_finds_the_circle(launch, tmp_path):
+    ((distance,),) = launch(numbers_printed_by, "gan.py", tmp_path / "run", 600).results()
+    assert distance < 0.4  # An untrained generator is almost 2 away.
+
+
+def test_fine_tuning_lowers_the_held_out_loss(launch, tmp_path):
+    text = tmp_path / "tables.txt"
+    text.write_text("".join(f"{a} times {b} makes {a * b}.\n" for a in range(2, 12) for b in range(2, 12)))
+    ((before, after),) = launch(numbers_printed_by, "finetune_gpt2.py", text, tmp_path / "run", 4).results()
+    assert after < before - 0.1
+
+
+def run_blocks(page, folder):
+    os.chdir(folder)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    script = folder / "page.py"
+    script.write_text("\n".join(BLOCK.findall(page.read_text(encoding="utf-8"))), encoding="utf-8")
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
+def test_the_code_on_a_page_runs(page, launch, tmp_path):
+    job = launch(run_blocks, page, tmp_path)
+    assert job.wait() == [0], job.stderr()
+
+
+def test_links_between_pages_lead_somewhere():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
+    ]
+    assert links
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

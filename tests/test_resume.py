@@ -1,0 +1,218 @@
+"""The loop with a real checkpointer, in one process."""
+
+import itertools
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from resumable import Noisy, assert_same_bits, build, fit, hooks, step
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from treadle.checkpointing import Checkpointer, list_steps
+from treadle.trainloop import Loader, Mix, Phase, Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:The run goes on", "ignore:.*Loader (has none|restores)")
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_after(steps):
+    def check(run):
+        if run.step == steps:
+            raise Crash
+
+    return hooks(on_step_start=check)
+
+
+class Stream(IterableDataset):
+    def __init__(self):
+        self.samples, self.next = Noisy(17), 0
+
+    def __iter__(self):
+        while self.next < len(self.samples):
+            self.next += 1
+            yield self.samples[self.next - 1]
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+DATA = {
+    "loader": lambda: Loader(Noisy(17), 3, shuffle=True),
+    "workers": lambda: Loader(Noisy(17), 3, shuffle=True, workers=2),
+    "mix": lambda: Loader(Mix([Noisy(4), Noisy(13)], [1, 1]), 3, shuffle=True),
+    "iterable": lambda: Loader(Stream(), 3),
+    "stateful": lambda: StatefulDataLoader(Noisy(17), 3, shuffle=True),
+    "stateful-iterable": lambda: StatefulDataLoader(Stream(), 3),
+    "plain": lambda: DataLoader(Noisy(17), 3, shuffle=True),
+    "plain-workers": lambda: DataLoader(Noisy(17), 3, shuffle=True, num_workers=1),
+    "list": lambda: list(Loader(Noisy(17), 3)),
+}
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_any_data_resumes_inside_an_epoch_and_at_its_end(kind, device, tmp_path):
+    options = {"checkpoint_every": 1, "device": device, "deterministic": True}
+    unbroken = fit(build(tmp_path / "a", **options), 11, data=DATA[kind]())
+    for steps in (2, 3, 7):  # An epoch has three steps.
+        with pytest.raises(Crash):
+            fit(build(tmp_path / "b", callbacks=[crash_after(steps)], **options), 11, data=DATA[kind]())
+        random.random(), np.random.rand(), torch.rand(1)
+    assert_same_bits(fit(build(tmp_path / "b", **options), 11, data=DATA[kind]()), unbroken)
+
+
+def test_the_scaler_and_extra_objects_come_back(device, tmp_path):
+    def trainer(folder, *callbacks):
+        count = nn.Module()
+        count.register_buffer("steps", torch.zeros(()))
+        scaler = torch.amp.GradScaler(device.type, init_scale=2.0**18, growth_interval=2)
+        callbacks = [hooks(on_step_end=lambda *unused: count.steps.add_(1)), *callbacks]
+        options = {"precision": "fp16", "scaler": scaler, "extra": {"count": count}, "device": device}
+        return build(tmp_path / folder, callbacks=callbacks, deterministic=True, **options), scaler, count
+
+    unbroken, unbroken_scaler, _ = trainer("a")
+    expected = fit(unbroken, 12)
+    with pytest.raises(Crash):
+        fit(trainer("b", crash_after(8))[0], 12)
+    resumed, scaler, count = trainer("b")
+    assert_same_bits(fit(resumed, 12), expected)
+    assert scaler.state_dict() == unbroken_scaler.state_dict()
+    assert count.steps == 12
+
+
+def test_phases_resume_and_name_checkpoints_by_one_count(tmp_path):
+    def trained(folder, *callbacks):
+        model = build(tmp_path / "unused").run.model
+        phases = [
+            Phase(name, model[at], torch.optim.Adam(model[at].parameters()), step, start=start)
+            for name, at, start in (("first", 0, 0), ("late", 4, 3))
+        ]
+        checkpointer = Checkpointer(tmp_path / folder, keep_last=None)
+        trainer = Trainer.from_phases(model, phases, checkpointer=checkpointer, checkpoint_every=2, callbacks=callbacks)
+        return trainer.fit(Loader(Noisy(), 4, shuffle=True), steps=7).full_weights()
+
+    for steps in (2, 5):
+        with pytest.raises(Crash):
+            trained("b", crash_after(steps))
+    assert_same_bits(trained("b"), trained("a"))
+    assert list_steps(tmp_path / "b") == [2, 4, 6, 7]
+
+
+def test_saving_more_often_and_extending_a_run_change_nothing(tmp_path):
+    fit(build(tmp_path / "a", checkpoint_every=1, validate_every=1), 5)
+    extended, unbroken = fit(build(tmp_path / "a"), 9), fit(build(tmp_path / "b", checkpoint_every=None), 9)
+    assert_same_bits([extended["weights"], extended["ema"]], [unbroken["weights"], unbroken["ema"]])
+
+
+def test_a_finished_run_does_nothing_more(tmp_path):
+    expected = fit(build(tmp_path), 7)
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.glob("step_*/*")}
+
+    def forbidden(*unused):
+        raise AssertionError
+
+    idle = hooks(on_step_start=forbidden, on_validation_start=forbidden, on_log=forbidden)
+    assert_same_bits(fit(build(tmp_path, callbacks=[idle]), 7), expected)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("step_*/*")} == files
+
+    trainer = build(tmp_path)
+    assert trainer.restore() == 7
+    assert trainer.validate(Loader(Noisy(5), 2))["val_ema/loss"] == expected["logs"][7, "val_ema/loss"]
+
+
+def test_checkpoints_by_the_clock_and_their_hooks(tmp_path):
+    events = []
+    callback = hooks(
+        on_checkpoint_start=lambda run: events.append(("start", run.step)),
+        on_checkpoint_saved=lambda run, step: events.append(("saved", step)),
+    )
+    fit(build(tmp_path, checkpoint_every=None, checkpoint_minutes=0, callbacks=[callback], keep_last=None), 3)
+    assert sorted(events) == [(event, step) for event in ("saved", "start") for step in (1, 2, 3)]
+    assert list_steps(tmp_path) == [1, 2, 3]
+
+
+def test_best_checkpoints_milestones_and_snapshots(tmp_path):
+    model = build(tmp_path / "unused").run.model
+    keep = {"keep_last": 1, "keep_best": 1, "best_metric": "val/loss", "keep_steps": [3], "snapshot_every": 5}
+    trainer = Trainer(
+        model,
+        torch.optim.Adam(model.parameters()),
+        step,
+        validation_step=lambda model, batch, run: torch.tensor(abs(run.step - 4.0)),
+        checkpointer=Checkpointer(tmp_path, **keep),
+        checkpoint_every=2,
+        validate_every=2,
+    )
+    trainer.fit(Loader(Noisy(), 4), Loader(Noisy(1)), steps=8)
+    assert list_steps(tmp_path) == [3, 4, 8]
+    assert [path.name for path in tmp_path.glob("snapshot_*")] == ["snapshot_000000005"]
+
+
+@pytest.mark.parametrize(
+    ("options", "data", "message"),
+    [
+        ({"seed": 1}, {}, "seed was 0 and is now 1"),
+        ({}, {"data": Loader(Noisy(38), 3, shuffle=True)}, "data length was 37 and is now 38"),
+        ({}, {"data": Loader(Noisy(), 3)}, "shuffle was True and is now False"),
+    ],
+)
+def test_a_resume_that_would_be_wrong_is_refused(options, data, message, tmp_path):
+    fit(build(tmp_path), 3)
+    with pytest.raises(ValueError, match=message):
+        fit(build(tmp_path, **options), 6, **data)
+    assert list_steps(tmp_path) == [3]
+
+
+def test_new_data_is_allowed_on_request(tmp_path):
+    fit(build(tmp_path), 3)
+    with pytest.warns(UserWarning, match="data length was 37 and is now 6"):
+        run = build(tmp_path, accumulate=1).fit(Loader(Noisy(6), 3), steps=5, new_data=True)
+    assert run.callbacks["history"].seen[3:] == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_other_differences_are_named_and_the_epoch_is_still_seen_once(tmp_path):
+    fit(build(tmp_path, accumulate=1), 3)
+    with pytest.warns(UserWarning, match="batch size was 3 and is now 7; the list of callbacks was .* now .*'hooks'"):
+        outcome = fit(build(tmp_path, accumulate=1, callbacks=[hooks()]), 7, size=7)
+    assert sorted(itertools.chain(*outcome["seen"])) == list(range(37))
+
+
+@pytest.mark.parametrize(("kind", "count"), [("plain", 1), ("list", 1), ("loader", 0), ("iterable", 0)])
+def test_the_loop_says_once_what_it_cannot_promise(kind, count, tmp_path):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fit(build(tmp_path), 7, data=DATA[kind]())
+    assert ["Loader has none of these limits" in str(warning.message) for warning in caught] == [True] * count
+
+
+def test_a_rollback_leaves_out_the_bad_batches_even_after_a_crash(tmp_path):
+    def judge(run, batch, result):
+        if 16 in batch[0] and run.epoch == 0:
+            run.request_rollback(bad_steps=2)
+
+    def attempt(folder, *callbacks):
+        trainer = build(tmp_path / folder, accumulate=1, callbacks=[hooks(on_step_end=judge), *callbacks])
+        return fit(trainer, 8, data=Loader(Noisy(), 4))
+
+    def crash_once_rolled_back(run):
+        if run.rollbacks:
+            raise Crash
+
+    with pytest.raises(ValueError, match="needs a checkpoint from step 3 or before"):
+        trainer = build(tmp_path / "c", accumulate=1, checkpoint_every=4, callbacks=[hooks(on_step_end=judge)])
+        fit(trainer, 8, data=Loader(Noisy(), 4))
+    with pytest.raises(Crash):
+        attempt("b", hooks(on_step_start=crash_once_rolled_back))
+    unbroken = attempt("a")
+    assert [seen[0] for seen in unbroken["seen"]] == [0, 4, 8, 20, 24, 28, 32, 36]
+    assert unbroken["counters"]["rollbacks"] == 1
+    assert_same_bits(attempt("b"), unbroken)
