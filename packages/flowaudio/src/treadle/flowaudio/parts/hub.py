@@ -44,9 +44,15 @@ def quiet() -> Iterator[None]:
 
 def from_hub(class_name: str, source: str, *, method: str = "from_pretrained", **options: Any) -> Any:
     """Load a folder or a hub id with a class of `transformers`. It runs no code from there."""
-    load = partial(
-        getattr(getattr(import_extra("transformers"), class_name), method), trust_remote_code=False, **options
-    )
+    loader = getattr(getattr(import_extra("transformers"), class_name), method)
+
+    def load(place: str | Path, **fetching: Any) -> Any:
+        loaded = loader(place, trust_remote_code=False, **options, **fetching)
+        # Where a tokenizer's files are missing, transformers returns one that knows only its special tokens.
+        if class_name.endswith("Tokenizer") and len(loaded.get_vocab().keys() - loaded.get_added_vocab().keys()) < 16:
+            raise FileNotFoundError(f"{source} has no tokenizer files.")
+        return loaded
+
     with quiet():
         if (folder := Path(source).expanduser()).is_dir():
             return load(folder)

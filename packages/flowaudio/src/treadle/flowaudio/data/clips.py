@@ -1,0 +1,120 @@
+"""Cut one media file into clips, and encode them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.flowaudio.audio import Audio
+from treadle.flowaudio.data.media import MediaFile
+from treadle.flowaudio.data.store import Item
+from treadle.flowaudio.frames import video_features
+from treadle.flowaudio.parts import Codec, Parts
+from treadle.videotokenizer.video import VIDEO_SUFFIXES, probe
+
+_PEAK = 0.95
+_SILENT_FILE = 1e-6
+_SILENT_CLIP = 1e-3  # Of the file's own peak: 60 dB under it.
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """How files become clips.
+
+    Attributes:
+        normalize: Scale each file to a peak of 0.95. The recipe leaves validation and test sets as they are.
+        max_clips: Take at most this many from the start of each file.
+    """
+
+    duration_s: float
+    normalize: bool = True
+    max_clips: int | None = None
+
+    def starts_s(self, length_s: float) -> list[float]:
+        """Clips lie end to end. The last is kept if over half of it is there, and so is a file's only one."""
+        count = max(1, math.ceil(length_s / self.duration_s - 0.5))
+        return [index * self.duration_s for index in range(min(count, self.max_clips or count))]
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Something left out of a store. `reason` is one of a few, for counting; `detail` names the file."""
+
+    reason: str
+    detail: str
+
+
+def clip_samples(samples: Tensor, start_s: float, duration_s: float, codec: Codec) -> Tensor:
+    """Cut a whole number of latents' worth out of a file's (samples,), with silence past its end."""
+    length = codec.latent_count(duration_s) * codec.samples_per_latent
+    piece = samples[round(start_s * codec.sample_rate) :][:length]
+    return F.pad(piece, (0, length - len(piece)))
+
+
+def normalized(samples: Tensor) -> Tensor:
+    return samples * (_PEAK / samples.abs().max())
+
+
+def encode_file(
+    file: MediaFile, parts: Parts, cutting: Cutting, batch_size: int
+) -> Iterator[tuple[Item, dict[str, Tensor]] | Skip]:
+    """Yield each clip of a file with its arrays, or why it was left out. A faulty file never raises."""
+    try:
+        yield from _encode(file, parts, cutting, batch_size)
+    except (ValueError, OSError, av.FFmpegError) as error:
+        # The store must not depend on where the media lie.
+        message = str(error).replace(str(file.path.absolute()), file.name).replace(str(file.path), file.name)
+        yield Skip("unreadable", message if file.name in message else f"{file.name}: {message}")
+
+
+def _streams(path: Path) -> tuple[bool, bool]:
+    """Whether a file has a picture, and whether it has sound. An .mp4 or .webm may hold sound alone."""
+    with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container:
+        moving = any(not each.disposition & av.stream.Disposition.attached_pic for each in container.streams.video)
+        return moving and path.suffix.lower() in VIDEO_SUFFIXES, bool(container.streams.audio)
+
+
+def _encode(
+    file: MediaFile, parts: Parts, cutting: Cutting, batch_size: int
+) -> Iterator[tuple[Item, dict[str, Tensor]] | Skip]:
+    has_video, has_sound = _streams(file.path)
+    if not has_sound:
+        yield Skip("no sound", file.name)
+        return
+    codec, duration_s = parts.codec, cutting.duration_s
+    samples = Audio.load(file.path, sample_rate=codec.sample_rate).samples
+    peak = float(samples.abs().max())
+    if not math.isfinite(peak):
+        raise ValueError("it has samples that are not finite.")
+    if peak < _SILENT_FILE:
+        yield Skip("silent", file.name)
+        return
+    length_s = len(samples) / codec.sample_rate
+    starts_s = []
+    for start_s in cutting.starts_s(min(length_s, probe(file.path).duration_s) if has_video else length_s):
+        if clip_samples(samples, start_s, duration_s, codec).abs().max() < _SILENT_CLIP * peak:
+            yield Skip("silent", f"{file.name} at {start_s:g} s")
+        else:
+            starts_s.append(start_s)
+    if cutting.normalize:
+        samples = normalized(samples)
+
+    # One clip and one caption at a time: in a batch, the last bits of a result depend on its neighbours.
+    with torch.no_grad():
+        text = parts.text.encode([file.caption])[0]
+    spans = [(start_s, duration_s) for start_s in starts_s]
+    videos = (
+        video_features(file.path, parts.clip, parts.sync, spans=spans, batch_size=batch_size) if has_video else None
+    )
+    for start_s in starts_s:
+        with torch.no_grad():
+            mean, std = codec.encode(clip_samples(samples, start_s, duration_s, codec)[None])
+            arrays = {"mean": mean[0], "std": std[0], "text": text}
+            if videos is not None:
+                arrays["clip"], arrays["sync"] = next(videos)
+        yield Item(file.name, start_s, file.caption, has_video), {name: x.cpu() for name, x in arrays.items()}

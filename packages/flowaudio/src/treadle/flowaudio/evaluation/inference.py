@@ -1,0 +1,185 @@
+"""Generate sound for clips from their stored features, and score it, on any number of ranks."""
+
+import functools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+from treadle.checkpointing import atomic_output
+from treadle.flowaudio.audio import Audio, without_clipping
+from treadle.flowaudio.data.clips import clip_samples, normalized
+from treadle.flowaudio.data.dataset import Clips
+from treadle.flowaudio.data.store import digest
+from treadle.flowaudio.evaluation import distances, onsets, outputs
+from treadle.flowaudio.evaluation.embedders import Embedder, Embedding
+from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.parts import Codec
+from treadle.flowaudio.progress import progress
+from treadle.flowaudio.sampling import Sampler
+from treadle.trainloop import Ranks
+
+Scores = dict[str, float | int | str | None]
+
+
+@dataclass(frozen=True)
+class Sounds:
+    """The generated and the real sound of clips, each `duration_s` long."""
+
+    codec: Codec
+    sampler: Sampler
+    duration_s: float
+    seed: int = 0
+
+    @torch.no_grad()
+    def generated(self, network: FlowNetwork, clips: Clips) -> list[Audio]:
+        """Sample the clips in one batch, with every condition that they have. A clip's noise depends on it alone."""
+        device = network.latent_mean.device
+        batch = {name: x.to(device) for name, x in default_collate([clips[i] for i in range(len(clips))]).items()}
+        seeds = [int(digest([self.seed, item.source, item.start_s])[:15], 16) for item in clips.items()]
+        noise = torch.stack(
+            [torch.randn(clips.shapes["mean"], generator=torch.Generator().manual_seed(s)) for s in seeds]
+        )
+        video, text = batch["video_exist"][:, None, None], batch["text_exist"][:, None, None]
+        latents = self.sampler.sample(
+            network,
+            noise.to(device),
+            clip=torch.where(video, batch["clip"], network.empty_clip_feat),
+            sync=torch.where(video, batch["sync"], network.empty_sync_feat),
+            text=torch.where(text, batch["text"], network.empty_string_feat),
+        )
+        return [without_clipping(self._audio(self.codec.decode(each[None])[0])) for each in latents]
+
+    @torch.no_grad()
+    def real(self, clips: Clips, index: int) -> Audio:
+        """The recording if its file is known, and otherwise the stored latents, decoded."""
+        item = clips.item(index)
+        if item.source not in clips.files:
+            return without_clipping(
+                self._audio(self.codec.decode(clips.store.read(clips.rows[index], "mean")[None])[0])
+            )
+        samples = _recording(clips.files[item.source], self.codec.sample_rate, clips.store.key)
+        samples = normalized(samples) if clips.store.normalized else samples
+        return self._audio(clip_samples(samples, item.start_s, self.duration_s, self.codec))
+
+    def _audio(self, samples: torch.Tensor) -> Audio:
+        return Audio(samples[: round(self.duration_s * self.codec.sample_rate)].cpu(), self.codec.sample_rate)
+
+
+@functools.lru_cache(maxsize=1)
+def _recording(path: Path, sample_rate: int, store_key: str) -> torch.Tensor:
+    """The clips of a file follow one another, so it is decoded once for all of them."""
+    return Audio.load(path, sample_rate=sample_rate).samples
+
+
+class _Measures(NamedTuple):
+    """All that the scores need of one clip. Pairs are (real, generated)."""
+
+    features: NDArray[np.float32]
+    logits: NDArray[np.float32] | None
+    onsets: tuple[list[onsets.Onset], list[onsets.Onset]]
+    offset_s: float | None
+    spectral_distance: float
+
+
+@dataclass(frozen=True)
+class Inference:
+    """Scores a network on a set of clips.
+
+    Attributes:
+        cache: The folder that keeps the real sounds and their embeddings from one call to the next.
+        videos: How many clips are also muxed into their videos.
+    """
+
+    sounds: Sounds
+    embedder: Embedder
+    cache: Path
+    batch_size: int = 8
+    videos: int = 4
+
+    def __call__(
+        self, network: FlowNetwork, clips: Clips, ranks: Ranks, output: Path | None = None, *, show: bool = False
+    ) -> Scores:
+        """Return the scores, and write the sounds under `output`. Every rank must call it, and gets the same."""
+        items = clips.items()
+        names = outputs.clip_names(items)
+        muxed = [i for i, item in enumerate(items) if item.has_video and item.source in clips.files][: self.videos]
+        measures: list[_Measures] = []
+        shown = progress("Generating", len(clips), show=show and ranks.is_main)
+        with outputs.output_folder(output, ranks) as folder, shown as advance:
+            for first in range(0, len(clips), self.batch_size * ranks.world_size):
+                mine = range(len(clips))[first + ranks.rank * self.batch_size :][: self.batch_size]
+                sounds = self.sounds.generated(network, clips.only([clips.rows[i] for i in mine])) if mine else []
+                measured = []
+                for index, generated in zip(mine, sounds, strict=True):
+                    real, embedding = self._real(clips, index)
+                    measured.append(_measure(real, embedding, generated, self.embedder(generated)))
+                    if folder is not None:
+                        generated.save(folder / "generated" / f"{names[index]}.flac")
+                        real.save(folder / "real" / f"{names[index]}.flac")
+                        if index in muxed:
+                            video = folder / "videos" / f"{names[index]}.mp4"
+                            outputs.write_video(
+                                clips.files[items[index].source], items[index].start_s, generated, video
+                            )
+                for share in ranks.gather(measured):
+                    measures += share
+                    advance(len(share))
+            scores: Scores = {
+                "clips": len(clips),
+                "reference": "recordings" if clips.files else "decoded latents",
+                "embedder": self.embedder.name,
+                **_score(measures),
+            }
+            if folder is not None and ranks.is_main:
+                outputs.write_tables(folder, names, items, scores)
+        return scores
+
+    def _real(self, clips: Clips, index: int) -> tuple[Audio, Embedding]:
+        key = digest([clips.store.key, bool(clips.files), self.sounds.codec.identity, self.embedder.identity])
+        path = self.cache / f"real_{key}" / f"{clips.rows[index]}.safetensors"
+        if not path.is_file():
+            audio = self.sounds.real(clips, index)
+            arrays = {"samples": audio.samples, **self.embedder(audio)._asdict()}
+            with atomic_output(path) as partial:
+                partial.write_bytes(
+                    safetensors.torch.save({k: x.contiguous() for k, x in arrays.items() if x is not None})
+                )
+        cached = safetensors.torch.load(path.read_bytes())
+        audio = Audio(cached["samples"], self.sounds.codec.sample_rate)
+        return audio, Embedding(cached["features"], cached.get("logits"))
+
+
+def _measure(real: Audio, real_embedding: Embedding, generated: Audio, embedding: Embedding) -> _Measures:
+    envelopes = [onsets.onset_envelope(*audio) for audio in (real, generated)]
+    logits = [each.logits for each in (real_embedding, embedding) if each.logits is not None]
+    return _Measures(
+        torch.stack([real_embedding.features, embedding.features]).numpy(),
+        torch.stack(logits).numpy() if logits else None,
+        (onsets.find_onsets(envelopes[0]), onsets.find_onsets(envelopes[1])),
+        onsets.envelope_offset_s(*envelopes),
+        distances.log_spectral_distance(real.samples, generated.samples, real.sample_rate),
+    )
+
+
+def _score(measures: Sequence[_Measures]) -> dict[str, float | None]:
+    """A score that these clips or this embedder cannot give is None."""
+    features = torch.from_numpy(np.stack([each.features for each in measures], axis=1))
+    classified = [each.logits for each in measures if each.logits is not None]
+    logits = torch.from_numpy(np.stack(classified, axis=1)) if classified else None
+    offsets = [abs(each.offset_s) for each in measures if each.offset_s is not None]
+    return {
+        "frechet_distance": distances.frechet_distance(*features) if len(measures) > 1 else None,
+        "paired_kl": None if logits is None else distances.paired_kl(*logits),
+        "inception_score": None if logits is None else distances.inception_score(logits[1]),
+        **onsets.score_onsets([each.onsets for each in measures]),
+        "onset_offset_s": statistics.fmean(offsets) if offsets else None,
+        "log_spectral_distance_db": statistics.fmean(each.spectral_distance for each in measures),
+    }

@@ -1,0 +1,81 @@
+"""The folder that inference writes, laid out as av-benchmark reads it."""
+
+import csv
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from treadle.checkpointing import atomic_output
+from treadle.flowaudio.audio import Audio
+from treadle.flowaudio.data.media import SOUND_SUFFIXES, without_suffix
+from treadle.flowaudio.data.store import Item
+from treadle.trainloop import Ranks
+from treadle.videotokenizer.video import VIDEO_SUFFIXES, VideoWriter, add_sound, probe
+
+_OWN_NAMES = {"generated", "real", "videos", "captions.csv", "scores.json"}
+_VIDEO_SHORT_SIDE = 360
+
+
+def clip_names(items: Sequence[Item]) -> list[str]:
+    """A file name for each clip, unique in any letter case: its source's, and its start in ms unless that is 0."""
+    names, taken = [], set()
+    for item in items:
+        has_suffix = PurePosixPath(item.source).suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES
+        stem = re.sub(r"[^\w.-]|^\.", "_", without_suffix(item.source) if has_suffix else item.source)
+        stem = stem.encode()[-200:].decode(errors="ignore") + (f"_{round(1000 * item.start_s)}" if item.start_s else "")
+        name, count = stem, 1
+        while name.casefold() in taken:
+            count += 1
+            name = f"{stem}-{count}"
+        taken.add(name.casefold())
+        names.append(name)
+    return names
+
+
+def check_output(path: Path) -> None:
+    """Raise unless `path` is free, or holds an earlier output and nothing else."""
+    found = {each.name for each in path.iterdir()} if path.is_dir() else set()
+    if path.is_file() or (found and not ("scores.json" in found and found <= _OWN_NAMES)):
+        raise FileExistsError(f"{path} holds files that evaluate did not write. Choose a new folder.")
+
+
+@contextmanager
+def output_folder(path: Path | None, ranks: Ranks) -> Iterator[Path | None]:
+    """Yield a folder that all ranks fill, and that replaces `path` once they have."""
+    if path is None:
+        yield None
+        return
+    check_output(path)
+    with ExitStack() as stack:
+        folder = stack.enter_context(atomic_output(path, replace_folder=True)) if ranks.is_main else path
+        yield ranks.broadcast(folder)
+        ranks.barrier()
+
+
+def write_tables(folder: Path, names: Sequence[str], items: Sequence[Item], scores: Mapping[str, object]) -> None:
+    with (folder / "captions.csv").open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["name", "caption"])
+        for name, item in zip(names, items, strict=True):
+            # A leading space keeps a spreadsheet from running a caption as a formula, and text encoders drop it.
+            table.writerow([name, f" {item.caption}" if item.caption.startswith(tuple("=+-@")) else item.caption])
+    (folder / "scores.json").write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+
+
+def write_video(source: Path, start_s: float, audio: Audio, path: Path) -> None:
+    """Write the stretch of `source` from `start_s` with this sound. It is recoded, to start between keyframes."""
+    video = probe(source)
+    first, stop = np.searchsorted(video.times_s, [start_s - 1e-3, start_s + audio.duration_s]).tolist()
+    first = min(first, video.frames - 1)
+    size = video.scaled(min(_VIDEO_SHORT_SIDE, video.height, video.width))
+    times_s = video.times_s[first:] - video.times_s[first]
+    with tempfile.TemporaryDirectory() as scratch:
+        silent = Path(scratch, "silent.mp4")
+        with VideoWriter(silent, rate=video.rate, times_s=times_s) as writer:
+            writer.write(video.clip(first, max(1, stop - first), size=size))
+        add_sound(probe(silent), path, audio.samples.numpy(), audio.sample_rate)

@@ -1,0 +1,25 @@
+# MMAudio's recipe for small_16k, from scratch.
+steps: 300000
+global_batch: 512
+precision: bf16
+workers: 8
+compile: inductor
+log_every: 200
+validate_every: 5000
+checkpoint_every: 10000
+video_weight: 5
+optimizer: {lr: 1.0e-4, eps: 1.0e-6, warmup: 1000, decay: step, milestones: [241000, 271000]}
+ema: {snapshot_every: 5000}
+previews: {every: 10000}
+inference: {every: 20000, limit: null}
+model:
+  version: 1
+  width: 448
+  heads: 7
+  joint_blocks: 4
+  fused_blocks: 8
+  duration_s: 8.0
+  codec: {kind: vae, sample_rate: 16000}
+  clip: {kind: clip}
+  sync: {kind: synchformer}
+  text: {kind: clip}

@@ -1,0 +1,121 @@
+"""What a run trains and validates on."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle.flowaudio.data.dataset import Clips
+from treadle.flowaudio.data.sources import Sources
+from treadle.flowaudio.data.store import digest
+from treadle.flowaudio.training.config import ObjectiveConfig, TrainConfig
+from treadle.trainloop import Mix
+
+log = logging.getLogger(__name__)
+
+_MAX_HELD_OUT_FILES = 1000
+_MIN_VALIDATION_DRAWS = 64
+_STATISTICS_CLIPS = 4096
+_MIN_LATENT_STD = 1e-3  # A channel that never varies must not divide by zero.
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """`sets` are drawn from in proportion to `shares`. Each holds clips with video, or clips without."""
+
+    sets: list[Clips]
+    shares: list[float]
+    held_out: Clips
+
+    def mix(self, global_batch: int) -> Mix:
+        """An epoch is a whole number of batches, and long enough to give the smallest share a place."""
+        least = max(sum(map(len, self.sets)), 2 * sum(self.shares) / min(self.shares))
+        return Mix(self.sets, self.shares, length=global_batch * math.ceil(least / global_batch))
+
+
+def load_data(config: TrainConfig, sources: Sources) -> TrainingData:
+    """Open the run's data. Media folders are extracted under `<run_dir>/stores`."""
+    stores, media = Path(config.run_dir) / "stores", config.inference.media
+    splits = config.val_data is None
+    main = sources.open(
+        config.data, stores / "train", normalize=True, captions=config.captions, media=media if splits else None
+    )
+    if splits:
+        main, held_out = hold_out(main, config.val_fraction)
+    else:
+        held_out = sources.open(config.val_data, stores / "val", normalize=False, media=media)
+    weighted = [(main, 1.0)] + [
+        (sources.open(more.path, stores / f"more_{index}", normalize=True), more.weight)
+        for index, more in enumerate(config.more_data)
+    ]
+    sets, shares = [], []
+    for clips, weight in weighted:
+        for has_video, factor in ((True, config.video_weight), (False, 1.0)):
+            kind = clips.only([row for row in clips.rows if clips.store.items[row].has_video == has_video])
+            if share := len(kind) * weight * factor:
+                sets.append(kind)
+                shares.append(share)
+    if not sets:
+        raise ValueError("Every training clip has video, and video_weight is 0. Raise it.")
+    if sources.ranks.is_main:
+        videos = sum(len(clips) for clips in sets if clips.item(0).has_video)
+        log.info(f"Training on {sum(map(len, sets))} clips ({videos} with video), validating on {len(held_out)}.")
+    return TrainingData(sets, shares, held_out)
+
+
+def hold_out(clips: Clips, fraction: float) -> tuple[Clips, Clips]:
+    """Split into (training, held out) by source file, since clips of one file are alike.
+
+    Videos and sounds each give their share, and the only file of a kind stays in training.
+    """
+    items, held = clips.store.items, set()
+    for has_video in (True, False):
+        files = sorted({items[row].source for row in clips.rows if items[row].has_video == has_video}, key=digest)
+        count = min(max(1, round(fraction * len(files))), len(files) - 1, _MAX_HELD_OUT_FILES)
+        held.update(files[:count])
+    rows = {row for row in clips.rows if items[row].source in held}
+    if not rows:
+        if len(clips) < 2:
+            raise ValueError("The data has one clip, so none can be held out. Add more, or give val_data.")
+        rows = set(clips.rows[-max(1, round(fraction * len(clips))) :][: len(clips) - 1])
+    return clips.only([row for row in clips.rows if row not in rows]), clips.only(sorted(rows))
+
+
+def latent_statistics(sets: Sequence[Clips]) -> tuple[Tensor, Tensor]:
+    """The mean and deviation of each latent channel, from up to 4096 clips spread evenly over all the sets."""
+    total = sum(map(len, sets))
+    count, sums, squares = 0, torch.zeros((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    for clips in sets:
+        for row in clips.spread(math.ceil(_STATISTICS_CLIPS * len(clips) / total)).rows:
+            latents = clips.store.read(row, "mean").double()
+            count, sums, squares = count + len(latents), sums + latents.sum(0), squares + latents.square().sum(0)
+    mean = sums / count
+    return mean.float(), (squares / count - mean.square()).clamp(min=_MIN_LATENT_STD**2).sqrt().float()
+
+
+@dataclass(frozen=True)
+class ValidationClips:
+    """Clips with noise and times that depend on their position alone.
+
+    So the same weights get the same loss at any step, seed, batch size or number of ranks. A small set is gone
+    through several times, at other times `t`, to steady the mean.
+    """
+
+    clips: Clips
+    objective: ObjectiveConfig
+
+    def __len__(self) -> int:
+        return len(self.clips) * math.ceil(_MIN_VALIDATION_DRAWS / len(self.clips))
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        arrays = self.clips[index * len(self.clips) // len(self)]
+        epsilon, noise = torch.randn(2, *arrays["mean"].shape, generator=torch.Generator().manual_seed(index))
+        # Multiples of the golden ratio cover the quantiles of training's times more evenly than random draws.
+        gaussian = torch.special.ndtri(torch.tensor((index + 1) * _GOLDEN % 1, dtype=torch.float64)).float()
+        t = torch.sigmoid(self.objective.t_mean + self.objective.t_std * gaussian)
+        return {**arrays, "epsilon": epsilon, "noise": noise, "t": t}

@@ -1,0 +1,52 @@
+"""The training and validation functions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from treadle.flowaudio import flow_matching
+from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.training.config import ObjectiveConfig
+from treadle.trainloop import Binned, StepResult
+
+Batch = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Flow matching on batches of `data.Clips` (training) and `ValidationClips`. Neither function changes its batch."""
+
+    config: ObjectiveConfig
+    min_sigma: float
+
+    def train_step(self, network: FlowNetwork, batch: Batch) -> StepResult:
+        """Draw a latent, noise and a time for each item, and drop conditions so that guidance has a baseline."""
+        mean, config = batch["mean"], self.config
+        drawn = {
+            "epsilon": torch.randn_like(mean),
+            "noise": torch.randn_like(mean),
+            "t": flow_matching.sample_times(len(mean), mean=config.t_mean, std=config.t_std, device=mean.device),
+            "video_exist": batch["video_exist"] & (torch.rand(len(mean), device=mean.device) >= config.drop_video),
+            "text_exist": batch["text_exist"] & (torch.rand(len(mean), device=mean.device) >= config.drop_text),
+        }
+        return self._score(network, {**batch, **drawn})
+
+    def validation_step(self, network: FlowNetwork, batch: Batch) -> StepResult:
+        """The batch brings its own draws, and keeps its conditions."""
+        return self._score(network, batch)
+
+    def _score(self, network: FlowNetwork, batch: Batch) -> StepResult:
+        data, noise, t = network.normalize(batch["mean"] + batch["std"] * batch["epsilon"]), batch["noise"], batch["t"]
+        velocity = network(
+            flow_matching.interpolate(noise, data, t, min_sigma=self.min_sigma),
+            t,
+            clip=batch["clip"],
+            sync=batch["sync"],
+            text=batch["text"],
+            video_exist=batch["video_exist"],
+            text_exist=batch["text_exist"],
+        )
+        losses = flow_matching.loss(velocity, noise, data, min_sigma=self.min_sigma)
+        return StepResult(losses.mean(), weight=len(losses), metrics={"loss_by_t": Binned(losses.detach(), t)})

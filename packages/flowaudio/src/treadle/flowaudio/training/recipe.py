@@ -1,0 +1,124 @@
+"""`flowaudio train`: the parts of a run, put together. The loop itself is trainloop's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from treadle.callbacks import EMA, GradClip, JSONLines, PostHocEMA, Progress, TensorBoard, Throughput
+from treadle.checkpointing import Checkpointer
+from treadle.flowaudio.data.sources import Sources
+from treadle.flowaudio.evaluation.embedders import load_embedder
+from treadle.flowaudio.evaluation.inference import Inference, Sounds
+from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.parts import Codec, Parts
+from treadle.flowaudio.sampling import Sampler
+from treadle.flowaudio.training.config import TrainConfig
+from treadle.flowaudio.training.data import TrainingData, ValidationClips, load_data
+from treadle.flowaudio.training.export import SNAPSHOTS
+from treadle.flowaudio.training.objective import Objective
+from treadle.flowaudio.training.results import Results
+from treadle.flowaudio.training.sampling import PeriodicInference, Previews
+from treadle.flowaudio.training.start import build_network, resolve
+from treadle.trainloop import Callback, Loader, Ranks, Trainer, parameter_groups, schedule
+
+
+def train(arguments: Sequence[str]) -> str | None:
+    """Train as the command's arguments say, going on from the run's newest checkpoint. Rank 0 gets a summary."""
+    config, trained = resolve(arguments)
+    ranks = Ranks(config.device)
+    parts = Parts.from_config(config.model, device=ranks.device)
+    data = load_data(config, Sources(config.model, parts, ranks, config.frame_batch))
+    network = build_network(config, parts, data, trained).to(ranks.device)
+    codec = parts.codec
+    del parts  # The encoders have done their work, and may be several gigabytes.
+
+    results = Results(config)
+    callbacks = [*_averaging(config), *_sampling(config, codec, data), *_logging(config), results]
+    trainer = build_trainer(config, network, callbacks)
+    batch_size = config.batch_size()
+    run = trainer.fit(
+        Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers),
+        Loader(ValidationClips(data.held_out, config.objective), batch_size, workers=config.workers),
+        steps=config.steps,
+        new_data=config.new_data,
+    )
+    return results.describe(run) if run.is_main else None
+
+
+def build_trainer(config: TrainConfig, network: FlowNetwork, callbacks: Sequence[Callback]) -> Trainer:
+    """A trainer with the recipe's objective, optimizer, schedule and clipping."""
+    settings = config.optimizer
+    optimizer = torch.optim.AdamW(
+        parameter_groups(network, weight_decay=settings.weight_decay, rates=settings.rates),
+        lr=settings.lr,
+        betas=(settings.betas[0], settings.betas[1]),
+        eps=settings.eps,
+        fused=True,
+    )
+    scheduler = schedule(
+        optimizer,
+        settings.decay,
+        warmup=settings.warmup,
+        steps=config.steps,
+        power=settings.power,
+        milestones=settings.milestones,
+        gamma=settings.gamma,
+    )
+    objective = Objective(config.objective, config.model.min_sigma)
+    compile = False if config.compile is None else {"backend": _backend(config.compile)}
+    return Trainer(
+        network,
+        optimizer,
+        objective.train_step,
+        validation_step=objective.validation_step,
+        scheduler=scheduler,
+        callbacks=[GradClip(settings.clip_norm, non_finite="raise" if config.debug else "skip"), *callbacks],
+        checkpointer=Checkpointer(Path(config.run_dir) / "checkpoints", keep_last=config.keep_last),
+        validate_first=True,
+        compile=compile,
+        compile_validation=compile,
+        shard=[*network.joint_blocks, *network.fused_blocks] if config.strategy == "fsdp" else None,
+        **config.trainer_options(),
+    )
+
+
+def _backend(name: str) -> str:
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        raise ValueError(f"compile is {name!r}, which is no torch.compile backend. Try compile=inductor.")
+    return name
+
+
+def _averaging(config: TrainConfig) -> list[Callback]:
+    # The network's buffers are constants, which a blend of snapshots would only disturb.
+    ema = config.ema
+    callbacks: list[Callback] = [EMA(sigma_rel=ema.sigma_rel, average_buffers=False)]
+    if ema.tracked:
+        folder, periods = Path(config.run_dir) / SNAPSHOTS, (ema.update_every, ema.snapshot_every)
+        callbacks.append(
+            PostHocEMA(folder, ema.tracked, update_every=periods[0], snapshot_every=periods[1], average_buffers=False)
+        )
+    return callbacks
+
+
+def _sampling(config: TrainConfig, codec: Codec, data: TrainingData) -> list[Callback]:
+    folder, sampling, previews, scoring = Path(config.run_dir), config.sampling, config.previews, config.inference
+    guidance = codec.default_guidance if sampling.guidance is None else sampling.guidance
+    sampler = Sampler(guidance, sampling.steps, sampling.solver, config.model.min_sigma)
+    sounds = Sounds(codec, sampler, config.model.duration_s, config.seed)
+    callbacks: list[Callback] = []
+    if previews.count:
+        sets = {"train": data.sets[0].spread(previews.count), "val": data.held_out.spread(previews.count)}
+        callbacks.append(Previews(previews.every, sounds, sets))
+    if scoring.every is not None:
+        embedder = load_embedder(scoring.embedder, codec.device)
+        inference = Inference(sounds, embedder, folder / "stores", config.batch_size(), scoring.videos)
+        clips = data.held_out.spread(scoring.limit)
+        callbacks.append(PeriodicInference(scoring.every, inference, clips, folder / "inference", keep=scoring.keep))
+    return callbacks
+
+
+def _logging(config: TrainConfig) -> list[Callback]:
+    folder = Path(config.run_dir)
+    board = TensorBoard(folder / "tensorboard", config=config, strict=config.debug)
+    return [Throughput(), board, JSONLines(folder / "metrics.jsonl"), Progress()]

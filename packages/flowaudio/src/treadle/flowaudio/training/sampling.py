@@ -1,0 +1,81 @@
+"""Callbacks that generate sound during a run, with the averaged weights."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.flowaudio.audio import Audio
+from treadle.flowaudio.data.dataset import Clips
+from treadle.flowaudio.evaluation.inference import Inference, Sounds
+from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.spectrogram import spectrogram
+from treadle.flowaudio.training.lora import merged_weights
+from treadle.trainloop import Callback, Media, Run, StepResult
+
+log = logging.getLogger(__name__)
+
+
+def plain_network(run: Run, weights: Mapping[str, torch.Tensor]) -> FlowNetwork:
+    """A CPU network like the run's, unsharded and with any adapter merged."""
+    assert isinstance(run.model, FlowNetwork)
+    return FlowNetwork.from_state_dict(merged_weights(weights), run.model.shape)
+
+
+class _Sampling(Callback):
+    """Fires every so many steps and after the last.
+
+    It samples from a copy of the network. The live one may be sharded, and then all ranks would have to call it
+    equally often, which uneven shares of the clips and an adaptive solver both rule out.
+    """
+
+    def __init__(self, every: int, sounds: Sounds) -> None:
+        self._every, self._sounds = every, sounds
+
+    def setup(self, run: Run) -> None:
+        # A vocoder that cannot be loaded must stop the run now, not at the first firing.
+        self._sounds.codec.decode(torch.zeros(1, 4, self._sounds.codec.latent_dim))
+
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        if run.step % self._every == 0 or run.step == run.steps:
+            self._sample(run, plain_network(run, run.full_weights("ema")).to(run.device))
+
+    def _sample(self, run: Run, network: FlowNetwork) -> None:
+        raise NotImplementedError
+
+
+class Previews(_Sampling):
+    """Logs the real and the generated sound of a few fixed clips of each set, as audio and as spectrograms."""
+
+    def __init__(self, every: int, sounds: Sounds, sets: Mapping[str, Clips]) -> None:
+        super().__init__(every, sounds)
+        self._sets = sets
+
+    def _sample(self, run: Run, network: FlowNetwork) -> None:
+        for name, clips in self._sets.items() if run.is_main else ():
+            for index, generated in enumerate(self._sounds.generated(network, clips)):
+                item, tag = clips.item(index), f"{name}_{index}"
+                run.log_media(f"{tag}/source", Media("text", f"{item.source} at {item.start_s:g} s: {item.caption}"))
+                _log_sound(run, f"{tag}/real", self._sounds.real(clips, index))
+                _log_sound(run, f"{tag}/generated", generated)
+
+
+def _log_sound(run: Run, name: str, audio: Audio) -> None:
+    run.log_media(name, Media("audio", audio.samples, audio.sample_rate))
+    # As a picture on a fixed scale, so that the real and the generated one compare.
+    run.log_media(f"{name}_spectrogram", Media("image", torch.from_numpy(spectrogram(audio)).permute(2, 0, 1)))
+
+
+class PeriodicInference(_Sampling):
+    """Generates a held-out set on all ranks, writes it under `folder`, and logs its scores as `inference/...`."""
+
+    def __init__(self, every: int, inference: Inference, clips: Clips, folder: Path, *, keep: bool) -> None:
+        super().__init__(every, inference.sounds)
+        self._inference, self._clips, self._folder, self._keep = inference, clips, folder, keep
+
+    def _sample(self, run: Run, network: FlowNetwork) -> None:
+        output = self._folder / (f"step_{run.step:09d}" if self._keep else "latest")
+        scores = self._inference(network, self._clips, run.ranks, output)
+        run.log({f"inference/{name}": value for name, value in scores.items() if isinstance(value, float)})

@@ -1,0 +1,112 @@
+"""Where a run starts: its resolved config, and its first weights."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from treadle.checkpointing import list_steps
+from treadle.flowaudio import loading
+from treadle.flowaudio.model_config import ModelConfig
+from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.training.config import TrainConfig, load_train_config
+from treadle.flowaudio.training.data import TrainingData, latent_statistics
+from treadle.flowaudio.training.lora import add_lora
+from treadle.trainloop import freeze
+from treadle.trainloop.config import from_mapping, read_config
+
+log = logging.getLogger(__name__)
+
+_SIZES = ("version", "width", "heads", "joint_blocks", "fused_blocks")
+_ROLES = ("codec", "clip", "sync", "text")
+
+
+class Trained(NamedTuple):
+    config: ModelConfig
+    network: FlowNetwork
+
+
+def resolve(arguments: Sequence[str]) -> tuple[TrainConfig, Trained | None]:
+    """Return the config, and the model to start from unless the run is new or has a checkpoint.
+
+    With `init_from`, the `model` keys default to that model's, so only those that are given change it.
+    """
+    config, trained = load_train_config(arguments), None
+    run_dir = Path(config.run_dir).expanduser()
+    saved = _saved_config(run_dir)
+    if config.init_from is not None:
+        trained = None if saved else Trained(*loading.load(config.init_from, ema=True))
+        base = saved.model if saved else trained.config if trained else None
+        config = load_train_config(arguments, base)
+    model = loading.with_paths(config.model, lambda path: str(Path(path).absolute()) if Path(path).exists() else path)
+    config = dataclasses.replace(config, run_dir=str(run_dir), model=model)
+
+    if saved and (changed := [
+        *(f"model.{key}" for key in _differences(saved.model, config.model, vars(saved.model))),
+        *(f"lora.{key}" for key in _differences(saved.lora, config.lora, vars(saved.lora))),
+        *_differences(saved, config, ["freeze"]),
+    ]):  # fmt: skip
+        raise ValueError(
+            f"{run_dir} has a checkpoint of a run with another {', '.join(changed)}. Go on with its own config, "
+            f"{run_dir / 'config.yaml'}, or choose a new run_dir."
+        )
+    if trained and (changed := _differences(trained.config, model, _SIZES)):
+        key = changed[0]
+        raise ValueError(f"model.{key} is {getattr(model, key)}, but init_from has {getattr(trained.config, key)}.")
+    return config, trained
+
+
+def _saved_config(run_dir: Path) -> TrainConfig | None:
+    if not (run_dir / "config.yaml").is_file() or not list_steps(run_dir / "checkpoints"):
+        return None
+    return from_mapping(TrainConfig, read_config(run_dir / "config.yaml"))
+
+
+def _differences(first: object, second: object, keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if getattr(first, key) != getattr(second, key)]
+
+
+def build_network(config: TrainConfig, parts: Parts, data: TrainingData, trained: Trained | None) -> FlowNetwork:
+    """A network with the weights of `trained` where there are some, frozen and adapted as the config says."""
+    torch.manual_seed(config.seed)
+    network = FlowNetwork(parts.network_shape(config.model))
+    new_parts = list(_ROLES)
+    if trained is not None:
+        new_parts = _other_parts(trained.config, config.model, parts)
+        if new_parts and config.lora.rank is not None:
+            raise ValueError(f"LoRA cannot adapt to another model.{new_parts[0]}. Fine-tune in full instead.")
+        fresh, weights = network.state_dict(), trained.network.state_dict()
+        unfit = [key for key in fresh if fresh[key].shape != weights[key].shape]
+        if unfit:
+            log.info("These weights of init_from do not fit the new parts, and start afresh: %s", ", ".join(unfit))
+        network.load_state_dict({**weights, **{key: fresh[key] for key in unfit}})
+        trained.network.to("meta")  # It can be several gigabytes, and the caller still holds it.
+    if "codec" in new_parts:
+        # The recipe takes them from the videos, but a few videos do not speak for many sounds.
+        mean, std = latent_statistics(data.sets)
+        network.latent_mean.copy_(mean)
+        network.latent_std.copy_(std)
+    if "text" in new_parts:
+        network.empty_string_feat.copy_(parts.text.encode([""])[0])
+
+    freeze(network, config.freeze)
+    if (rank := config.lora.rank) is not None:
+        add_lora(network, rank=rank, alpha=config.lora.alpha or rank, targets=config.lora.targets)
+    if not any(parameter.requires_grad for parameter in network.parameters()):
+        raise ValueError("freeze leaves nothing to train.")
+    return network
+
+
+def _other_parts(old: ModelConfig, new: ModelConfig, parts: Parts) -> list[str]:
+    """The roles whose part gives other features than before. The same weights in another place do not count."""
+    before = Parts.from_config(old)
+    return [
+        role
+        for role in _differences(old, new, _ROLES)
+        if getattr(old, role).kind != getattr(new, role).kind
+        or getattr(before, role).identity != getattr(parts, role).identity
+    ]
