@@ -1,7 +1,8 @@
 """Delayed `torch.compile`."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from treadle.trainloop import Callback, Run, StepResult
 class Compile(Callback):
     """Compiles modules in place once `start` steps are done, so that a run shows its first steps, or errors, at once.
 
-    Nothing is wrapped, so state-dict keys never change. Only calling the module is compiled, not its other methods.
+    Nothing is wrapped, so state-dict keys never change. Only `forward` is compiled, not hooks or other methods.
     The modules are plain again when `fit` leaves.
 
     Args:
@@ -49,7 +50,7 @@ class Compile(Callback):
         self._modules = []
         for wanted in self._wanted:
             for module in find_modules(run.model, wanted) if isinstance(wanted, str) else [wanted]:
-                if type(module).forward is nn.Module.forward:
+                if type(module).forward is nn.Module.forward and "forward" not in vars(module):
                     label = repr(wanted) if isinstance(wanted, str) else type(wanted).__name__
                     raise ValueError(f"{label} has no forward to compile. Name its children, as in 'blocks.*'.")
                 self._modules.append(module)
@@ -81,15 +82,30 @@ class Compile(Callback):
                 config = torch._dynamo.config
                 overall = max(self._cache_limit, config.accumulated_recompile_limit)
                 undo.enter_context(config.patch(recompile_limit=self._cache_limit, accumulated_recompile_limit=overall))
-            for module in self._modules:
-                # Module.compile has no inverse. This attribute is all that it sets.
-                undo.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
-                module.compile(**self._options)
+            for module in dict.fromkeys(self._modules):
+                undo.enter_context(_compiled(module, self._options))
 
     def teardown(self, run: Run) -> None:
         if self._undo is not None:
             self._undo.close()
             self._undo = None
+
+
+@contextmanager
+def _compiled(module: nn.Module, options: Mapping[str, Any]) -> Iterator[None]:
+    """`Module.compile` will not do: it has no inverse, and silently skips torch's own classes, such as `Sequential`."""
+    attributes = vars(module)
+    patched = attributes.get("forward")
+    if patched is None:  # As a bound method, so that a deep copy of the module runs with the copy's weights.
+        attributes["forward"] = MethodType(torch.compile(type(module).forward, **options), module)
+    else:
+        attributes["forward"] = torch.compile(patched, **options)
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if patched is not None:
+            attributes["forward"] = patched
 
 
 def _probe(values: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ class EveryN(Callback):
         every_s: Also fire when this many seconds of the run have passed since the last firing, on any rank's clock.
         step_size: How far the counter moves in a step. Give the samples in a step, and `every_n` counts samples.
         run_at_start: Also fire at the start, which is after step 1: the first moment that has a result.
+        run_at_end: Also fire at the last step of the budget, `run.steps`.
         barrier_after_run: Wait until every rank has done the work.
         weights: The weights that the model holds meanwhile, such as "ema".
     """
@@ -34,6 +35,7 @@ class EveryN(Callback):
         every_s: float | None = None,
         step_size: int = 1,
         run_at_start: bool = False,
+        run_at_end: bool = False,
         barrier_after_run: bool = False,
         weights: str | None = None,
     ) -> None:
@@ -44,7 +46,7 @@ class EveryN(Callback):
         if not callable(function) and type(self).work is EveryN.work:
             raise ValueError("EveryN needs a function(run, batch, result), or a subclass that overrides work.")
         self._function, self._step_size = function, whole("step_size", step_size)
-        self._at_start = run_at_start or every_n == 0
+        self._at_start, self._at_end = run_at_start or every_n == 0, run_at_end
         self._barrier, self._variant = barrier_after_run, weights
         self._waited_s, self._clock = 0.0, time.monotonic()
 
@@ -55,20 +57,22 @@ class EveryN(Callback):
 
     def on_fit_start(self, run: Run) -> None:
         one_of("weights", self._variant, [None, *run.weight_variants])
+        if self._at_end and run.steps is None:
+            raise ValueError("run_at_end needs to know the last step: give the run a budget in steps.")
         self._clock = time.monotonic()
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        if self._step_is_due(run.step) or self._time_is_due(run):
+        if self._step_is_due(run) or self._time_is_due(run):
             with run.evaluating(self._variant):
                 self.work(run, batch, result)
             if self._barrier:
                 run.ranks.barrier()
             self._waited_s, self._clock = 0.0, time.monotonic()
 
-    def _step_is_due(self, step: int) -> bool:
-        if step == 1 and self._at_start:
+    def _step_is_due(self, run: Run) -> bool:
+        if (self._at_start and run.step == 1) or (self._at_end and run.step == run.steps):
             return True
-        return bool(self._every_n and step * self._step_size % self._every_n < self._step_size)
+        return bool(self._every_n and run.step * self._step_size % self._every_n < self._step_size)
 
     def _time_is_due(self, run: Run) -> bool:
         if self._every_s is None:

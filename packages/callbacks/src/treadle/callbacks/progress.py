@@ -33,12 +33,12 @@ class Progress(Callback):
         self._every_s = positive("every_s", every_s)
         self._bar: rich.progress.Progress | None = None
         self._marks: deque[tuple[float, int]] = deque()
-        self._total, self._count, self._loss = 0.0, 0, math.nan
+        self._total, self._count = 0.0, 0
         self._next_at, self._shown_step = 0.0, 0
 
     def on_restore(self, run: Run) -> None:
         self._marks.clear()
-        self._total, self._count, self._loss = 0.0, 0, math.nan
+        self._total, self._count = 0.0, 0
         self._next_at, self._shown_step = 0.0, run.step
 
     def on_fit_start(self, run: Run) -> None:
@@ -70,10 +70,10 @@ class Progress(Callback):
 
     def _show(self, run: Run) -> None:
         now = time.monotonic()
-        self._loss = self._total / self._count if self._count else math.nan
+        loss = self._total / self._count if self._count else math.nan
         self._total, self._count, self._shown_step = 0.0, 0, run.step
         self._next_at = now + (self._every_s if self._bar is None else _REDRAW_S)
-        status = "  ".join([f"loss {self._loss:.4g}", *self._pace(run, now)])
+        status = "  ".join([f"loss {loss:.4g}", *self._pace(run, now)])
         if self._bar is None:
             self._print(f"{_position(run)}  {status}")
         else:
