@@ -123,7 +123,7 @@ class Encoder:
         if isinstance(value, np.generic):
             value = np.asarray(value)
             return {TAG: "numpy", "dtype": value.dtype.str, "value": _to_text(value.tobytes())}
-        array = np.require(value, requirements="CW")
+        array = np.require(value, requirements=("C", "W"))
         array = array if dtype in _ARRAY_DTYPES else array.reshape(-1).view(np.uint8)
         data = self._tensor(torch.from_numpy(array.view(array.dtype.str)), path)
         return {TAG: "ndarray", "dtype": dtype.str, "shape": list(value.shape), "data": data}
@@ -145,8 +145,8 @@ class Encoder:
         shape, stride = tuple(tensor.shape), tensor.stride()
         identity = (tensor.device, tensor.data_ptr(), tensor.dtype, shape, stride, tensor.is_conj(), tensor.is_neg())
         if identity not in self._tied or 0 in shape:
-            self._tied[identity] = node = self._node(tensor, path)
-            self.pieces[node["key"]] = Piece(tensor)
+            self._tied[identity] = self._node(tensor, path)
+            self.pieces[self._tied[identity]["key"]] = Piece(tensor)
         return self._tied[identity]
 
     def _shard(self, tensor: Any, path: _Path) -> dict[str, Any]:
@@ -168,7 +168,7 @@ class Encoder:
         node = {TAG: "tensor", "key": key, "dtype": DTYPE_NAMES[tensor.dtype], "shape": shape}
         if not tensor.is_contiguous():
             # Fused optimizers need their state laid out as the parameter is, channels-last for instance.
-            node["order"] = sorted(range(len(shape)), key=lambda dim: (-tensor.stride(dim), shape[dim] == 1))
+            node["order"] = sorted(range(len(shape)), key=lambda dim: (-tensor.stride()[dim], shape[dim] == 1))
         return node
 
     def _check(self, tensor: Tensor, path: _Path) -> None:

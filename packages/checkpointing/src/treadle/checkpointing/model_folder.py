@@ -57,10 +57,15 @@ def save_model_folder(
 
 def is_model_folder(folder: str | os.PathLike[str]) -> bool:
     """Whether `folder` has a `config.json` of this format, of any kind and version, rather than another tool's."""
-    try:
-        return FORMAT.encode() in (Path(folder).expanduser() / CONFIG).read_bytes().replace(b"\0", b"")
-    except (FileNotFoundError, NotADirectoryError):
+    path = Path(folder).expanduser() / CONFIG
+    if not path.is_file():
         return False
+    data = path.read_bytes()
+    try:
+        record = json.loads(data)
+    except (ValueError, RecursionError):
+        return f'"{FORMAT}"'.encode() in data  # Ours with a typing error, which `read_model_config` will point at.
+    return isinstance(record, dict) and record.get("format") == FORMAT
 
 
 def read_model_config(folder: str | os.PathLike[str], *, kind: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from .errors import CheckpointError
 Location = str | os.PathLike[str]
 Bytes = bytes | memoryview
 _REMOTE_READ_BYTES = 1 << 24
+_WRITEBACK_BYTES = 1 << 23
 _EXTRAS = {"s3": "s3", "s3a": "s3"}
 
 
@@ -63,8 +65,13 @@ class LocalStorage:
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         """Write a file, and return once its bytes are durable."""
         with (self.root / name).open("wb") as file:
+            written = sent = 0
             for piece in pieces:
-                file.write(piece)
+                written += file.write(piece)
+                if written - sent >= _WRITEBACK_BYTES and sys.platform == "linux":
+                    # On dirty pages this advice starts the disk at once, where fsync would start it only at the end.
+                    os.posix_fadvise(file.fileno(), sent, written - sent, os.POSIX_FADV_DONTNEED)
+                    sent = written
             file.flush()
             os.fsync(file.fileno())
 
@@ -92,7 +99,7 @@ class RemoteStorage:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url = url.rstrip("/")
         try:
-            import fsspec
+            import fsspec  # type: ignore[import-untyped]
 
             # A cached listing would hide what other ranks and jobs have written.
             self._fs, root = fsspec.url_to_fs(self._url, **{"use_listings_cache": False, **options})
