@@ -1,6 +1,7 @@
 """Several real processes against one. Each scenario runs on every rank, under each engine."""
 
 import os
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -119,6 +120,27 @@ def one_rank_asks_and_measures(options):
     assert_same_bits(*run.ranks.gather(run.full_weights()))
 
 
+def a_variant_inside_plain_evaluation(options):
+    @contextmanager
+    def zeroed():
+        kept = [parameter.detach().clone() for parameter in model.parameters()]
+        for parameter in model.parameters():
+            parameter.detach().zero_()
+        yield
+        for parameter, before in zip(model.parameters(), kept, strict=True):
+            parameter.detach().copy_(before)
+
+    model = network()
+    run = Trainer(model, sgd(model), regress, **options).run
+    run.weight_variants["zero"], x = zeroed, torch.ones(1, 4, device=run.device)
+    with run.evaluating():
+        plain = model(x)
+        with run.evaluating("zero"), run.evaluating("zero"):
+            assert not model(x).any()
+        assert not run.full_weights("zero")["0.weight"].any()
+        assert plain.any() and torch.equal(model(x), plain)
+
+
 def gradients_are_synced_once_per_update(options):
     counts = []
     for accumulate in (1, 3):
@@ -141,6 +163,7 @@ def run_all(engine, device):
         batch_norm_over_all_ranks,
         one_rank_overflows_in_fp16,
         one_rank_asks_and_measures,
+        a_variant_inside_plain_evaluation,
         gradients_are_synced_once_per_update,
     ]
     for scenario in scenarios:
@@ -153,7 +176,7 @@ def test_two_ranks_equal_one_process(engine, device, launch):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     job = launch(run_all, engine, device.type, ranks=2)
-    assert job.results() == [9, 9]
+    assert job.results() == [10, 10]
     assert "Step 2 is skipped: the loss is not finite" in job.stderr(0)
     assert "find_unused_parameters" not in job.stderr()
 

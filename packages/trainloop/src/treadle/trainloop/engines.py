@@ -50,6 +50,10 @@ class Engine:
         """A context in which the model can be called outside a step."""
         return nullcontext()
 
+    def scattered(self) -> AbstractContextManager[None]:
+        """A context that undoes any `gathered` around it, so that the model's own parameters can be changed."""
+        return nullcontext()
+
     def full_weights(self) -> dict[str, Tensor]:
         """A CPU copy of the model's state dict, with sharded tensors gathered."""
         return {

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import torch
@@ -91,7 +91,7 @@ def _apart_from_training(run: Run) -> Iterator[None]:
 
 @contextmanager
 def _weights(run: Run, variant: str | None) -> Iterator[None]:
-    with nullcontext() if variant is None else run.weight_variants[variant](), run._engine.gathered():
+    with run._holding(variant), run._engine.gathered():
         yield
 
 

@@ -71,10 +71,11 @@ class Loop:
         for phase in (updater.phase for updater in state.updaters if updater.phase.scheduler is not None):
             plateau = isinstance(phase.scheduler, ReduceLROnPlateau)
             self._schedulers["plateau" if plateau else phase.scheduler_every].append(phase)
-        if self._schedulers["plateau"] and (validate is None or self._validate_every is None):
+        self._run.can_validate = validate is not None and self._validate_every is not None
+        if self._schedulers["plateau"] and not self._run.can_validate:
             raise ValueError("ReduceLROnPlateau follows validation, so it needs validation data and validate_every.")
 
-        self._run.can_validate, self._run.steps = validate is not None, steps
+        self._run.steps = steps
         if epochs is not None and (batches := feed.batches_per_epoch()) is not None:
             self._run.steps = int(min(self._steps, epochs * math.ceil(batches / plan.accumulate)))
 

@@ -63,7 +63,7 @@ class Run:
         resumed: Whether steps or logs came before this call of `fit`.
         rollbacks: How many there were. A rollback does not undo the count.
         can_checkpoint: Whether `request_checkpoint` and `request_rollback` have a checkpointer to act on.
-        can_validate: Whether validation runs during training.
+        can_validate: Whether validation runs at intervals during training.
         data_wait_s: Seconds that this process has waited for training data.
         checkpoint_stall_s: Seconds that this process has waited for saves.
     """
@@ -105,6 +105,7 @@ class Run:
         self._checks: list[tuple[Tensor, Callable[[float], None] | None]] = []
         self._requests = NO_REQUESTS
         self._logged_at: dict[str, int] = {}
+        self._held: str | None = None
         self._set_up = False
 
     # For callbacks and step functions.
@@ -149,20 +150,18 @@ class Run:
         `weights` names one of `weight_variants`, such as "ema". Under FSDP every rank must enter, and all must call
         the blocks named by `shard=` alike.
         """
-        if weights is not None and weights not in self.weight_variants:
-            raise ValueError(f"This run has no weights called {weights!r}; it has {list(self.weight_variants)}.")
         with (
             generators.forked(self.device, generators.derive(self.seed, "evaluating", self.rank, self.step)),
             eval_mode(self.model),
             torch.no_grad(),
-            nullcontext() if weights is None else self.weight_variants[weights](),
+            self._holding(weights),
             self._engine.gathered(),
         ):
             yield
 
     def full_weights(self, weights: str | None = None) -> dict[str, Tensor]:
         """A CPU copy of the model's whole state dict, or of a variant's. Under FSDP every rank must call it."""
-        with nullcontext() if weights is None else self.weight_variants[weights]():
+        with self._holding(weights):
             return self._engine.full_weights()
 
     # For the loop that drives the run.
@@ -255,6 +254,23 @@ class Run:
             setattr(self, name, state[name])
 
     # For the rest of this package.
+
+    @contextmanager
+    def _holding(self, weights: str | None) -> Iterator[None]:
+        """The model holds a variant's weights, or with None whichever it holds already."""
+        if weights is None or weights == self._held:
+            yield
+            return
+        if weights not in self.weight_variants:
+            raise ValueError(f"This run has no weights called {weights!r}; it has {list(self.weight_variants)}.")
+        if self._held is not None:
+            raise ValueError(f"The model cannot take the weights {weights!r} while it holds {self._held!r}.")
+        self._held = weights
+        try:
+            with self._engine.scattered(), self.weight_variants[weights]():
+                yield
+        finally:
+            self._held = None
 
     def _advance(self, batch: Any, result: StepResult) -> None:
         self.step += 1

@@ -21,7 +21,7 @@ class Sharded(Engine):
 
     def __init__(self, model: nn.Module, ranks: Ranks, phases: Sequence[Phase], blocks: Sequence[nn.Module]) -> None:
         super().__init__(model, ranks)
-        self._has_blocks = bool(blocks)
+        self._has_blocks, self._gathered = bool(blocks), False
         self.lockstep = self._has_blocks or is_synced(model)
         self._buffers = stored_buffers(model)
         broadcast([*model.parameters(), *model.buffers()])
@@ -63,13 +63,25 @@ class Sharded(Engine):
     def share_buffers(self) -> None:
         broadcast(self._buffers())
 
+    def gathered(self) -> AbstractContextManager[None]:
+        return self._switched(True)
+
+    def scattered(self) -> AbstractContextManager[None]:
+        return self._switched(False)
+
     @contextmanager
-    def gathered(self) -> Iterator[None]:
-        self._root.unshard()
+    def _switched(self, gathered: bool) -> Iterator[None]:
+        if gathered == self._gathered:
+            yield
+            return
+        enter, leave = (self._root.unshard, self._reshard) if gathered else (self._reshard, self._root.unshard)
+        enter()
+        self._gathered = gathered
         try:
             yield
         finally:
-            self._reshard()
+            self._gathered = not gathered
+            leave()
 
     def _reshard(self) -> None:
         for module in self._caller.modules():
