@@ -69,7 +69,7 @@ def test_overlapping_spans_get_the_frames_that_each_gets_alone(model, video):
 
 
 @pytest.mark.parametrize("rate", [16_000, 44_100])
-@pytest.mark.parametrize("duration_s", [0.001, 0.3, 2.0, 2.01])
+@pytest.mark.parametrize("duration_s", [0.001, 0.3, 2.01, 2.21])
 def test_any_duration(rate, duration_s, device):
     model = small_model(codec=CodecConfig(sample_rate=rate))
     audio = FlowAudio(model.config, model.network.to(device)).generate(prompt="rain", duration_s=duration_s, steps=1)

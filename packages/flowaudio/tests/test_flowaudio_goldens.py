@@ -7,7 +7,7 @@ from flowaudio_standins import distance, given, golden, manifest, noise, weights
 from treadle.flowaudio import AudioVAE, FlowNetwork, Synchformer, Vocoder
 from treadle.flowaudio.mel import LogMel
 from treadle.flowaudio.networks.vocoder import lowpass_filter
-from treadle.flowaudio.sampling import Sampler
+from treadle.flowaudio.sampling import Sampler, fast_velocity
 
 
 def full_size(*names):
@@ -30,7 +30,7 @@ def test_flow_network(name, device):
     outputs = {
         "velocity": lambda: network(latent, t, **conditions),
         "velocity_empty": lambda: network(latent, t),
-        "sample": lambda: Sampler(steps=4).sample(network, latent, **conditions),
+        "sample": lambda: Sampler(steps=4).sample(network, latent, **conditions, velocity=fast_velocity(network)),
         "sample_negative": lambda: Sampler(steps=4).sample(network, latent, **conditions, negative=negative),
     }
     errors = {key: distance(compute(), expected[key]) for key, compute in outputs.items() if key in expected}

@@ -1,15 +1,21 @@
 """The networks and codecs, beyond their golden outputs."""
 
+import math
+
 import pytest
 import torch
-from flowaudio_standins import distance, given, golden, manifest, noise, weights
+from flowaudio_standins import distance, given, golden, manifest, noise, small_model, weights
 
 from treadle.flowaudio import AudioVAE, CodecConfig, FlowNetwork, Synchformer, Vocoder
 from treadle.flowaudio.mel import LogMel
 from treadle.flowaudio.networks.flow import PRESETS
+from treadle.flowaudio.networks.vocoder import Activation, lowpass_filter
+from treadle.flowaudio.networks.winograd import WinogradConv
 from treadle.flowaudio.parts.mel_codec import MelCodec
 from treadle.flowaudio.pieces import in_pieces
+from treadle.flowaudio.sampling import Sampler, fast_velocity
 
+X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 MODELS = {
     "tiny_v1": FlowNetwork,
     "tiny_vae_16k": AudioVAE,
@@ -105,6 +111,52 @@ def test_the_vocoder_in_pieces_equals_the_vocoder_whole(name):
     margin, size = vocoder.context_frames, 58
     mel = noise("mel", (1, vocoder.shape.mel_bands, size + 2 * margin + 1), mean=-2)
     assert distance(in_pieces(vocoder, mel, size=size, margin=margin), vocoder(mel)) < 1e-4
+
+
+@pytest.mark.skipif(not X86, reason="Winograd's convolutions are used on x86 only")
+@pytest.mark.parametrize("kernel", [3, 7])
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_winograd_equals_the_plain_convolution(kernel, bias):
+    torch.manual_seed(0)
+    conv = torch.nn.Conv1d(20, 12, kernel, padding="same", bias=bias)
+    fast = WinogradConv(conv)
+    for length in (1, 2, 3, 4, 5, 19, 20, 21, 63):
+        x = torch.randn(2, 20, length)
+        assert distance(fast(x.mT), conv(x).mT) < 1e-5
+
+
+@pytest.mark.skipif(not X86, reason="Winograd's convolutions are used on x86 only")
+def test_wide_networks_use_winograd_for_inference_and_agree(monkeypatch):
+    calls, forward = [], WinogradConv.forward
+    monkeypatch.setattr(WinogradConv, "forward", lambda *args: calls.append(1) or forward(*args))
+    model = small_model(width=128)
+    network, shape = model.network, model.network.shape
+    widths = {"clip": shape.clip_dim, "sync": shape.sync_dim, "text": shape.text_dim}
+    inputs = {key: noise(key, (1, 16, width)) for key, width in widths.items()} | {"noise": noise("x", (1, 21, 40))}
+    plain = Sampler(steps=2).sample(network, **inputs)
+    with torch.no_grad():
+        fast = Sampler(steps=2).sample(network, **inputs, velocity=fast_velocity(network))
+    assert len(calls) == 2 * 11  # Four in each of two blocks, and three in the stem.
+    assert distance(network.normalize(fast), network.normalize(plain)) < 1e-4
+    assert not any(isinstance(layer, WinogradConv) for layer in network.modules())
+
+
+@pytest.mark.parametrize("length", [1, 16, 17, 18, 19, 35])
+def test_an_activation_is_the_formula_wherever_its_pieces_end(monkeypatch, length):
+    monkeypatch.setattr("treadle.flowaudio.networks.vocoder._CACHED_VALUES", 1)
+    activation, x, f = Activation(1), noise("x", (length,)), lowpass_filter()
+    activation.load_state_dict({"act.alpha": torch.tensor([0.4]), "act.beta": torch.tensor([-0.3])})
+    m, k = torch.arange(2 * length)[:, None], torch.arange(12)
+    u = 2 * (f * ((m + 5 - k) % 2 == 0) * x[((m + 5 - k) // 2).clamp(0, length - 1)]).sum(1)
+    s = u + (u * math.exp(0.4)).sin() ** 2 / math.exp(-0.3)
+    expected = (f * s[(m[::2] + k - 5).clamp(0, 2 * length - 1)]).sum(1)
+    for gradients in (False, True):
+        with torch.set_grad_enabled(gradients):
+            actual = activation(x[None, None, None], f).flatten()
+        assert distance(actual, expected) < 1e-5
+    actual.sum().backward()
+    assert activation.act["beta"].grad.abs() > 0
 
 
 def test_griffin_lim_in_pieces_equals_griffin_lim_whole():

@@ -19,7 +19,7 @@ from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.parts import Parts
 from treadle.flowaudio.progress import progress
 from treadle.flowaudio.request import MAX_DURATION_S, MIN_WINDOW_S, Request, check_seed
-from treadle.flowaudio.sampling import Sampler, Velocity
+from treadle.flowaudio.sampling import Sampler, Velocity, fast_velocity
 from treadle.flowaudio.windows import plan_windows
 from treadle.videotokenizer.video import Video, probe
 
@@ -34,7 +34,7 @@ class Generation:
     config: ModelConfig
     network: FlowNetwork
     parts: Parts
-    velocity: Velocity
+    compiled: Velocity | None
     request: Request
 
     def __post_init__(self) -> None:
@@ -68,7 +68,7 @@ class Generation:
         end_s, total = min(end_s, audio.duration_s), self._latent_count(audio.duration_s)
         new = range(int(start_s * self.latents_per_s), min(total, math.ceil(end_s * self.latents_per_s)))
         # Only what the windows can reach goes through the codec.
-        reach = self.codec.latent_count(self.window_s)
+        reach = self.codec.latent_count(self._span_s(audio.duration_s))
         low, high = max(0, new.start - reach), min(total, new.stop + reach)
         offset = round(low / self.latents_per_s * audio.sample_rate)
         around = torch.atleast_2d(audio.samples)[:, offset : math.ceil(high / self.latents_per_s * audio.sample_rate)]
@@ -98,6 +98,8 @@ class Generation:
 
     def _span_s(self, duration_s: float) -> float:
         """How long each window is. A very short sound is the start of a longer one."""
+        if self.request.window_s is None and self.window_s < duration_s <= 1.1 * self.window_s:
+            return duration_s  # A second window would double the work for a moment of sound.
         return min(self.window_s, max(duration_s, MIN_WINDOW_S))
 
     def _latent_count(self, duration_s: float) -> int:
@@ -123,6 +125,7 @@ class Generation:
         group = 1 if self.device.type == "cpu" or self.request.solver == "adaptive" else 8
         groups = [slice(first, first + group) for first in range(0, len(seeds), group)]
         self.codec.preload()
+        velocity = self.compiled or fast_velocity(self.network)
 
         with _progress(len(windows) * len(groups), self.request.steps, show=self.request.progress) as report:
             for number, (window, (clip, sync)) in enumerate(zip(windows, features, strict=False)):
@@ -140,7 +143,7 @@ class Generation:
                         text=encode_text(prompt),
                         negative=encode_text(self.request.negative_prompt),
                         known=(seen.to(self.device), finished),
-                        velocity=self.velocity,
+                        velocity=velocity,
                         on_time=partial(report, done),
                     )
                     kept = slice(window.new_start - window.start, window.new_stop - window.start)

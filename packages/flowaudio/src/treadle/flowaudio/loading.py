@@ -22,6 +22,7 @@ from treadle.flowaudio.hub import MMAUDIO, cache_first, hub_file
 from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
 from treadle.flowaudio.parts import clip, synchformer, vae_codec
+from treadle.flowaudio.training.lora import merged_weights
 from treadle.trainloop.config import from_mapping, read_config
 
 KIND = "flowaudio"
@@ -143,7 +144,8 @@ def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, Sta
     if not isinstance(settings, dict) or "codec" not in settings:
         raise ValueError(f"{run} is not a flowaudio run.")
     state = read_checkpoint(checkpoints, ["model"], optional=["ema"] if ema else []).state
-    return from_mapping(ModelConfig, settings), {**state["model"], **state.get("ema", {}).get("weights", {})}
+    weights = merged_weights({**state["model"], **state.get("ema", {}).get("weights", {})})
+    return from_mapping(ModelConfig, settings), weights
 
 
 def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:

@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from treadle.checkpointing import atomic_output, is_model_folder, save_model_folder
 from treadle.flowaudio import loading
 from treadle.flowaudio.audio import Audio
 from treadle.flowaudio.generation import Generation
 from treadle.flowaudio.model_config import ModelConfig
-from treadle.flowaudio.networks.flow import Conditions, FlowNetwork
+from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.parts import Parts
 from treadle.flowaudio.request import Request
-from treadle.flowaudio.sampling import Velocity
+from treadle.flowaudio.sampling import compiled_velocity
 from treadle.trainloop import choose_device
 
 
@@ -36,7 +35,7 @@ class FlowAudio:
         self.config = config
         self.network = network
         self.parts = Parts.from_config(config, device=weight.device, dtype=weight.dtype)
-        self._velocity = _compiled(network) if compile else network.velocity
+        self._velocity = compiled_velocity(network) if compile else None
 
     @classmethod
     def from_pretrained(
@@ -116,7 +115,8 @@ class FlowAudio:
                 for MMAudio's codec, and 1.5 for the log-mel one, where more mostly raises the level.
             steps: Steps of the solver.
             solver: "euler", "midpoint", "multistep" or "adaptive"; see `flow_matching.solve`.
-            window_s: Longer sounds are made in windows of this length; by default the training length.
+            window_s: Longer sounds are made in windows of this length; by default the training length,
+                or up to a tenth more if one window then suffices.
             overlap_s: How much of the sound so far each window continues; by default a quarter of a window.
             frame_batch: How many frames go through an encoder at once. Lower it to save memory.
             progress: Show a bar on stderr.
@@ -153,14 +153,3 @@ class FlowAudio:
 
     def _generation(self, options: Mapping[str, Any]) -> Generation:
         return Generation(self.config, self.network, self.parts, self._velocity, Request(**options))
-
-
-def _compiled(network: FlowNetwork) -> Velocity:
-    graphs = network.latent_mean.is_cuda
-    compiled = torch.compile(network.velocity, dynamic=False, mode="reduce-overhead" if graphs else None)
-
-    def velocity(latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
-        torch.compiler.cudagraph_mark_step_begin()  # The sampler has copied the last output.
-        return compiled(latent, t, conditions)
-
-    return velocity

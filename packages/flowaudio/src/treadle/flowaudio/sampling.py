@@ -1,19 +1,24 @@
 """From noise and encoded conditions to latents: guidance, and latents that are held fixed."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from treadle.flowaudio import flow_matching
 from treadle.flowaudio.networks.flow import Conditions, FlowNetwork
+from treadle.flowaudio.networks.flow_layers import SequenceConv
+from treadle.flowaudio.networks.winograd import WinogradConv, pays_off
 
 Velocity = Callable[[Tensor, Tensor, Conditions], Tensor]
 
 # A network's float32 rounding is above the reference's 1e-7 and 1e-9, and bfloat16's is far above.
 _ADAPTIVE_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+_WINOGRAD_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,19 @@ class Sampler:
             on_time: Told the time of each evaluation.
         """
         batch, length, _ = noise.shape
-        branches = [network.prepare(length, clip, sync, text)]
+
+        def branch(*features: Tensor, video: bool) -> Conditions:
+            count = max(map(len, features))
+            prepared = network.prepare(length, *(tokens.expand(count, -1, -1) for tokens in features))
+            return Conditions.join([prepared if video else prepared.without_repeats()] * (batch // count))
+
+        branches = [branch(clip, sync, text, video=True)]
         if self.guidance != 1:
             no_clip = network.empty_clip_feat.expand(1, clip.shape[1], -1)
             no_sync = network.empty_sync_feat.expand(1, sync.shape[1], -1)
             no_text = network.empty_string_feat[None] if negative is None else negative
-            branches.append(network.prepare(length, no_clip, no_sync, no_text))
-        conditions = Conditions.stack(branches, batch)
+            branches.append(branch(no_clip, no_sync, no_text, video=False))
+        conditions = Conditions.join(branches)
         predict = velocity or network.velocity
         if known is not None:
             # Known latents move along their own straight paths, so the network sees them as noisy as the rest.
@@ -82,3 +93,30 @@ class Sampler:
         )
         latents = network.denormalize(x)
         return latents if known is None else torch.where(kept, known[0], latents)
+
+
+def compiled_velocity(network: FlowNetwork) -> Velocity:
+    """`network.velocity` compiled for fixed shapes, and on CUDA replayed as a graph."""
+    graphs = network.latent_mean.is_cuda
+    compiled = torch.compile(network.velocity, dynamic=False, mode="reduce-overhead" if graphs else None)
+
+    def velocity(latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()  # The sampler has copied the last output.
+        return compiled(latent, t, conditions)
+
+    return velocity
+
+
+def fast_velocity(network: FlowNetwork) -> Velocity:
+    """`network.velocity` for the weights as they are now, with Winograd's convolutions where those are faster.
+
+    The network itself is not changed. The transformed weights, 2 GiB at most, live as long as the result.
+    """
+    blocks = [*network.fused_blocks, *network.joint_blocks, network.audio_input_proj]
+    convs = [layer for block in blocks for layer in block.modules() if type(layer) is SequenceConv and pays_off(layer)]
+    sizes = accumulate(2 * conv.weight.nbytes for conv in convs)
+    swapped = {id(conv): WinogradConv(conv) for conv, size in zip(convs, sizes, strict=True) if size <= _WINOGRAD_BYTES}
+    if not swapped:
+        return network.velocity
+    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    return copy.deepcopy(network, {**shared, **swapped}).velocity

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -56,18 +57,30 @@ class Conditions(NamedTuple):
     clip: Tensor  # (batch, clip tokens, width)
     text: Tensor  # (batch, text tokens, width)
     pooled: Tensor  # (batch, 1, width)
-    sync: Tensor  # (batch, rows, width)
-    sync_rows: Tensor  # (latents,): the row of `sync` that each latent reads
+    sync: Tensor  # (rows, width): the sync tokens of all items
+    sync_items: Tensor  # (rows,): the item that each row belongs to
+    sync_rows: Tensor  # (batch, latents): the row that each latent reads
     latent_rotation: Tensor
     clip_rotation: Tensor
 
-    @staticmethod
-    def stack(branches: Sequence["Conditions"], batch: int) -> "Conditions":
-        """One batch that holds `batch` items of each branch in turn. The branches have the same lengths."""
-        clip, text, pooled, sync = (
-            torch.cat([branch[field].expand(batch, -1, -1) for branch in branches]) for field in range(4)
+    def without_repeats(self) -> "Conditions":
+        """The same conditions with equal sync tokens stored once. Those of an absent video repeat every eight."""
+        tagged = torch.cat([self.sync_items[:, None].float(), self.sync.float()], dim=1).cpu()
+        rows, places = (tensor.to(self.sync.device) for tensor in tagged.unique(dim=0, return_inverse=True))
+        return self._replace(
+            sync=rows[:, 1:].to(self.sync), sync_items=rows[:, 0].long(), sync_rows=places[self.sync_rows]
         )
-        return branches[0]._replace(clip=clip, text=text, pooled=pooled, sync=sync)
+
+    @staticmethod
+    def join(groups: Sequence["Conditions"]) -> "Conditions":
+        """One batch of the items of each group in turn. The groups have the same lengths."""
+        items = accumulate((len(group.clip) for group in groups), initial=0)
+        rows = accumulate((len(group.sync) for group in groups), initial=0)
+        shifted = [
+            group._replace(sync_items=group.sync_items + item, sync_rows=group.sync_rows + row)[:-2]
+            for group, item, row in zip(groups, items, rows, strict=False)
+        ]
+        return Conditions._make([*map(torch.cat, zip(*shifted, strict=True)), *groups[0][-2:]])
 
 
 class FlowNetwork(nn.Module):
@@ -177,16 +190,20 @@ class FlowNetwork(nn.Module):
         pooled = self.global_cond_mlp(self.clip_cond_proj(clip.mean(1)) + self.text_cond_proj(text.mean(1)))
         # Stretching the row numbers, not the rows, lets each block modulate once per sync token instead of per latent.
         rows = F.interpolate(tokens.float()[None, None], size=length, mode="nearest-exact")[0, 0].long()
+        items = torch.arange(len(sync), device=device)[:, None]
+        sync_items, sync_rows = items.expand(-1, len(tokens)).flatten(), items * len(tokens) + rows
         head_width = self.shape.width // self.shape.heads
         latent_rotation = rotations(length, head_width, 1.0, device)
         clip_rotation = rotations(clip.shape[1], head_width, length / clip.shape[1], device)
-        return Conditions(clip, text, pooled[:, None], sync, rows, latent_rotation, clip_rotation)
+        return Conditions(
+            clip, text, pooled[:, None], sync.flatten(0, 1), sync_items, sync_rows, latent_rotation, clip_rotation
+        )
 
     def velocity(self, latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
         """`forward`, for conditions from `prepare`."""
         dtype = self.sync_pos_emb.dtype
         overall = self.t_embed(t, dtype)[:, None] + conditions.pooled
-        timed, rows = overall + conditions.sync, conditions.sync_rows
+        timed, rows = overall[:, 0].index_select(0, conditions.sync_items) + conditions.sync, conditions.sync_rows
         streams = (self.audio_input_proj(latent.to(dtype)), conditions.clip, conditions.text)
         for block in self.joint_blocks:
             streams = block(streams, overall, timed, rows, (conditions.latent_rotation, conditions.clip_rotation, None))

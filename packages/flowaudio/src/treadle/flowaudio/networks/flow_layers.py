@@ -107,10 +107,10 @@ class Block(nn.Module):
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, (6 if updated else 2) * width))
 
     def modulation(self, condition: Tensor, rows: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Shift, scale and gate, for attention and then the MLP. Token `i` gets those of `condition[:, rows[i]]`."""
+        """Shift, scale and gate, for attention and then the MLP. With `rows`, they are those of `condition[rows]`."""
         out: Tensor = self.adaLN_modulation(condition)
         if rows is not None:
-            out = out.index_select(1, rows)
+            out = out.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         return out.split(condition.shape[-1], dim=-1)
 
     def attention_inputs(
@@ -147,7 +147,7 @@ class JointBlock(nn.Module):
         rows: Tensor,
         stream_rotations: tuple[Tensor, Tensor, None],
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Update (latent, clip, text). Latents are conditioned on `timed[:, rows]`, the others on `overall`."""
+        """Update (latent, clip, text). Latents are conditioned on `timed[rows]`, the others on `overall`."""
         blocks = (self.latent_block, self.clip_block, self.text_block)
         modulations = (blocks[0].modulation(timed, rows), blocks[1].modulation(overall), blocks[2].modulation(overall))
         inputs = map(Block.attention_inputs, blocks, streams, modulations, stream_rotations)

@@ -32,6 +32,7 @@ PRESETS = {
 }
 _BLOCK_KERNELS = (3, 7, 11)
 _DILATIONS = (1, 3, 5)
+_CACHED_VALUES = 1 << 18  # How much of a signal an activation can work on inside a CPU's cache.
 
 
 def lowpass_filter() -> Tensor:
@@ -60,39 +61,43 @@ class Upsample(nn.ConvTranspose1d):
         return F.conv_transpose2d(input, self.weight[:, :, None], self.bias, stride=(1, rate), padding=(0, rate // 2))
 
 
-class Snake(nn.Module):
-    def __init__(self, channels: int):
-        super().__init__()
-        self.alpha = nn.Parameter(torch.zeros(channels))
-        self.beta = nn.Parameter(torch.zeros(channels))
-
-    def forward(self, x: Tensor) -> Tensor:
-        wave = (x * self.alpha.exp()[:, None, None]).sin_().square_()
-        return torch.addcmul(x, wave, 1 / (self.beta.exp()[:, None, None] + 1e-9))
-
-
 class Activation(nn.Module):
-    """Snake at twice the rate, so that its harmonics do not alias.
+    """Snake, u + sin²(αu)/β, at twice the rate so that its harmonics do not alias.
 
     The doubled signal is never interleaved: its odd and even samples are two signals at the plain rate, each made
-    and consumed by six of the twelve taps.
+    and consumed by six of the twelve taps. The taps that make them carry the factor α, and the others undo it.
     """
 
     def __init__(self, channels: int):
         super().__init__()
-        self.act = Snake(channels)
+        self.act = nn.ParameterDict({"alpha": torch.zeros(channels), "beta": torch.zeros(channels)})
 
     def forward(self, x: Tensor, taps: Tensor) -> Tensor:
-        def filtered(signal: Tensor, six_taps: Tensor) -> Tensor:
-            return F.conv2d(signal, six_taps.repeat(x.shape[1], 1, 1, 1), groups=x.shape[1])
+        batch, channels, _, length = x.shape
+        alpha, beta = (self.act[name].float().exp()[:, None, None] for name in ("alpha", "beta"))
+        gain = (alpha / (beta + 1e-9)).to(x.dtype)
+        halves = taps.view(6, 2).T[:, None, None, None]
+        up, down = ((halves * scale[:, None]).to(x.dtype) for scale in (2 * alpha, 1 / alpha))
 
-        # Position p holds doubled sample 2p − 5 in `odd`, and 2p − 4 in `even`. The filter is symmetric.
-        padded = F.pad(x, (5, 5, 0, 0), mode="replicate")
-        odd = self.act(filtered(padded, 2 * taps[1::2]))
-        even = self.act(filtered(padded, 2 * taps[0::2]))
-        first, last = even[..., 2:3].clone(), odd[..., -3:-2].clone()
-        odd[..., :3], even[..., :2], odd[..., -2:], even[..., -3:] = first, first, last, last
-        return filtered(odd, taps[0::2]).add_(filtered(even, taps[1::2]))
+        def snake(signal: Tensor, six_taps: Tensor) -> Tensor:
+            u = F.conv2d(signal, six_taps, groups=channels)
+            if torch.is_grad_enabled():
+                return u + gain * u.sin().square()
+            return u.addcmul_(u.sin().square_(), gain)
+
+        padded, out = F.pad(x, (5, 5, 0, 0), mode="replicate"), torch.empty_like(x)
+        step = max(16, _CACHED_VALUES // (batch * channels)) if x.is_cpu else length
+        for start in range(0, length, step):
+            # From the start of the piece, position p holds doubled sample 2p − 5 in `odd`, and 2p − 4 in `even`.
+            piece = padded[..., start : start + step + 10]
+            odd, even = snake(piece, up[1]), snake(piece, up[0])
+            if start == 0:
+                odd[..., :3] = even[..., :2] = even[..., 2:3].clone()
+            if (last := length - start + 2) < odd.shape[3]:
+                odd[..., last + 1 :] = even[..., last:] = odd[..., last : last + 1].clone()
+            filtered = F.conv2d(odd, down[0], groups=channels).add_(F.conv2d(even, down[1], groups=channels))
+            out[..., start : start + step] = filtered
+        return out
 
 
 class ResBlock(nn.Module):
@@ -132,8 +137,8 @@ class Vocoder(nn.Module):
         return filled(lambda: cls(look_up(PRESETS, preset)), _folded(state))
 
     def forward(self, mel: Tensor) -> Tensor:
-        taps = lowpass_filter().to(self.conv_pre.weight)
-        x = self.conv_pre(mel.to(taps.dtype)[:, :, None].contiguous(memory_format=torch.channels_last))
+        taps = lowpass_filter().to(mel.device)
+        x = self.conv_pre(mel.to(self.conv_pre.weight.dtype)[:, :, None].contiguous(memory_format=torch.channels_last))
         for stage, upsample in enumerate(self.ups):
             x = upsample(x)
             x = sum(self.resblocks[3 * stage + i](x, taps) for i in range(3)) / 3
