@@ -51,7 +51,7 @@ class Architecture:
     temporal_compression: int = 4
     patch_size: int = 4
     channels: int = 32
-    channels_mult: tuple[int, ...] = (2, 2)
+    channels_mult: tuple[int, ...] = (1, 2)
     decoder_channels_mult: tuple[int, ...] | None = None
     num_res_blocks: int = 1
     num_groups: int = 1

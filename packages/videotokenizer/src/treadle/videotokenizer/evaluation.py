@@ -1,0 +1,131 @@
+"""Scoring a tokenizer on whole files, streamed so that memory is flat in their length."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from .architecture import CONTEXT_FRAMES, LatentStats
+from .metrics import Distance, FileScores, TokenStats, mean_scores
+from .tokenizer import Tokenizer
+from .video import Video, probe, to_tensor
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+_CHUNK_FRAMES = 16
+
+
+def evaluate(
+    tokenizer: Tokenizer,
+    files: Mapping[str, Path],
+    *,
+    short_side: int | None = None,
+    max_frames: int | None = None,
+    window: int | None = None,
+    perceptual: Distance | None = None,
+) -> dict[str, Any]:
+    """Overall scores, the same under `files` for each name, and the `protocol` behind them, as JSON values.
+
+    A file that cannot be read is named in a warning and listed under `skipped`.
+    """
+    config, total = tokenizer.config, TokenStats()
+    scores: dict[str, dict[str, float]] = {}
+    details: dict[str, dict[str, Any]] = {}
+    skipped: dict[str, str] = {}
+    tokenizer.encode_stream([], window=window)  # Checks the window now, so that no file is blamed for it.
+    console = Console(stderr=True)
+    for name, path in track(files.items(), "Evaluating", console=console, disable=not console.is_terminal):
+        measured, tokens = FileScores(perceptual), TokenStats()
+        try:
+            video = probe(path)
+            size = (video.height, video.width) if short_side is None else video.scaled(short_side)
+            _score(tokenizer, video, (min(video.frames, max_frames or video.frames), *size), window, measured, tokens)
+        except (ValueError, OSError) as error:
+            if len(files) == 1:
+                raise
+            log.warning("Skipping a file: %s", error)
+            skipped[name] = str(error)
+            continue
+        total.merge(tokens)
+        scores[name] = measured.result()
+        use = tokens.codebook(config.vocabulary_size) if config.vocabulary_size else {}
+        details[name] = {**scores[name], **use, "frames": measured.frames, "height": size[0], "width": size[1]}
+    if not scores:
+        raise ValueError(f"None of the {len(files)} files can be read.")
+
+    report: dict[str, Any] = mean_scores(scores.values())
+    if config.vocabulary_size:
+        report |= total.codebook(config.vocabulary_size)
+    report["latent_mean"], report["latent_std"] = total.mean_and_std()
+    protocol = _protocol(tokenizer, short_side, max_frames, window)
+    return {**report, "files": details, "skipped": skipped, "protocol": protocol, "version": _VERSION}
+
+
+def measured_stats(report: Mapping[str, Any]) -> LatentStats:
+    return LatentStats(report["latent_mean"], report["latent_std"])
+
+
+@torch.no_grad()
+def _score(
+    tokenizer: Tokenizer,
+    video: Video,
+    shape: tuple[int, int, int],
+    window: int | None,
+    scores: FileScores,
+    stats: TokenStats,
+) -> None:
+    waiting: deque[Tensor] = deque()  # Frames that have gone in and not yet come out.
+
+    def pixels() -> Iterator[Tensor]:
+        left = shape[0]
+        for chunk in video.chunks(min(_CHUNK_FRAMES, left), size=shape[1:]):
+            clip = to_tensor(chunk[:left])
+            waiting.extend(clip.unbind(1))
+            yield clip[None]
+            if (left := left - clip.shape[1]) == 0:
+                return
+
+    def counted(chunks: Iterator[Tensor]) -> Iterator[Tensor]:
+        for tokens in chunks:
+            if tokenizer.config.is_discrete:
+                stats.add_indices(tokens)
+            yield tokens
+
+    # The latents before any quantizer are not among the tokens, so they are taken where they are made.
+    channels = tokenizer.config.latent_channels
+    hook = tokenizer.quant_conv.register_forward_hook(
+        lambda _, __, z: stats.add_latents(z[..., :channels].movedim(4, 1))
+    )
+    try:
+        tokens = counted(tokenizer.encode_stream(pixels(), window=window))
+        for made in tokenizer.decode_stream(tokens, shape=shape, window=window):
+            target = torch.stack([waiting.popleft() for _ in range(made.shape[2])], dim=1)
+            scores.add(made[0], target.to(made.device))
+    finally:
+        hook.remove()
+
+
+def _protocol(
+    tokenizer: Tokenizer, short_side: int | None, max_frames: int | None, window: int | None
+) -> dict[str, str]:
+    streamed = f"none: one stream per file, with attention over the last {CONTEXT_FRAMES} frames"
+    return {
+        "pixel_range": "RGB in [0, 1] (peak 1); reconstructions are clamped, and not rounded to 8 bits",
+        "resolution": f"short side resized to {short_side}, bicubic" if short_side else "each file's own",
+        "frames": f"the first {max_frames} of each file" if max_frames else "all",
+        "window": f"{window} frames, each coded alone"
+        if window
+        else streamed
+        if tokenizer.config.is_video
+        else "1 frame",
+        "averaging": "psnr: from each file's mean squared error, then the mean over files; "
+        "the others: the mean over frames, then over files; codebook and latent figures: over all tokens",
+        "precision": str(next(tokenizer.parameters()).dtype).removeprefix("torch."),
+    }

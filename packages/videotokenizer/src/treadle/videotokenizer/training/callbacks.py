@@ -1,0 +1,115 @@
+"""Callbacks for tokenizer batches: dicts with `video`, `loss_mask` and `valid`, as `train` makes them."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.trainloop import Callback, Media, Run, StepResult
+
+from .data import Batch
+from .index import check_skipped
+
+log = logging.getLogger(__name__)
+
+_ERROR_GAIN = 4
+_GRID_RATE = 8
+
+
+class ExpandLossMask(Callback):
+    """Widens each batch's `loss_mask` by a square max-pool, and keeps it off the padding, where `valid` is 0.
+
+    Masks are (batch, 1, height, width) or (batch, 1, frames, height, width). Each frame is widened by itself.
+    """
+
+    draws_random = False
+
+    def __init__(self, size: int = 51) -> None:
+        if size < 1 or size % 2 == 0:
+            raise ValueError(f"size is {size}; it must be a positive odd number.")
+        self._size = size
+
+    def on_batch(self, run: Run, batch: Batch) -> None:
+        mask, reach = batch["loss_mask"], self._size // 2
+        planes = mask.flatten(0, -3)
+        planes = F.max_pool2d(planes, (1, self._size), 1, (0, reach))
+        planes = F.max_pool2d(planes, (self._size, 1), 1, (reach, 0))
+        batch["loss_mask"] = planes.view_as(mask) * batch.get("valid", 1)
+
+
+class ReconstructionGrid(Callback):
+    """At each validation, logs input, reconstruction and error (times 4) side by side, as a picture and a video.
+
+    It shows the first `files` files that rank 0 validates, with the averaged weights if there are any.
+    """
+
+    draws_random = False
+
+    def __init__(self, files: int = 4) -> None:
+        self._files, self._shown = files, 0
+
+    def on_validation_start(self, run: Run) -> None:
+        self._shown = 0
+
+    def on_validation_step_end(self, run: Run, batch: Batch, result: StepResult) -> None:
+        if not run.is_main or self._shown >= self._files or batch["error"][0]:
+            return
+        self._shown += 1
+        grid = side_by_side(batch["video"][0], result.variants.get("ema", result).outputs.video[0])
+        name = batch["name"][0]
+        run.log_media(f"reconstruction/{name}", Media("image", grid[:, grid.shape[1] // 2]))
+        if grid.shape[1] > 1:
+            run.log_media(f"reconstruction_video/{name}", Media("video", grid, _GRID_RATE))
+
+
+def side_by_side(target: Tensor, reconstruction: Tensor) -> Tensor:
+    """Input, reconstruction and error in [0, 1], joined along the width of (3, frames, height, width) clips."""
+    target, made = ((clip.float().clamp(-1, 1) + 1) / 2 for clip in (target, reconstruction))
+    return torch.cat([target, made, ((made - target).abs() * _ERROR_GAIN).clamp_max(1)], dim=3)
+
+
+class SkippedFiles(Callback):
+    """Names, once, each file that fails while it is read, logs the count, and stops the run if too many have.
+
+    Args:
+        total: All the files of the run.
+        skipped: Those that indexing has left out already.
+        limit: The share that may be skipped.
+    """
+
+    draws_random = False
+
+    def __init__(self, total: int, skipped: int, limit: float) -> None:
+        self._total, self._skipped, self._limit = total, skipped, limit
+        self._named: list[str] = []
+        self._new: dict[str, str] = {}
+
+    def on_batch(self, run: Run, batch: Batch) -> None:
+        self._new |= {name: error for name, error in zip(batch["name"], batch["error"], strict=True) if error}
+
+    def on_step_end(self, run: Run, batch: Batch, result: StepResult) -> None:
+        if run.step % run.log_every == 0 or run.step == run.steps:
+            self._share(run)
+            run.log({"data/skipped_files": self._skipped + len(self._named)})
+
+    def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        self._share(run)
+
+    def _share(self, run: Run) -> None:
+        new, self._new = self._new, {}
+        for failures in run.ranks.gather(new):
+            for name, error in failures.items():
+                if name not in self._named:
+                    self._named.append(name)
+                    if run.is_main:
+                        log.warning("Skipping what cannot be read of a file: %s", error)
+        check_skipped(self._skipped + len(self._named), self._total, self._limit)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"named": list(self._named)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._named = list(state["named"])

@@ -1,0 +1,202 @@
+"""The keys of `videotokenizer train`. The defaults suit a laptop. Importing this does not import torch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+import yaml
+
+from treadle.trainloop.config import ConfigError, RunConfig, load_config
+
+from ..architecture import Architecture
+
+READY_CONFIGS = Path(__file__).parent / "configs"
+
+
+def _check_range(section: object, prefix: str, low: float, high: float, *keys: str) -> None:
+    for key in keys:
+        value = getattr(section, key)
+        if value is not None and not (low <= value <= high and math.isfinite(value)):
+            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise ConfigError(f"{prefix}{key} is {value}; it must be {allowed}.")
+
+
+def _check_choice(key: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{key} is {value!r}; choose one of {', '.join(choices)}.")
+
+
+@dataclass
+class ClipConfig:
+    """How samples are cut from the files."""
+
+    frames: int = 13
+    crop: int = 64
+    short_side: int | None = 256
+    resize_chance: float = 0.9
+    max_shrink: float = 2.5
+    flip: bool = True
+    reverse: bool = True
+    image_share: float = 0.25
+    held_out_frames: int = 17
+    held_out_files: int = 8
+    max_skipped: float = 0.1
+    cache_mb: int = 1500
+
+    def __post_init__(self) -> None:
+        _check_range(self, "clips.", 1, math.inf, "frames", "max_shrink", "held_out_frames")
+        _check_range(self, "clips.", 8, 8192, "crop", "short_side")
+        _check_range(self, "clips.", 0, 1, "resize_chance", "image_share", "max_skipped")
+        _check_range(self, "clips.", 0, math.inf, "held_out_files", "cache_mb")
+
+
+@dataclass
+class Weight:
+    """A loss weight that is constant between steps: 0 before `start`, then `weight`, then each of `later` in turn."""
+
+    weight: float = 0.0
+    start: int = 0
+    later: dict[int, float] = field(default_factory=dict)
+
+    def at(self, step: int) -> float:
+        changes = {0: 0.0, self.start: self.weight} | self.later
+        return changes[max(since for since in changes if since <= step)]
+
+    def first_step(self) -> int | None:
+        """When the loss is first on, if ever."""
+        return min((step for step in (self.start, *self.later) if self.at(step)), default=None)
+
+
+@dataclass
+class LossConfig:
+    """The weight of each term, and the terms' settings."""
+
+    colour: Weight = field(default_factory=Weight)
+    rms: Weight = field(default_factory=lambda: Weight(1.0))
+    kl: Weight = field(default_factory=lambda: Weight(1e-6))
+    quantizer: Weight = field(default_factory=lambda: Weight(1.0))
+    perceptual: Weight = field(default_factory=Weight)
+    gram: Weight = field(default_factory=Weight)
+    flow: Weight = field(default_factory=Weight)
+    consistency: Weight = field(default_factory=Weight)
+    adversarial: Weight = field(default_factory=Weight)
+    backbone: str = "timm/vgg16.tv_in1k"
+    window_frames: int = 9
+    window_step: int = 1
+    expand_mask: int = 51
+
+    def __post_init__(self) -> None:
+        for name, term in self.weights().items():
+            _check_range(term, f"losses.{name}.", 0, math.inf, "weight", "start")
+            if not all(step >= 0 and 0 <= weight < math.inf for step, weight in term.later.items()):
+                raise ConfigError(f"losses.{name}.later must map steps to weights, none of them negative.")
+        _check_range(self, "losses.", 1, math.inf, "expand_mask")
+        _check_range(self, "losses.", 1, self.window_frames - 1, "window_step")
+        if self.expand_mask % 2 == 0:
+            raise ConfigError(f"losses.expand_mask is {self.expand_mask}; it must be odd, and 1 turns it off.")
+        pixel_terms = (self.colour, self.rms, self.perceptual)
+        changes = {0, *(step for term in pixel_terms for step in term.later)}
+        if idle := [step for step in changes if not any(term.at(step) for term in pixel_terms)]:
+            raise ConfigError(f"At step {min(idle)}, none of losses.colour, losses.rms and losses.perceptual is on.")
+
+    def weights(self) -> dict[str, Weight]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Weight)}
+
+
+@dataclass
+class OptimizerConfig:
+    """The tokenizer's optimizer and its rate over time."""
+
+    name: str = "muon"
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.0
+    warmup: int = 20
+    decay: str = "linear"
+    clip: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.name = self.name.lower()
+        _check_choice("optimizer.name", self.name, ("muon", "adamw"))
+        _check_choice("optimizer.decay", self.decay, ("constant", "linear", "cosine"))
+        _check_range(self, "optimizer.", 0, math.inf, "lr", "weight_decay", "warmup", "clip")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ConfigError(f"optimizer.betas is {list(self.betas)}; each must be at least 0 and under 1.")
+
+
+@dataclass
+class DiscriminatorConfig:
+    """The patch discriminator, which exists only if `losses.adversarial` has a weight."""
+
+    channels: int = 32
+    layers: int = 3
+    lr: float = 4e-4
+
+    def __post_init__(self) -> None:
+        _check_range(self, "discriminator.", 1, math.inf, "channels", "layers")
+        _check_range(self, "discriminator.", 0, math.inf, "lr")
+
+
+@dataclass
+class ExportConfig:
+    """Exports of the averaged weights with each checkpoint. No formats means no exports."""
+
+    formats: list[str] = field(default_factory=list)
+    shape: list[int] | None = None
+    precision: str = "fp32"
+    device: str = "cpu"
+    strict: bool = True
+
+    def __post_init__(self) -> None:
+        for name in self.formats:
+            _check_choice("export.formats", name, ("folder", "pt2", "jit"))
+        _check_choice("export.precision", self.precision, ("fp32", "bf16"))
+
+
+@dataclass
+class TrainConfig(RunConfig):
+    """Everything that `train` takes. `init_from`, or else `preset`, replaces `model`."""
+
+    run_dir: str = "runs/videotokenizer"
+    steps: int = 4000
+    global_batch: int = 2
+    validate_every: int = 500
+    checkpoint_every: int = 100
+    preset: str | None = None
+    model: Architecture = field(default_factory=Architecture)
+    init: str = "linear"
+    clips: ClipConfig = field(default_factory=ClipConfig)
+    losses: LossConfig = field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    discriminator: DiscriminatorConfig = field(default_factory=DiscriminatorConfig)
+    ema_decay: float = 0.99
+    checkpoint_activations: bool = False
+    compile_after: int | None = None
+    compile_backend: str = "inductor"
+    export: ExportConfig = field(default_factory=ExportConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_choice("init", self.init, ("linear", "random"))
+        _check_range(self, "", 0, 0.999999, "ema_decay")
+        _check_range(self, "", 0, math.inf, "compile_after")
+        losses, frames = self.losses, self.clips.frames
+        spare = frames - losses.window_frames
+        if losses.consistency.first_step() is not None and (spare <= 0 or spare % losses.window_step):
+            raise ConfigError(
+                f"The consistency loss needs clips.frames ({frames}) to be losses.window_frames "
+                f"({losses.window_frames}) plus a multiple of losses.window_step ({losses.window_step})."
+            )
+        if losses.adversarial.first_step() is not None and self.clips.crop < 2**self.discriminator.layers:
+            raise ConfigError(f"clips.crop is {self.clips.crop}, too small for that many discriminator.layers.")
+
+    @classmethod
+    def from_arguments(cls, *arguments: str) -> "TrainConfig":
+        """Build a config as the command does, from YAML files, names of ready configs and `key=value`."""
+        return load_config(cls, arguments, presets=READY_CONFIGS)
+
+    def to_yaml(self) -> str:
+        """Every key with its value, in the form that a config file takes."""
+        return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)

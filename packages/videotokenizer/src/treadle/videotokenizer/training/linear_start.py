@@ -1,0 +1,251 @@
+"""Starting a new tokenizer as a linear codec fitted to a few clips.
+
+From torch's default weights, a small tokenizer spends minutes on finding a path from pixels to pixels. Here that path is
+laid at once. Every residual branch starts at zero, which leaves a chain of linear layers, and each in turn is set to keep
+the few mixtures of its inputs that best predict the pixels beneath them. Two things stand between that and a linear map:
+
+- The final norms divide by each frame's deviation. Two channels of each group hold large constants, which steady it.
+- SiLU follows them. The signal reaches it as pairs (x, −x), and silu(x) − silu(−x) = x.
+
+As in the networks, signals are (batch, frames, height, width, channels).
+"""
+
+import math
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..networks.attention import SpatialAttention, TemporalAttention
+from ..networks.autoencoder import Autoencoder
+from ..networks.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp, doubled
+from ..networks.coders import Coder, Middle
+from ..networks.quantizers import VQ
+
+_CONSTANT = 8.0
+_MOST_SIGNALS = 48  # More would not be fitted well by so few clips.
+_RIDGE = 1e-3
+_SPARE_SCALE = 0.3  # Channels that carry no signal keep this much of their random weights.
+_BRANCH_GAINS = (2.0, 0.3)  # Of a block's two norms. A small second one makes the branch grow in gently.
+_LOG_VARIANCE = -8.0
+
+Conv = nn.Conv2d | nn.Conv3d
+
+
+@torch.no_grad()
+def fit_linear_start(model: Autoencoder, video: Tensor) -> None:
+    """Set the weights of a new model from (batch, 3, frames, height, width) clips that fill whole tokens."""
+    config = model.config
+    if config.channels // config.num_groups < 4:
+        raise ValueError("init=linear needs at least 4 channels in each group of a norm. Set init=random.")
+    for module in model.modules():
+        _silence(module)
+    bands = model.encoder.haar(video, True)
+
+    path = _Path(bands, bands, config.num_groups)
+    path.cross(model.encoder, [*model.encoder.down, model.encoder.mid])
+    path.write(_first(model.encoder.conv_out), _alone(path.signal), plain=config.z_channels)
+    # A quantizer gives every channel the same few levels, so each should fill them.
+    path.write(_first(model.quant_conv), _alone(path.signal), plain=config.latent_channels, even=config.is_discrete)
+    if config.bottleneck == "vae":
+        _bias(_first(model.quant_conv))[config.latent_channels :] = _LOG_VARIANCE
+    if model.quantizer is not None:
+        count = path.signal.shape[4]
+        latents = F.pad(path.signal, (0, config.latent_channels - count))
+        if isinstance(model.quantizer, VQ):
+            book, seen = model.quantizer.embedding.weight, latents.flatten(0, 3)
+            book.copy_(seen[torch.randint(len(seen), (len(book),))] + 0.05 * torch.randn_like(book))
+        path.signal = model.quantizer(latents).codes[..., :count]
+
+    path.write(_first(model.post_quant_conv), _alone(path.signal), plain=config.z_channels)
+    path.cross(model.decoder, [model.decoder.mid, *list(model.decoder.up)[::-1]])
+    features = _around(path.signal)
+    path.put(_first(model.decoder.conv_out), _least_squares(features.flatten(4), bands), features, None)
+
+
+class _Path:
+    """The signal as far as the layers have been set, and the matrix that reads it off the current channels."""
+
+    def __init__(self, signal: Tensor, bands: Tensor, groups: int) -> None:
+        self.signal, self._bands, self._groups = signal, bands, groups
+        self._reader = torch.eye(signal.shape[4])
+        self._last: Conv | None = None
+
+    def cross(self, coder: Coder, groups: list[nn.Module]) -> None:
+        """Set a coder's layers up to its final norm."""
+        stages = list(_stages(groups))
+        # The last layer outside the residual branches is the one that makes the pairs.
+        trunk = [conv for stage in stages for conv in _convs(getattr(stage, "nin_shortcut", stage))]
+        self._last = trunk[-1] if trunk else _first(coder.conv_in)
+        self.write(_first(coder.conv_in), _alone(self.signal))
+        for before, stage in zip([coder.conv_in, *stages], stages, strict=False):
+            if isinstance(stage, ResBlock):
+                self._steady(stage.norm1, _BRANCH_GAINS[0])
+                if not isinstance(stage.nin_shortcut, nn.Identity):
+                    self.write(_first(stage.nin_shortcut), _alone(self.signal))
+            else:
+                # Large constants would swamp the gradients of a layer with no norm before it.
+                self._add_constants(_convs(cast(ResBlock, before).conv2)[-1], -_CONSTANT)
+                self._resample(stage)
+        for module in coder.modules():
+            if isinstance(module, SpatialAttention | TemporalAttention):
+                self._steady(module.norm, 1.0)
+        self._steady(coder.norm_out, 1.0)
+
+    def _resample(self, stage: nn.Module) -> None:
+        if isinstance(stage, ImageDown):
+            self.write(stage.conv, _blocks(self.signal))
+        elif isinstance(stage, ImageUp):
+            self.write(stage.conv, _around(doubled(self.signal, 3, 2)))
+        elif isinstance(stage, VideoDown):
+            self._replace_skip(stage.conv1, _blocks(self.signal), [[[0.25, 0.25, 0], [0.25, 0.25, 0], [0, 0, 0]]])
+            if stage.conv2 is not None:
+                self._replace_skip(stage.conv2, _recent(self.signal, step=2), [[[0]], [[0.5]], [[0.5]]])
+            self.write(_first(stage.conv3), _alone(self.signal))
+        elif isinstance(stage, VideoUp):
+            if stage.conv1 is not None:
+                self._replace_skip(stage.conv1, _recent(doubled(self.signal, 1)[:, 1:]), [[[0]], [[0]], [[1]]])
+            self._replace_skip(stage.conv2, _around(doubled(self.signal, 3, 2)), [[[0, 0, 0], [0, 1, 0], [0, 0, 0]]])
+            self.write(_first(stage.conv3), _alone(self.signal))
+
+    def _replace_skip(self, layer: nn.Module, features: Tensor, skip: list[list[list[float]]]) -> None:
+        """Write a layer whose output is added to a fixed filter of its input, by taking that filter away again."""
+        conv = _first(layer)
+        self.write(conv, features, constants=False)
+        conv.weight -= torch.eye(len(conv.weight))[:, :, None, None, None] * torch.tensor(skip)
+
+    def write(
+        self, conv: Conv, features: Tensor, *, plain: int = 0, even: bool = False, constants: bool = True
+    ) -> None:
+        """Make `conv` give the best few mixtures of `features`, which are (..., channels, frames, rows, columns).
+
+        They go to the channels that hold no constant, or with `plain` to that many first channels.
+        """
+        width = len(conv.weight)
+        slots = torch.eye(width)[:plain] if plain else torch.eye(width)[~self._is_constant(width)]
+        if conv is self._last:
+            slots = slots[: len(slots) - 1 : 2] - slots[1::2]
+        rows = features.flatten(4)
+        slots = slots[: min(_MOST_SIGNALS, rows.shape[4])]
+        mixtures = _best_mixtures(rows, self._pixels_under(rows), len(slots), even=even)
+        self.put(conv, mixtures, features, slots)
+        if not plain:
+            conv.weight[self._is_constant(width)] = 0
+            self._add_constants(conv, _CONSTANT * constants)
+        self.signal, self._reader = rows @ mixtures.T, slots
+
+    def put(self, conv: Conv, mixtures: Tensor, features: Tensor, slots: Tensor | None) -> None:
+        """Store (signals, flattened features) `mixtures` as weights. `slots` (signals, outputs) places the signals."""
+        slots = torch.eye(len(mixtures)) if slots is None else slots
+        weight = conv.weight if conv.weight.ndim == 5 else conv.weight.unsqueeze(2)
+        kernel = torch.einsum("so,sitrc,ij->ojtrc", slots, mixtures.unflatten(1, features.shape[4:]), self._reader)
+        weight *= (_SPARE_SCALE * (slots == 0).all(0))[:, None, None, None, None]
+        _bias(conv).zero_()
+        # Features of one position belong at the kernel's centre, and those of a 2×2 block at its top left.
+        (frames, rows, columns), (top, left) = kernel.shape[2:], ((weight.shape[3] - kernel.shape[3]) // 2,) * 2
+        weight[:, :, -frames:, top : top + rows, left : left + columns] += kernel
+
+    def _pixels_under(self, signal: Tensor) -> Tensor:
+        """The wavelet bands, with all those beneath one position of `signal` gathered in its channels."""
+        bands = self._bands
+        time = (bands.shape[1] - 1) // (signal.shape[1] - 1) if signal.shape[1] > 1 else 1
+        space = bands.shape[2] // signal.shape[2]
+        bands = torch.cat([bands[:, :1].expand(-1, time - 1, -1, -1, -1), bands], dim=1)
+        return bands.unfold(1, time, time).unfold(2, space, space).unfold(3, space, space).flatten(4)
+
+    def _is_constant(self, width: int) -> Tensor:
+        return torch.arange(width) % (width // self._groups) < 2
+
+    def _add_constants(self, conv: Conv, value: float) -> None:
+        _bias(conv).view(self._groups, -1)[:, :2] += torch.tensor([value, -value])
+
+    def _steady(self, layer: nn.Module, gain: float) -> None:
+        """Make a norm multiply the signal by `gain`, and drop the constants."""
+        norm = _norm(layer)
+        deviation = _CONSTANT * math.sqrt(2 * self._groups / norm.num_channels)
+        norm.weight.copy_(gain * deviation * ~self._is_constant(norm.num_channels))
+
+
+def _silence(module: nn.Module) -> None:
+    """Zero the end of each residual branch, and make the temporal half of each pair pass its newest frame."""
+    if isinstance(module, ResBlock):
+        _bias(_first(module.conv1)).zero_()
+        _norm(module.norm2).weight.fill_(_BRANCH_GAINS[1])
+    end = module.conv2 if isinstance(module, ResBlock) else getattr(module, "proj_out", None)
+    if end is not None:
+        _first(end).weight.zero_()
+        _bias(_first(end)).zero_()
+    if isinstance(module, nn.Conv3d) and module.kernel_size[0] == 3:
+        module.weight.zero_()[:, :, 2, 0, 0] = torch.eye(module.out_channels)
+        _bias(module).zero_()
+
+
+def _best_mixtures(features: Tensor, targets: Tensor, count: int, *, even: bool) -> Tensor:
+    """Reduced-rank regression: the `count` uncorrelated mixtures of the features that explain most of the targets.
+
+    The first has a root mean square of 0.8. The others are smaller by the fourth root of what they explain, halfway to
+    white, which trained fastest; with `even` they are all alike.
+    """
+    x, y = features.flatten(0, 3), targets.flatten(0, 3)
+    whiten = torch.linalg.inv(torch.linalg.cholesky(_moments(x)))
+    explained = whiten @ (x.T @ y).double() / len(x)
+    energies, directions = torch.linalg.eigh(explained @ explained.T)
+    energies, directions = energies.flip(0)[:count], directions.flip(1)[:, :count]
+    sizes = 0.8 * (energies / energies[0].clamp_min(1e-12)).clamp_min(1e-6) ** (0 if even else 0.25)
+    mixtures: Tensor = sizes[:, None] * directions.T @ whiten
+    return mixtures.float()
+
+
+def _least_squares(features: Tensor, targets: Tensor) -> Tensor:
+    x, y = features.flatten(0, 3), targets.flatten(0, 3)
+    solution: Tensor = torch.linalg.solve(_moments(x), (x.T @ y).double() / len(x))
+    return solution.T.float()
+
+
+def _moments(x: Tensor) -> Tensor:
+    moments = x.double().T @ x.double() / len(x)
+    return moments + torch.diag(_RIDGE * moments.diag() + 1e-6)
+
+
+def _alone(signal: Tensor) -> Tensor:
+    return signal[..., None, None, None]
+
+
+def _blocks(signal: Tensor) -> Tensor:
+    return signal.unsqueeze(5).unfold(2, 2, 2).unfold(3, 2, 2)
+
+
+def _around(signal: Tensor) -> Tensor:
+    return F.pad(signal, (0, 0, 1, 1, 1, 1)).unsqueeze(5).unfold(2, 3, 1).unfold(3, 3, 1)
+
+
+def _recent(signal: Tensor, step: int = 1) -> Tensor:
+    return torch.cat([signal[:, :1], signal[:, :1], signal], dim=1).unfold(1, 3, step)[..., None, None]
+
+
+def _stages(groups: list[nn.Module]) -> Iterator[nn.Module]:
+    """The blocks and resampling stages in running order."""
+    for group in groups:
+        if isinstance(group, Middle):
+            yield from (group.block_1, group.block_2)
+        else:
+            for child in group.children():
+                yield from child if isinstance(child, nn.ModuleList) else (child,)
+
+
+def _convs(layer: nn.Module) -> list[Conv]:
+    return [module for module in layer.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)]
+
+
+def _first(layer: nn.Module) -> Conv:
+    return _convs(layer)[0]
+
+
+def _bias(conv: Conv) -> Tensor:
+    return conv.get_parameter("bias")
+
+
+def _norm(layer: nn.Module) -> nn.GroupNorm:
+    return next(module for module in layer.modules() if isinstance(module, nn.GroupNorm))

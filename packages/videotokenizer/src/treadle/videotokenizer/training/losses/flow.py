@@ -1,0 +1,81 @@
+"""The optical-flow loss: the reconstruction must move as the input does."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .masks import as_frames, confine, masked_mean, shrink
+
+FlowEstimator = Callable[[Tensor, Tensor], Tensor | list[Tensor]]
+"""Takes two (n, 3, height, width) batches in [-1, 1] and gives the (n, 2, height, width) flow in pixels, x then y, from
+the first to the second. Of a list of ever finer estimates, as RAFT gives, the last is used."""
+
+
+class LucasKanade(nn.Module):
+    """Coarse-to-fine Lucas-Kanade flow. It has no weights, and gradients reach both frames.
+
+    Args:
+        levels: Pyramid levels. Each doubles the largest motion that can be followed, from about a pixel.
+        window: The side of the square in which motion is taken to be uniform.
+        damping: Added to the squared image gradients, so that flat areas give no flow rather than noise.
+    """
+
+    def __init__(self, *, levels: int = 3, window: int = 7, damping: float = 1e-3) -> None:
+        super().__init__()
+        self.levels, self.window, self.damping = levels, window, damping
+
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        pyramid = [torch.stack([first.float().mean(1), second.float().mean(1)], dim=1)]
+        while len(pyramid) < self.levels and min(pyramid[-1].shape[2:]) >= 2 * self.window:
+            pyramid.append(F.avg_pool2d(pyramid[-1], 2))
+        flow = torch.zeros_like(pyramid[-1])
+        for pair in reversed(pyramid):
+            if flow.shape != pair.shape:
+                flow = 2 * F.interpolate(flow, pair.shape[2:], mode="bilinear")
+            flow = flow + self._refine(pair[:, :1], _warp(pair[:, 1:], flow))
+        return flow
+
+    def _refine(self, first: Tensor, second: Tensor) -> Tensor:
+        """Solve each window's 2×2 least-squares system for the motion that is left."""
+        middle = F.pad((first + second) / 2, (1, 1, 1, 1), mode="replicate")
+        dx = (middle[..., 1:-1, 2:] - middle[..., 1:-1, :-2]) / 2
+        dy = (middle[..., 2:, 1:-1] - middle[..., :-2, 1:-1]) / 2
+        dt = second - first
+        products = torch.cat([dx * dx, dx * dy, dy * dy, dx * dt, dy * dt], dim=1)
+        xx, xy, yy, xt, yt = F.avg_pool2d(products, self.window, 1, self.window // 2).unbind(1)
+        xx, yy = xx + self.damping, yy + self.damping
+        return torch.stack([xy * yt - yy * xt, xy * xt - xx * yt], dim=1) / (xx * yy - xy * xy)[:, None]
+
+
+def _warp(image: Tensor, flow: Tensor) -> Tensor:
+    """Read `image` at each pixel's own position plus its flow."""
+    height, width = image.shape[2:]
+    x = (torch.arange(width, device=flow.device) + 0.5 + flow[:, 0]) / width
+    y = (torch.arange(height, device=flow.device)[:, None] + 0.5 + flow[:, 1]) / height
+    return F.grid_sample(image, 2 * torch.stack([x, y], dim=3) - 1, padding_mode="border", align_corners=False)
+
+
+class FlowLoss(nn.Module):
+    """L1 between the flows of the reconstruction and of the target, at half size and in both directions."""
+
+    def __init__(self, estimator: FlowEstimator | None = None) -> None:
+        super().__init__()
+        self.estimator = LucasKanade() if estimator is None else estimator
+        self.requires_grad_(False).eval()
+
+    def forward(self, reconstruction: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+        if target.shape[2] < 2:
+            return target.new_zeros(())
+        with torch.no_grad():
+            wanted = self._both_ways(target)
+        error = (self._both_ways(confine(reconstruction, target, mask)) - wanted).abs()
+        pairs = as_frames(torch.minimum(mask[:, :, :-1], mask[:, :, 1:]))
+        return masked_mean(error, shrink(pairs, error).repeat(2, 1, 1, 1))
+
+    def _both_ways(self, video: Tensor) -> Tensor:
+        small = F.avg_pool3d(video.float(), (1, 2, 2))
+        earlier, later = as_frames(small[:, :, :-1]), as_frames(small[:, :, 1:])
+        flow = self.estimator(torch.cat([earlier, later]), torch.cat([later, earlier]))
+        return flow if isinstance(flow, Tensor) else flow[-1]

@@ -1,0 +1,145 @@
+"""What a run leaves beside its checkpoints: the config, a summary, latent statistics and exports."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.checkpointing import atomic_output
+from treadle.trainloop import Callback, Run, StepResult
+from treadle.trainloop.config import save_config
+
+from ..architecture import LatentStats
+from ..metrics import TokenStats
+from .config import TrainConfig
+from .data import Batch
+from .objective import DISCRIMINATOR
+
+_SUMMARY_VERSION = 1
+
+
+class Results(Callback):
+    """Follows validation, and keeps `config.yaml`, `summary.json` and `latent_stats.json` up to date."""
+
+    draws_random = False
+
+    def __init__(self, config: TrainConfig) -> None:
+        self._config, self._folder = config, Path(config.run_dir)
+        self._tokens: dict[str, TokenStats] = {}
+        self._state: dict[str, Any] = {"before": None, "after": None, "latent_stats": None}
+
+    @property
+    def latent_stats(self) -> LatentStats | None:
+        """Of the averaged weights, on the validation data, as of the last validation."""
+        return self._state["latent_stats"] and LatentStats(**self._state["latent_stats"])
+
+    def summary(self, step: int) -> dict[str, Any]:
+        """Scores before training and, with the averaged weights, at the last validation. `files` has PSNR by file."""
+        before, after = self._state["before"], self._state["after"]
+        return {
+            "version": _SUMMARY_VERSION,
+            "run_dir": str(self._folder),
+            "step": step,
+            "before": before,
+            "after": after,
+        }
+
+    def on_fit_start(self, run: Run) -> None:
+        if run.is_main:  # By now the run holds the folder's lock and has accepted the checkpoint.
+            save_config(self._config, self._folder / "config.yaml")
+
+    def on_validation_start(self, run: Run) -> None:
+        self._tokens = {"val": TokenStats(), "val_ema": TokenStats()}
+
+    def on_validation_step_end(self, run: Run, batch: Batch, result: StepResult) -> None:
+        if batch["error"][0]:
+            return
+        for prefix, each in (("val", result), ("val_ema", result.variants["ema"])):
+            self._tokens[prefix].add_latents(each.outputs.latents)
+            if each.outputs.indices is not None:
+                self._tokens[prefix].add_indices(each.outputs.indices)
+
+    def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        scores, totals = dict(metrics), {prefix: TokenStats() for prefix in self._tokens}
+        for tokens in run.ranks.gather(self._tokens):
+            for prefix, total in totals.items():
+                total.merge(tokens[prefix])
+        if not totals["val_ema"].positions:
+            return
+        if size := self._config.model.vocabulary_size:
+            use = {f"{prefix}/{k}": v for prefix, total in totals.items() for k, v in total.codebook(size).items()}
+            scores |= use
+            run.log(use)
+        averaged = _below("val_ema/", scores)
+        after = {name: value for name, value in averaged.items() if "/" not in name}
+        self._state["after"] = {**after, "files": _below("psnr/", averaged)}
+        if run.step == 0:
+            self._state["before"] = self._state["after"]
+        self._state["latent_stats"] = dict(zip(("mean", "std"), totals["val_ema"].mean_and_std(), strict=True))
+        self._write(run)
+
+    def on_fit_end(self, run: Run) -> None:
+        self._write(run)
+
+    def _write(self, run: Run) -> None:
+        for name, record in (("summary", self.summary(run.step)), ("latent_stats", self._state["latent_stats"])):
+            if run.is_main and record:
+                with atomic_output(self._folder / f"{name}.json") as temporary:
+                    temporary.write_text(json.dumps(record, indent=2) + "\n")
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._state = dict(state)
+
+
+def _below(prefix: str, scores: Mapping[str, float]) -> dict[str, float]:
+    return {name.removeprefix(prefix): value for name, value in sorted(scores.items()) if name.startswith(prefix)}
+
+
+class ExportCheckpoints(Callback):
+    """With each checkpoint, exports the averaged weights to `<run_dir>/exports/step_N`, in the background."""
+
+    draws_random = False
+
+    def __init__(self, config: TrainConfig, results: Results) -> None:
+        from ..export import BackgroundExporter
+        from ..export._export import checked_shape
+
+        checked_shape(config.model, config.export.formats, config.export.shape)  # Now, not at the first checkpoint.
+        self._config, self._results, self._exporter = config, results, BackgroundExporter()
+        self._step: int | None = None
+
+    def on_checkpoint_start(self, run: Run) -> None:
+        self._export(run)
+
+    def on_fit_end(self, run: Run) -> None:
+        # The last checkpoint may come from a run that was killed before its export was written.
+        if self._step != run.step and not run.ranks.broadcast(self._folder(run).is_dir()):
+            self._export(run)
+        self._exporter.wait()
+
+    def teardown(self, run: Run) -> None:
+        self._exporter.wait()
+
+    def _folder(self, run: Run) -> Path:
+        return Path(self._config.run_dir) / "exports" / f"step_{run.step:09d}"
+
+    def _export(self, run: Run) -> None:
+        weights = {k: v for k, v in run.full_weights("ema").items() if not k.startswith(f"{DISCRIMINATOR}.")}
+        self._step, options = run.step, self._config.export
+        if run.is_main:
+            self._exporter.submit(
+                self._config.model,
+                weights,
+                self._folder(run),
+                latent_stats=self._results.latent_stats,
+                formats=options.formats,
+                shape=options.shape,
+                dtype={"fp32": torch.float32, "bf16": torch.bfloat16}[options.precision],
+                device=options.device,
+                strict=options.strict,
+            )
