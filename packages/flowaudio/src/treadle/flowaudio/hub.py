@@ -1,6 +1,7 @@
 """Files from the Hugging Face hub. Whatever is in the cache loads without a connection."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,10 +23,10 @@ def cache_first(what: str, fetch: Callable[..., T]) -> T:
         raise OSError(f"{what} is not on this machine, and the Hugging Face hub did not give it: {reason}.") from error
 
 
-def hub_file(repository: str, name: str) -> Path:
+def hub_file(repository: str, name: str, revision: str | None = None) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(cache_first(f"{repository}/{name}", lambda **options: hf_hub_download(repository, name, **options)))
+    return Path(cache_first(f"{repository}/{name}", partial(hf_hub_download, repository, name, revision=revision)))
 
 
 def weights_file(source: str | None, repository: str, name: str) -> Path:

@@ -31,9 +31,9 @@ DEFAULT_PRESET = "large_44k_v2"
 State = Mapping[str, Tensor]
 
 
-def load(source: str | os.PathLike[str], *, ema: bool) -> tuple[ModelConfig, FlowNetwork]:
+def load(source: str | os.PathLike[str], *, ema: bool, revision: str | None) -> tuple[ModelConfig, FlowNetwork]:
     """Read a model from a path if there is one, and otherwise from the hub."""
-    config, state = _find(os.fspath(source), ema)
+    config, state = _find(os.fspath(source), ema, revision)
     try:
         shape = NetworkShape(
             version=config.version,
@@ -63,7 +63,7 @@ def with_paths(config: ModelConfig, change: Callable[[str], str]) -> ModelConfig
     return dataclasses.replace(config, codec=changed(config.codec, "vae", "vocoder"), **encoders)
 
 
-def _find(source: str, ema: bool) -> tuple[ModelConfig, State]:
+def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, State]:
     path = Path(source).expanduser()
     if source and path.is_dir():
         return _from_folder(path, ema)
@@ -72,10 +72,10 @@ def _find(source: str, ema: bool) -> tuple[ModelConfig, State]:
         return _from_model_folder(path.parent) if in_folder else _from_mmaudio_file(path)
     if source in PRESETS or source == MMAUDIO:
         name = DEFAULT_PRESET if source == MMAUDIO else source
-        return PRESETS[name], read_weights(hub_file(MMAUDIO, f"weights/mmaudio_{name}.pth")).tensors
+        return PRESETS[name], read_weights(hub_file(MMAUDIO, f"weights/mmaudio_{name}.pth", revision)).tensors
     # A mistyped path inside a folder that exists is not sent to the hub.
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists():
-        return _from_model_folder(_snapshot(source))
+        return _from_model_folder(_snapshot(source, revision))
     nearest = difflib.get_close_matches(source, PRESETS, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(PRESETS)}."
     raise FileNotFoundError(f"There is no model {source!r}: it is not a file, a folder, a preset or a hub id. {hint}")
@@ -110,11 +110,11 @@ def _folder_config(folder: Path) -> ModelConfig:
     return with_paths(from_mapping(ModelConfig, read_model_config(folder, kind=KIND)), located)
 
 
-def _snapshot(repository: str) -> Path:
+def _snapshot(repository: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(**options: Any) -> Path:
-        folder = Path(snapshot_download(repository, **options))
+        folder = Path(snapshot_download(repository, revision=revision, **options))
 
         def present(source: str) -> str:
             if source.startswith(str(folder)):
@@ -127,7 +127,7 @@ def _snapshot(repository: str) -> Path:
         return folder
 
     # Looking at the config first refuses another kind of repository before its weights are downloaded.
-    read_model_config(hub_file(repository, "config.json").parent, kind=KIND)
+    read_model_config(hub_file(repository, "config.json", revision).parent, kind=KIND)
     return cache_first(repository, fetch)
 
 

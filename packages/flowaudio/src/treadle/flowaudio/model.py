@@ -38,13 +38,22 @@ class FlowAudio:
         self._velocity = compiled_velocity(network) if compile else None
 
     @classmethod
+    def from_config(cls, config: ModelConfig) -> "FlowAudio":
+        """An untrained float32 model on the CPU."""
+        parts = Parts.from_config(config)
+        network = FlowNetwork(parts.network_shape(config))
+        network.empty_string_feat.copy_(parts.text.encode([""])[0])
+        return cls(config, network.eval())
+
+    @classmethod
     def from_pretrained(
         cls,
         source: str | os.PathLike[str],
         *,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype = torch.float32,
         ema: bool = True,
+        device: torch.device | str = "auto",
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
         compile: bool = False,
     ) -> "FlowAudio":
         """Load a model. No code in its files is run, and what is in the hub's cache loads with no connection.
@@ -52,16 +61,17 @@ class FlowAudio:
         Args:
             source: A preset such as "large_44k_v2", a hub id, a model folder, a run folder, one of MMAudio's
                 network files or a folder that holds them.
-            device: By default a GPU if there is one.
+            ema: From a run folder, take the averaged weights if there are any.
+            device: "auto" is a GPU if there is one.
             dtype: torch.float32, or torch.bfloat16 or torch.float16 for half the memory. Times, positions,
                 latent statistics and the solver stay in float32.
-            ema: From a run folder, take the averaged weights if there are any.
+            revision: A branch, tag or commit of the hub repository that holds the network.
             compile: Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again.
         """
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
-        device = choose_device(device or "auto")
-        config, network = loading.load(source, ema=ema)
+        device = choose_device(device)
+        config, network = loading.load(source, ema=ema, revision=revision)
         for parameter in network.parameters():  # The buffers are left as they are.
             parameter.data = parameter.data.to(dtype)
         return cls(config, network.to(device), compile=compile)

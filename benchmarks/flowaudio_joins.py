@@ -1,0 +1,50 @@
+"""How abruptly a trained model's long sound changes where windows meet, against everywhere else.
+
+Windows that do not continue one another (an overlap of 0) are the control. The argument is that of
+flowaudio_solvers.py.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from composed_clips import CLASSES
+from flowaudio_solvers import trained_model
+
+from treadle.flowaudio.windows import plan_windows
+
+DURATION_S = 32
+
+
+def main(folder="runs/flowaudio_quality"):
+    model = trained_model(Path(folder))
+    codec = model.parts.codec
+    length, total = codec.latent_count(model.config.duration_s), codec.latent_count(DURATION_S)
+    print(f"{len(CLASSES)} prompts of {DURATION_S} s. From the 32 ms before a point to the 32 ms after it:")
+    for overlap in (length // 4 + 1, 0):
+        overlap_s = overlap * codec.samples_per_latent / codec.sample_rate
+        sounds = [
+            model.generate(
+                prompt=prompt, seed=seed, duration_s=DURATION_S, overlap_s=overlap_s, steps=12, solver="multistep"
+            )
+            for seed, prompt in enumerate(CLASSES)
+        ]
+        blocks = torch.stack([sound.samples for sound in sounds]).unflatten(1, (total, -1))
+        change_db = (10 * blocks.square().mean(2).clamp(min=1e-7).log10()).diff(dim=1).abs()
+        # The largest step between two samples within 1 ms of the point, against the largest in those 64 ms.
+        steps = torch.cat([blocks[:, :-1], blocks[:, 1:]], dim=2).diff(dim=2).abs()
+        middle = codec.samples_per_latent
+        click = steps[:, :, middle - 16 : middle + 16].amax(2) / steps.amax(2)
+        joins = torch.zeros(total - 1, dtype=torch.bool)
+        joins[
+            [window.new_start - 1 for window in plan_windows(total, range(total), length=length, overlap=overlap)[1:]]
+        ] = True
+        for name, points in (("at joins", joins), ("elsewhere", ~joins)):
+            print(
+                f"overlap {overlap_s:.2f} s, {name:9}: level changes {change_db[:, points].mean():.2f} dB, "
+                f"relative step {click[:, points].mean():.2f} ({len(CLASSES) * points.sum()} points)"
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
