@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from flowaudio_quality_clips import CLASSES, DURATION_S, FPS, RATE, compose
+from composed_clips import CLASSES, DURATION_S, FPS, RATE, compose
 
 from treadle.flowaudio import Audio, FlowAudio
 from treadle.flowaudio.cli import main as flowaudio

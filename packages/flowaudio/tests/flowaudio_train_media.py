@@ -1,5 +1,6 @@
 """Small real media files, and short runs on them, for the tests of extraction, training and evaluation."""
 
+import json
 import math
 
 import numpy as np
@@ -54,6 +55,23 @@ def write_media(folder, *, videos=3, sounds=5):
         write_sound(folder / f"sound{index}.wav", tone(0.2 + 0.05 * (index % 5), 300 + 50 * index))
         (folder / f"sound{index}.txt").write_text(f"tone number {index}")
     return folder
+
+
+def write_mmaudio_store(folder, *, with_video=True):
+    """Two items of noise, at the published sizes for 16 kHz. Returns the arrays."""
+    shapes = {"mean": (2, 250, 20), "std": (2, 250, 20), "text_features": (2, 77, 1024)}
+    if with_video:
+        shapes |= {"clip_features": (2, 64, 1024), "sync_features": (2, 192, 768)}
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    arrays = {stem: rng.random(shape, np.float32) for stem, shape in shapes.items()}
+    for stem, array in arrays.items():
+        array.tofile(folder / f"{stem}.memmap")
+    meta = {stem: {"device": "cpu", "shape": shape, "dtype": "torch.float32"} for stem, shape in shapes.items()}
+    (folder / "meta.json").write_text(json.dumps({**meta, "shape": [], "_type": "TensorDict"}))
+    text_column = "label" if with_video else "caption"
+    folder.with_name(f"{folder.name}.tsv").write_text(f'id\t{text_column}\n0012\train\n-x.y\t"a ""b"""\n')
+    return arrays
 
 
 def flowaudio(*arguments):

@@ -5,7 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from flowaudio_train_media import HALF_SECOND, contents, flowaudio, refusal, tone, write_media, write_sound, write_video
+from flowaudio_train_media import (
+    HALF_SECOND,
+    contents,
+    flowaudio,
+    refusal,
+    tone,
+    write_media,
+    write_mmaudio_store,
+    write_sound,
+    write_video,
+)
 from torch.testing import assert_close
 
 from treadle.flowaudio import ModelConfig
@@ -159,20 +169,8 @@ def test_the_first_release_s_store_still_opens():
 
 @pytest.mark.parametrize("with_video", [True, False])
 def test_mmaudio_s_stores_open(tmp_path, with_video):
-    shapes = {"mean": (2, 250, 20), "std": (2, 250, 20), "text_features": (2, 77, 1024)}
-    if with_video:
-        shapes |= {"clip_features": (2, 64, 1024), "sync_features": (2, 192, 768)}
-    folder, rng = tmp_path / "vgg.train", np.random.default_rng(0)
-    folder.mkdir()
-    arrays = {stem: rng.random(shape, np.float32) for stem, shape in shapes.items()}
-    for stem, array in arrays.items():
-        array.tofile(folder / f"{stem}.memmap")
-    meta = {stem: {"device": "cpu", "shape": shape, "dtype": "torch.float32"} for stem, shape in shapes.items()}
-    (folder / "meta.json").write_text(json.dumps({**meta, "shape": [], "_type": "TensorDict"}))
-    (tmp_path / "vgg.train.tsv").write_text(
-        f'id\t{"label" if with_video else "caption"}\n0012\train\n-x.y\t"a ""b"""\n'
-    )
-
+    folder = tmp_path / "vgg.train"
+    arrays = write_mmaudio_store(folder, with_video=with_video)
     store = open_store(folder)
     assert store.items == [Item("0012", 0.0, "rain", with_video), Item("-x.y", 0.0, 'a "b"', with_video)]
     for stem, array in arrays.items():

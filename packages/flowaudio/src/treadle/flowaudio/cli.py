@@ -101,7 +101,7 @@ def _add_train(commands: "argparse._SubParsersAction[Any]") -> None:
         "train",
         "train or fine-tune a model; run it again to resume",
         "run_dir=runs/samples steps=500",
-        "data=my_store run_dir=runs/mine steps=3000",
+        "data=my_store run_dir=runs/mine steps=2000",
         "finetune init_from=large_44k_v2 lora.rank=16 data=my_media run_dir=runs/lora",
     )
     parser.set_defaults(handler=_train)

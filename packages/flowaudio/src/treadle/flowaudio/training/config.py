@@ -1,6 +1,7 @@
 """The keys of `flowaudio train`. The defaults suit a laptop. Imports no torch."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from treadle.flowaudio.model_config import ModelConfig
 from treadle.trainloop.config import ConfigError, RunConfig, load_config
 
 _PRESETS = Path(__file__).parent / "configs"
+_MODEL_KEY = re.compile(r"model\.[\w.]+=")
 
 
 def _require(key: str, value: float | None, low: float, high: float = math.inf) -> None:
@@ -165,7 +167,7 @@ class TrainConfig(RunConfig):
     """
 
     run_dir: str = "runs/flowaudio"
-    steps: int = 3000
+    steps: int = 2000
     global_batch: int = 8
     validate_every: int = 250
     captions: str | None = None
@@ -193,9 +195,16 @@ class TrainConfig(RunConfig):
 
 
 def load_train_config(arguments: Sequence[str], model: ModelConfig | None = None) -> TrainConfig:
-    """Read YAML files, ready configs and `key=value`. The keys under `model` default to those of `model`."""
-    schema = TrainConfig
-    if model is not None:
-        default = [("model", ModelConfig, field(default_factory=lambda: model))]
-        schema = make_dataclass("TrainConfig", default, bases=(TrainConfig,))
+    """Read YAML files, ready configs and `key=value`.
+
+    With `init_from`, the keys under `model` default to those of `model`. Until that is given they
+    cannot be checked yet, and are left out.
+    """
+    config = load_config(TrainConfig, [each for each in arguments if not _MODEL_KEY.match(each)], presets=_PRESETS)
+    if config.init_from is None:
+        return load_config(TrainConfig, arguments, presets=_PRESETS)
+    if model is None:
+        return config
+    default = [("model", ModelConfig, field(default_factory=lambda: model))]
+    schema: type[TrainConfig] = make_dataclass("TrainConfig", default, bases=(TrainConfig,))
     return load_config(schema, arguments, presets=_PRESETS)

@@ -1,21 +1,19 @@
 """Callbacks that generate sound during a run, with the averaged weights."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from treadle.callbacks import EveryN
 from treadle.flowaudio.audio import Audio
 from treadle.flowaudio.data.dataset import Clips
 from treadle.flowaudio.evaluation.inference import Inference, Sounds
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.spectrogram import spectrogram
 from treadle.flowaudio.training.lora import merged_weights
-from treadle.trainloop import Callback, Media, Run, StepResult
-
-log = logging.getLogger(__name__)
+from treadle.trainloop import Media, Run, StepResult
 
 
 def plain_network(run: Run, weights: Mapping[str, torch.Tensor]) -> FlowNetwork:
@@ -24,7 +22,7 @@ def plain_network(run: Run, weights: Mapping[str, torch.Tensor]) -> FlowNetwork:
     return FlowNetwork.from_state_dict(merged_weights(weights), run.model.shape)
 
 
-class _Sampling(Callback):
+class _Sampling(EveryN):
     """Fires every so many steps and after the last.
 
     It samples from a copy of the network. The live one may be sharded, and then all ranks would have to call it
@@ -32,15 +30,15 @@ class _Sampling(Callback):
     """
 
     def __init__(self, every: int, sounds: Sounds) -> None:
-        self._every, self._sounds = every, sounds
+        super().__init__(every, run_at_end=True, weights="ema")
+        self._sounds = sounds
 
     def setup(self, run: Run) -> None:
         # A vocoder that cannot be loaded must stop the run now, not at the first firing.
         self._sounds.codec.decode(torch.zeros(1, 4, self._sounds.codec.latent_dim))
 
-    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        if run.step % self._every == 0 or run.step == run.steps:
-            self._sample(run, plain_network(run, run.full_weights("ema")).to(run.device))
+    def work(self, run: Run, batch: Any, result: StepResult) -> None:
+        self._sample(run, plain_network(run, run.full_weights()).to(run.device))
 
     def _sample(self, run: Run, network: FlowNetwork) -> None:
         raise NotImplementedError

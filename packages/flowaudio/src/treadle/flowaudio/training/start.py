@@ -38,10 +38,11 @@ def resolve(arguments: Sequence[str]) -> tuple[TrainConfig, Trained | None]:
     config, trained = load_train_config(arguments), None
     run_dir = Path(config.run_dir).expanduser()
     saved = _saved_config(run_dir)
-    if config.init_from is not None:
-        trained = None if saved else Trained(*loading.load(config.init_from, ema=True))
-        base = saved.model if saved else trained.config if trained else None
-        config = load_train_config(arguments, base)
+    if config.init_from is not None and saved:
+        config = load_train_config(arguments, saved.model)
+    elif config.init_from is not None:
+        trained = Trained(*loading.load(config.init_from, ema=True))
+        config = load_train_config(arguments, trained.config)
     model = loading.with_paths(config.model, lambda path: str(Path(path).absolute()) if Path(path).exists() else path)
     config = dataclasses.replace(config, run_dir=str(run_dir), model=model)
 
