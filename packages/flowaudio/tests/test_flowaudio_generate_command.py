@@ -77,6 +77,7 @@ def test_a_list_gives_each_row_the_sound_that_it_gets_alone(generate, model):
     [
         'prompt,duration,seed\n"rain, café",2.5,7\n',
         "\ufeffMy sounds\r\n\r\nPrompt; Duration (s); SEED\r\n;;\r\nrain, café; 2,5; 7\r\n",
+        '```csv\nprompt,duration,seed\n"rain, café",2.5E+00,7\n```\n',
         "Seed\tCaption\tSeconds\tnotes\n7.0\train, café\t2.5 s\tfor the intro\n",
     ],
 )

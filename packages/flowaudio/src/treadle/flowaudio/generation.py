@@ -153,7 +153,7 @@ class Generation:
         clip, sync, span_s = self.parts.clip, self.parts.sync, spans[0][1]
         if self.video is not None and self.video.frames > 1:
             return video_features(self.video, clip, sync, spans, batch_size=self.request.frame_batch)
-        token = self.network.empty_clip_feat
+        token: Tensor = self.network.empty_clip_feat
         if self.video is not None:
             [[frames]] = span_frames(self.video, [clip], [(0.0, 0.0)])
             token = clip.encode(frames)[:1]

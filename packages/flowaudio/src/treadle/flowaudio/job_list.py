@@ -43,6 +43,8 @@ def read_jobs(path: Path, defaults: Job) -> list[Job]:
             header_hint="Start it with a line such as: video,prompt,output",
         )
     )
+    # The end of a code block, from a list that was pasted out of a web page.
+    rows = [(line, row) for line, row in rows if "".join(row.values()) != "```"]
     if not rows:
         raise ValueError(f"{path} has no rows under its header.")
     for name in sorted({name for _, row in rows for name in row if name and name not in _MEANINGS}):
@@ -75,10 +77,10 @@ def _job(row: dict[str, str], number: int, folder: Path, defaults: Job) -> Job:
         negative_prompt=cells.get("negative_prompt", defaults.request.negative_prompt),
         duration_s=_seconds(cells["duration"]) if "duration" in cells else defaults.request.duration_s,
     )
-    name = _path(cells.get("output", f"{video.stem if video else f'{number:04d}'}.flac"))
-    if name.is_absolute() or ".." in name.parts:
-        raise ValueError(f"the output {name} must be a name inside the output folder.")
-    return Job(request, _seed(cells["seed"]) if "seed" in cells else defaults.seed, defaults.output / name)
+    output = _path(cells.get("output", f"{video.stem if video else f'{number:04d}'}.flac"))
+    if output.is_absolute() or ".." in output.parts:
+        raise ValueError(f"the output {output} must be a name inside the output folder.")
+    return Job(request, _seed(cells["seed"]) if "seed" in cells else defaults.seed, defaults.output / output)
 
 
 def _path(cell: str) -> Path:
@@ -87,7 +89,7 @@ def _path(cell: str) -> Path:
 
 def _seconds(cell: str) -> float:
     # A comma before three digits might separate thousands, so only one or two are taken as decimals.
-    if not (match := re.fullmatch(r"(\d*\.\d+|\d+(?:,\d\d?)?)\s*s?", cell)):
+    if not (match := re.fullmatch(r"((?:\d*\.\d+|\d+(?:,\d\d?)?)(?:[eE][+-]?\d+)?)\s*s?", cell)):
         raise ValueError(f"the duration {cell!r} is not a number of seconds, such as 2.5.")
     return float(match[1].replace(",", "."))
 

@@ -31,7 +31,7 @@ DEFAULT_PRESET = "large_44k_v2"
 State = Mapping[str, Tensor]
 
 
-def load(source: str | os.PathLike[str], *, ema: bool, revision: str | None) -> tuple[ModelConfig, FlowNetwork]:
+def load(source: str | os.PathLike[str], *, ema: bool, revision: str | None = None) -> tuple[ModelConfig, FlowNetwork]:
     """Read a model from a path if there is one, and otherwise from the hub."""
     config, state = _find(os.fspath(source), ema, revision)
     try:

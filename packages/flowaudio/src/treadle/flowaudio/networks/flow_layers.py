@@ -111,7 +111,7 @@ class Block(nn.Module):
         out: Tensor = self.adaLN_modulation(condition)
         if rows is not None:
             out = out.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return out.split(condition.shape[-1], dim=-1)
+        return tuple(out.split(condition.shape[-1], dim=-1))
 
     def attention_inputs(
         self, x: Tensor, modulation: tuple[Tensor, ...], rotation: Tensor | None

@@ -43,7 +43,7 @@ class DividedAttention(nn.Module):
         summary = F.scaled_dot_product_attention(q[:, :, :1], k, v)
 
         def grouped(tokens: Tensor, *, with_class: bool) -> Tensor:
-            groups = tokens[:, :, 1:].unflatten(2, (_TIMES, _PLACES))
+            groups: Tensor = tokens[:, :, 1:].unflatten(2, (_TIMES, _PLACES))
             groups = groups.transpose(2, 3) if self.over_time else groups
             if with_class:
                 groups = torch.cat([tokens[:, :, None, :1].expand(-1, -1, groups.shape[2], -1, -1), groups], dim=3)
@@ -86,11 +86,11 @@ class SpatialPool(nn.Module):
         self.linear2 = nn.Linear(4 * width, width)
 
     def forward(self, patches: Tensor) -> Tensor:
-        x = self.cls_token.expand(len(patches), -1, -1)
+        x: Tensor = self.cls_token.expand(len(patches), -1, -1)
         tokens = self.norm1(torch.cat([x, patches], dim=1))
         x = x + self.self_attn(tokens[:, :1], tokens, tokens, need_weights=False)[0]
-        x = x + self.linear2(F.gelu(self.linear1(self.norm2(x))))
-        return x[:, 0]
+        out: Tensor = x + self.linear2(F.gelu(self.linear1(self.norm2(x))))
+        return out[:, 0]
 
 
 class SegmentEncoder(nn.Module):
@@ -112,7 +112,7 @@ class SegmentEncoder(nn.Module):
         summary = (self.cls_token + self.pos_embed[:, :1]).expand(len(segments), -1, -1)
         x = self.norm(self.blocks(torch.cat([summary, patches.flatten(1, 2)], dim=1))[:, 1:])
         tokens: Tensor = self.spatial_attn_agg(x.reshape(len(segments) * _TIMES, _PLACES, -1))
-        return tokens.unflatten(0, (-1, _TIMES))
+        return tokens.reshape(len(segments), _TIMES, -1)
 
 
 class Synchformer(nn.Module):

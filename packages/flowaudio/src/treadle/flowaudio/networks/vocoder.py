@@ -80,9 +80,9 @@ class Activation(nn.Module):
         up, down = ((halves * scale[:, None]).to(x.dtype) for scale in (2 * alpha, 1 / alpha))
 
         def snake(signal: Tensor, six_taps: Tensor) -> Tensor:
-            u = F.conv2d(signal, six_taps, groups=channels)
+            u: Tensor = F.conv2d(signal, six_taps, groups=channels)
             if torch.is_grad_enabled():
-                return u + gain * u.sin().square()
+                return u.addcmul(u.sin().square(), gain)
             return u.addcmul_(u.sin().square_(), gain)
 
         padded, out = F.pad(x, (5, 5, 0, 0), mode="replicate"), torch.empty_like(x)
