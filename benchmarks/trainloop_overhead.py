@@ -2,9 +2,10 @@
 
 Every loop makes the same updates to a tiny model from the same list of batches, with logging, progress bars and
 checkpoints off. A loop's cost is the median, over interleaved rounds, of its time less the bare loop's in that round.
-The clock runs from a step after warm-up to the last step, so set-up is not counted.
+A round's time is the median over blocks of 50 steps after a warm-up; each block holds one of Treadle's metric reports.
 """
 
+import itertools
 import logging
 import resource
 import statistics
@@ -22,7 +23,7 @@ from torch import nn
 from treadle.callbacks import EveryN
 from treadle.trainloop import Loader, Trainer
 
-STEPS, WARM_UP, ROUNDS = 600, 100, 21
+STEPS, WARM_UP, BLOCK, ROUNDS = 351, 100, 50, 41
 BATCHES = [(torch.randn(8, 16), torch.randn(8, 1)) for _ in range(STEPS)]
 
 
@@ -99,7 +100,8 @@ def overhead():
         for name, loop in loops.items():
             (model, optimizer), step = parts(), Step()
             loop(model, optimizer, step)
-            times[name].append((step.times[-1] - step.times[WARM_UP]) / (STEPS - 1 - WARM_UP) * 1e6)
+            marks = step.times[WARM_UP::BLOCK]
+            times[name].append(statistics.median(b - a for a, b in itertools.pairwise(marks)) / BLOCK * 1e6)
             trained.append(model.weight.detach())
         assert all(torch.equal(weight, trained[0]) for weight in trained)
     print(f"bare loop: {statistics.median(times['bare']):.1f} µs a step; above that:")

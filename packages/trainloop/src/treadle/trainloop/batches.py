@@ -36,6 +36,8 @@ def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
 
 def batch_size(batch: Any) -> int:
     """The length of the first tensor that has one. With no such tensor, a list's length, or else 1."""
+    if type(batch) in (tuple, list) and batch and type(batch[0]) is Tensor and batch[0].ndim:
+        return batch[0].size(0)
     if (length := _first_length(batch)) is not None:
         return length
     return len(batch) if isinstance(batch, list) else 1

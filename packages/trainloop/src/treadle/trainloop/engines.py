@@ -1,9 +1,10 @@
 """How forward and backward run: in one process, or under DDP. FSDP is in `sharding`."""
 
+import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -36,12 +37,14 @@ class Engine:
     def backward(self, phase: Phase, forward: Forward, sync: bool) -> None:
         """Run `forward` and add its gradients. With `sync`, all that has been added is averaged over the ranks."""
         if (loss := forward()) is not None:
-            loss.backward()
+            torch.autograd.backward(loss)
 
-    def only(self, phase: Phase) -> AbstractContextManager[None]:
-        """A context in which the other phases' parameters take no gradient."""
+    def freeze_others(self, phase: Phase) -> Sequence[Tensor]:
+        """Spare the backward pass the other phases' parameters. Returns those to unfreeze afterwards."""
         own = set(phase.module.parameters())
-        return _frozen([parameter for parameter in self.model.parameters() if parameter not in own])
+        return [
+            each.requires_grad_(False) for each in self.model.parameters() if each.requires_grad and each not in own
+        ]
 
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that a checkpoint holds."""
@@ -133,7 +136,7 @@ def stored_buffers(model: nn.Module) -> Callable[[], list[Tensor]]:
         for name, _ in module.named_buffers(recurse=False)
         if (f"{prefix}.{name}" if prefix else name) in keys
     ]
-    return lambda: [getattr(module, name) for module, name in places]
+    return lambda: list(itertools.starmap(getattr, places))
 
 
 @torch.no_grad()
@@ -156,15 +159,3 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
             send(pending.pop(tensor.dtype))
     for group in pending.values():
         send(group)
-
-
-@contextmanager
-def _frozen(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    training = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in training:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in training:
-            parameter.requires_grad_(True)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -14,14 +14,11 @@ from treadle.trainloop.metrics import Metrics
 from treadle.trainloop.run import Run, eval_mode
 from treadle.trainloop.step import StepResult, as_result
 
-Autocast = Callable[[], AbstractContextManager[Any]]
-
 
 def validate(
     run: Run,
     feed: Feed,
     step: Callable[[Any], Any],
-    autocast: Autocast,
     limit: int | None,
     give_up: Callable[[], bool] = lambda: False,
 ) -> dict[str, float] | None:
@@ -41,8 +38,7 @@ def validate(
                 with _collecting(run, means[variant] if draw.real else Metrics(run.ranks)), _weights(run, variant):
                     if draw.real or run._engine.lockstep:
                         _seed(run, "step", index)
-                        with autocast():
-                            result = as_result(step(draw.batch))
+                        result = as_result(step(draw.batch))
                         if result is not None:
                             results[variant] = _counted(run, result, draw.batch)
             if draw.real and (plain := results.pop(None, None)) is not None:
@@ -55,17 +51,14 @@ def validate(
     }
 
 
-def predict(
-    run: Run, feed: Feed, step: Callable[[Any], Any], autocast: Autocast, limit: int | None, weights: str | None
-) -> list[Any]:
+def predict(run: Run, feed: Feed, step: Callable[[Any], Any], limit: int | None, weights: str | None) -> list[Any]:
     """What `step` returns for each of this rank's batches, on the CPU."""
     outputs = []
     with _apart_from_training(run), run.evaluating(weights), closing(feed.one_pass()) as draws:
         for index, draw in enumerate(itertools.islice(draws, limit)):
             if draw.real or run._engine.lockstep:
                 _seed(run, "step", index)
-                with autocast():
-                    output = step(draw.batch)
+                output = step(draw.batch)
                 if draw.real:
                     outputs.append(map_tensors(lambda item: item.to("cpu"), output))
     return outputs

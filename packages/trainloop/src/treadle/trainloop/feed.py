@@ -30,7 +30,7 @@ class Feed:
         if not isinstance(data, Iterable):
             raise TypeError(f"Expected a Loader or another iterable of batches, not {type(data).__name__}.")
         self._data: Any = data
-        self._ranks, self._on_cpu = ranks, ranks.device.type == "cpu"
+        self._ranks = ranks
         self._seed = data.seed if isinstance(data, Loader) and data.seed is not None else seed
         self.shared = isinstance(data, Loader) and not data.per_rank
         self.batch_size: int | None = getattr(data, "batch_size", None)
@@ -115,7 +115,7 @@ class Feed:
             draws: Draws = self._data._draws(start, self._seed, 1, pin=self._ranks.device.type == "cuda")
         elif isinstance(self._data, list | tuple):
             epoch, batches = start.epoch, self._data
-            draws = (Draw(batches[at], Position(epoch, at + 1)) for at in range(start.offset, len(batches)))
+            draws = (Draw(_fresh(batches[at]), Position(epoch, at + 1)) for at in range(start.offset, len(batches)))
         else:
             draws = self._foreign_epoch(start)
         return draws if self._ranks.world_size == 1 else self._in_lockstep(draws, start)
@@ -160,16 +160,22 @@ class Feed:
 
     def _on_device(self, draws: Draws) -> Draws:
         device = self._ranks.device
-        with closing(draws):
-            if device.type == "cuda":
-                yield from _copied_ahead(draws, device)
-                return
-            for draw in draws:
-                draw.batch = map_tensors(self._move, draw.batch)
-                yield draw
+        return draws if device.type == "cpu" else _moved(draws, device)
 
-    def _move(self, item: Any) -> Any:
-        return item if self._on_cpu and getattr(item, "is_cpu", False) else item.to(self._ranks.device)
+
+def _fresh(batch: Any) -> Any:
+    """A list hands out the same batch in each epoch. What a callback puts into it must not pile up."""
+    return batch if type(batch) is tuple else map_tensors(lambda item: item, batch)
+
+
+def _moved(draws: Draws, device: torch.device) -> Draws:
+    with closing(draws):
+        if device.type == "cuda":
+            yield from _copied_ahead(draws, device)
+            return
+        for draw in draws:
+            draw.batch = map_tensors(lambda item: item.to(device), draw.batch)
+            yield draw
 
 
 def _copied_ahead(draws: Iterator[Draw], device: torch.device) -> Iterator[Draw]:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -88,10 +89,8 @@ class Loop:
                 leaving.enter_context(self._saver.writing())
             self._begin(new_data)
 
-            requests = self._between_steps()
-            while not (requests.stop or self._finished()):
+            while (requests := self._between_steps()) is None:
                 self._step()
-                requests = self._between_steps()
 
             state.generators.park()
             if self._saver is not None:
@@ -115,7 +114,7 @@ class Loop:
             for draw in window:
                 run.fire("on_batch", draw.batch)
 
-            outcomes = [update(window) for update in state.updaters if run.step >= update.phase.start]
+            outcomes = [each.update(window) for each in state.updaters if run.step >= each.phase.start]
             if state.scaler is not None:
                 self._update_scale()
             run._engine.share_buffers()
@@ -123,7 +122,7 @@ class Loop:
 
             result, run.loss, samples, updated = outcomes[0]
             run.samples, run.skipped, self._has_stepped = run.samples + samples, not updated, True
-            run._advance(next((draw for draw in reversed(window) if draw.real), window[0]).batch, result)
+            run._advance(_last_batch(window), result)
             state.owes_validation = isinstance(self._validate_every, int) and run.step % self._validate_every == 0
             if self._saver is not None:
                 self._saver.after_step()
@@ -133,11 +132,14 @@ class Loop:
             run.fire("on_epoch_end")
             state.owes_validation |= self._validate_every == "epoch"
 
-    def _between_steps(self) -> Requests:
-        """Roll back, validate and save, in that order, as all ranks agree. A bad step is never saved."""
+    def _between_steps(self) -> Requests | None:
+        """Roll back, validate and save, in that order, as all ranks agree. A bad step is never saved.
+
+        Returns None to go on, or else the requests that stand as the loop ends.
+        """
         run = self._run
         requests = self._agree()
-        if not requests.rollback and self._validation_is_due():
+        if self._validate is not None and not requests.rollback and self._validation_is_due():
             if not requests.unfinished:
                 self._validate_now()
             requests = Requests(*map(max, requests, self._agree()))
@@ -153,7 +155,7 @@ class Loop:
                 self._saver.snapshot()
             if requests.checkpoint or (leaving and self._saver.saved_step != run.step):
                 self._saver.save()
-        return requests
+        return requests if leaving else None
 
     def _begin(self, new_data: bool) -> None:
         run, state = self._run, self._state
@@ -254,3 +256,11 @@ class Loop:
         self._has_stepped = False
         self._take_up_state()
         run.fire("on_restore")
+
+
+def _last_batch(window: list[Draw]) -> Any:
+    """This rank's own last batch, or the stand-in if it had none."""
+    for draw in reversed(window):
+        if draw.real:
+            return draw.batch
+    return window[0].batch

@@ -50,6 +50,10 @@ class Metrics:
 
     def add(self, name: str, value: float | Tensor | Binned, weight: float | Tensor = 1.0) -> None:
         """Count a scalar `weight` times in the mean called `name`. In a `Binned`, each sample counts once."""
+        if type(value) is float and type(weight) is float and weight and name in self._means:
+            totals = self._means[name]  # The loop's own metrics come this way, at every step.
+            totals[0], totals[1] = totals[0] + value * weight, totals[1] + weight
+            return
         if isinstance(value, Binned):
             self._add_binned(name, value)
             return
@@ -92,7 +96,7 @@ class Metrics:
 
     def _totals(self) -> Totals:
         tensors = [part for totals in self._means.values() for part in totals if isinstance(part, Tensor)]
-        numbers = iter(_to_host([*tensors, *self._bins.values()]))
+        numbers = iter(to_host([*tensors, *self._bins.values()]))
 
         def read(part: float | Tensor) -> float:
             return next(numbers) if isinstance(part, Tensor) else float(part)
@@ -129,7 +133,7 @@ class Metrics:
             self._bins[key] = self._bins.get(key, 0.0) + bins.to(self._ranks.device)
 
 
-def _to_host(tensors: Sequence[Tensor]) -> list[float]:
+def to_host(tensors: Sequence[Tensor]) -> list[float]:
     """All elements in order, for one sync with the device."""
     if not tensors:
         return []

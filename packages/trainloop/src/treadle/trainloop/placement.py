@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -48,18 +46,18 @@ def place(
 
 def mixed_precision(
     precision: str, scaler: GradScaler | None, device: torch.device
-) -> tuple[Callable[[], AbstractContextManager[Any]], GradScaler | None]:
-    """The context for forward passes, and the loss scaler if there is one."""
+) -> tuple[torch.dtype | None, GradScaler | None]:
+    """The autocast type and the loss scaler, where there is one."""
     if precision not in ("fp32", "bf16", "fp16"):
         raise ValueError(f"precision is {precision!r}; choose 'fp32', 'bf16' or 'fp16'.")
     if scaler is not None and precision != "fp16":
         raise ValueError(f"A scaler is for precision='fp16'; {precision} needs none.")
     if precision == "fp32":
-        return nullcontext, None
+        return None, None
     if precision == "bf16":
-        return partial(torch.autocast, device.type, torch.bfloat16), None
+        return torch.bfloat16, None
     scaler = scaler or GradScaler(device.type)
-    return partial(torch.autocast, device.type, torch.float16), scaler if scaler.is_enabled() else None
+    return torch.float16, scaler if scaler.is_enabled() else None
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from treadle.trainloop import generators
 from treadle.trainloop.batches import batch_size
 from treadle.trainloop.callback import Callback, Media, overrides, unique_names
 from treadle.trainloop.engines import Engine
-from treadle.trainloop.metrics import Metrics, widen
+from treadle.trainloop.metrics import Metrics, to_host, widen
 from treadle.trainloop.ranks import Ranks
 from treadle.trainloop.step import StepResult
 
@@ -209,7 +209,7 @@ class Run:
     def approve_update(self, loss: Tensor) -> bool:
         """Call after `backward`, on every rank. Step the optimizer only if it returns True."""
         self.fire("before_update", self.optimizers[self.phase])
-        (self.loss,), checks = self._read([loss])
+        (self.loss,), checks = self._read([], loss)
         self.skipped = not (self._judge(checks) and math.isfinite(self.loss))
         return not self.skipped
 
@@ -234,6 +234,8 @@ class Run:
 
     def fire(self, hook: str, *arguments: Any) -> None:
         """Call the hook of that name on each callback, with the run and then `arguments`."""
+        if not self.callbacks:
+            return
         if hook not in self._hooks:
             callbacks = overrides(list(self.callbacks.values()), hook)
             fork = hook not in _PART_OF_THE_STEP and any(callback.draws_random for callback in callbacks)
@@ -290,22 +292,19 @@ class Run:
                 scalars[name] = group["lr"]
         self.log(scalars)
 
-    def _read(self, values: Sequence[Tensor], agreed: bool = False) -> tuple[list[float], list[Check]]:
-        """The step's one sync: the means over ranks of `values`, and of the pending checks.
-
-        With `agreed`, every rank has the same values already.
-        """
+    def _read(self, agreed: Sequence[float | Tensor], own: Tensor | None) -> tuple[list[float], list[Check]]:
+        """The step's one sync: `agreed` as it is, then the mean over ranks of `own` (or 0), and of each check."""
         checks, self._checks = self._checks, []
-        scalars = [*values, *(value for value, _ in checks)]
-        ranks = 1 if agreed else self.world_size
-        if ranks == 1 and len(scalars) < 2:
-            numbers = [value.item() for value in scalars]
-        else:
-            stacked = torch.stack([widen(value.to(self.device, non_blocking=True)).reshape(()) for value in scalars])
-            if ranks > 1:
-                dist.all_reduce(stacked)
-            numbers = [number / ranks for number in stacked.tolist()]
-        count = len(values)
+        shared: list[float | Tensor] = [0.0 if own is None else own, *(value for value, _ in checks)]
+        if self.world_size > 1 and (checks or own is not None):
+            tensors = [value if isinstance(value, Tensor) else torch.zeros(()) for value in shared]
+            stacked = torch.stack([widen(value.to(self.device, non_blocking=True)).reshape(()) for value in tensors])
+            dist.all_reduce(stacked)
+            shared = list(stacked / self.world_size)
+        values = [*agreed, *shared]
+        read = iter(to_host([widen(value) for value in values if isinstance(value, Tensor)]))
+        numbers = [next(read) if isinstance(value, Tensor) else value for value in values]
+        count = len(agreed) + 1
         return numbers[:count], [(number, then) for number, (_, then) in zip(numbers[count:], checks, strict=True)]
 
     @staticmethod

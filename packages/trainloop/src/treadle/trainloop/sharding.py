@@ -1,7 +1,7 @@
 """FSDP2: shards the user's model in place, and points the user's optimizers at the shards."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -56,9 +56,9 @@ class Sharded(Engine):
         self._root.set_requires_gradient_sync(sync)
         self._caller(checked).backward()
 
-    def only(self, phase: Phase) -> AbstractContextManager[None]:
+    def freeze_others(self, phase: Phase) -> Sequence[Tensor]:
         # FSDP keeps its own record of what trains. The other phases' gradients are computed, and then dropped.
-        return nullcontext()
+        return ()
 
     def share_buffers(self) -> None:
         broadcast(self._buffers())

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -82,6 +83,8 @@ def as_result(returned: object) -> StepResult | None:
     """Check what a step returned."""
     if returned is None:
         return None
+    if type(returned) is Tensor and not returned.ndim:
+        return StepResult(returned)
     result = StepResult(returned) if isinstance(returned, Tensor) else returned
     if not isinstance(result, StepResult) or not isinstance(result.loss, Tensor):
         raise TypeError(f"A step must return a loss tensor, a StepResult or None, not {type(returned).__name__}.")
@@ -92,11 +95,19 @@ def as_result(returned: object) -> StepResult | None:
     return result
 
 
-def bind(function: Callable[..., Any], run: "Run", compile: bool | Mapping[str, Any]) -> Callable[[Any], Any]:
-    """Turn a user's function into one of the batch alone, compiled with the given options if any."""
+def bind(
+    function: Callable[..., Any], run: "Run", dtype: torch.dtype | None, compile: bool | Mapping[str, Any] = False
+) -> Callable[[Any], Any]:
+    """Turn a user's function into one of the batch alone, under autocast to `dtype` and compiled, if asked."""
     model, wants_run = run.model, takes_run(function)
     if compile is not False:
         function = torch.compile(function, **({} if compile is True else compile))
-    if wants_run:
-        return lambda batch: function(model, batch, run)
-    return lambda batch: function(model, batch)
+    bound: Callable[[Any], Any] = (lambda batch: function(model, batch, run)) if wants_run else partial(function, model)
+    if dtype is None:
+        return bound
+
+    def cast(batch: Any) -> Any:
+        with torch.autocast(run.device.type, dtype):
+            return bound(batch)
+
+    return cast

@@ -104,13 +104,13 @@ class Trainer:
         self.run = run = Run(model, callbacks=callbacks, log_every=log_every, seed=seed, ranks=ranks)
         run.optimizers = {phase.name: phase.optimizer for phase in phases}
         run.can_checkpoint = checkpointer is not None
-        self._autocast, scaler = mixed_precision(precision, scaler, run.device)
+        self._dtype, scaler = mixed_precision(precision, scaler, run.device)
         run._engine = place(model, phases, ranks, strategy, shard, sync_batchnorm)
         self._kernels = deterministic_kernels if deterministic else nullcontext
-        self._validation_step = bind(validation_step or step, run, compile_validation)
+        self._validation_step = bind(validation_step or step, run, self._dtype, compile_validation)
 
         updaters = [
-            Updater(phase, bind(phase.step, run, compile), run, self._autocast, scaler, max_skips) for phase in phases
+            Updater(phase, bind(phase.step, run, self._dtype, compile), run, scaler, max_skips) for phase in phases
         ]
         self._state = TrainingState(
             run, updaters, scaler, extra or {}, {"accumulate": accumulate, "precision": precision}
@@ -162,7 +162,7 @@ class Trainer:
             def validate(give_up: Callable[[], bool]) -> dict[str, float] | None:
                 assert held_out is not None
                 limit = self._plan.validation_batches
-                return evaluation.validate(self.run, held_out, self._validation_step, self._autocast, limit, give_up)
+                return evaluation.validate(self.run, held_out, self._validation_step, limit, give_up)
 
             loop = Loop(
                 self._state,
@@ -189,7 +189,7 @@ class Trainer:
         run = self.run
         with self._session():
             run.set_up()
-            metrics = evaluation.validate(run, self._feed(data), self._validation_step, self._autocast, batches)
+            metrics = evaluation.validate(run, self._feed(data), self._validation_step, batches)
             assert metrics is not None
             run.fire("on_validation_end", metrics)
         return metrics
@@ -209,8 +209,8 @@ class Trainer:
         run = self.run
         with self._session():
             run.set_up()
-            bound = run.model if step is None else bind(step, run, False)
-            return evaluation.predict(run, self._feed(data), bound, self._autocast, batches, weights)
+            bound = bind(step or (lambda model, batch: model(batch)), run, self._dtype)
+            return evaluation.predict(run, self._feed(data), bound, batches, weights)
 
     def _feed(self, data: Iterable[Any]) -> Feed:
         return Feed(data, self.run.ranks, self.run.seed)

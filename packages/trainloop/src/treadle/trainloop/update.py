@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +20,40 @@ from treadle.trainloop.step import Phase, StepResult, as_result
 
 log = logging.getLogger("treadle.trainloop")
 
+_DECLINED = "a step returned None"
+_WEIGHTLESS = "its batches have no weight"
+_OVERFLOW = "the fp16 gradients overflowed"
+
+
+class _Tally:
+    """What a window's batches gave. Its totals are numbers, or tensors until they are read.
+
+    It is `pooled` if it spans several batches or ranks. Otherwise the one batch's loss and weight are the totals.
+    """
+
+    __slots__ = ("batches", "declined", "loss", "pooled", "results", "samples", "weight")
+
+    def __init__(self, batches: int, pooled: bool) -> None:
+        self.batches, self.pooled = batches, pooled
+        self.results: list[tuple[StepResult, Any]] = []
+        self.loss: Any = math.nan
+        self.weight: Any = 0
+        self.samples: Any = 0
+        self.declined: Any = 0
+
+    def count(self, result: StepResult | None, size: int) -> Any:
+        """Take in a batch of `size` samples, detach its loss, and return its weight."""
+        self.samples += size
+        if result is None:
+            self.declined += 1
+            return 0
+        weight: Any = result.weight
+        weight = size if weight is None else widen(weight).reshape(()) if isinstance(weight, Tensor) else weight
+        result.loss = self.loss = result.loss.detach()
+        self.weight = weight
+        self.results.append((result, weight))
+        return weight
+
 
 class Updater:
     """Each update equals that of one batch holding all the window's samples, on all ranks.
@@ -34,12 +68,11 @@ class Updater:
         phase: Phase,
         step: Callable[[Any], Any],
         run: Run,
-        autocast: Callable[[], AbstractContextManager[Any]],
         scaler: GradScaler | None,
         max_skips: int,
     ) -> None:
         self.phase, self._step, self._run = phase, step, run
-        self._autocast, self._scaler, self._max_skips = autocast, scaler, max_skips
+        self._scaler, self._max_skips = scaler, max_skips
         self._among_others = len(run.optimizers) > 1
         self._prefix = f"{phase.name}/" if self._among_others else ""
         optimized = [parameter for group in phase.optimizer.param_groups for parameter in group["params"]]
@@ -49,80 +82,79 @@ class Updater:
         self.skips_in_a_row = 0
         self.unscaled = False
 
-    def __call__(self, window: Sequence[Draw]) -> tuple[StepResult, float, int, bool]:
+    def update(self, window: Sequence[Draw]) -> tuple[StepResult, float, int, bool]:
         """Returns this rank's last result, the mean loss, the samples of all ranks, and whether the update was made."""
         run, phase = self._run, self.phase
         run.phase = phase.name
         # A NaN that reached a running mean would outlast the skipped update.
-        buffers_before = [buffer.clone() for buffer in self._buffers()]
+        buffers_before = [*map(Tensor.clone, self._buffers())]
 
-        results: list[tuple[StepResult | None, Any, int]] = []
-        with run._engine.only(phase) if self._among_others else nullcontext():
+        tally = _Tally(len(window), len(window) > 1 or run.world_size > 1)
+        frozen = run._engine.freeze_others(phase) if self._among_others else ()
+        try:
             for draw in window:
-                run._engine.backward(phase, lambda: self._forward(draw, len(window), results), draw is window[-1])  # noqa: B023
-        totals = self._totals(results)
-        overflow = self._finish_gradients(totals, len(window))
+                run._engine.backward(phase, partial(self._forward, draw, tally), draw is window[-1])
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+        if tally.pooled:
+            self._pool(tally)
+        overflow = None if self._scaler is None else self._unscale(self._scaler)
         run.fire("before_update", phase.optimizer)
-        loss, weight, samples, problem = self._check(totals, overflow)
 
-        if problem is None:
+        if (problem := self._check(tally, overflow)) is None:
             phase.optimizer.step()
-            self._record(results, loss, weight)
+            self._record(tally)
         else:
             for buffer, before in zip(self._buffers(), buffers_before, strict=True):
                 buffer.copy_(before)
             self._report_skip(problem)
         self.clear_gradients()
-        shown = next((result for result, _, size in reversed(results) if result is not None and size), None)
-        return shown or StepResult(torch.tensor(loss), weight=0), loss, samples, problem is None
+        result = tally.results[-1][0] if tally.results else StepResult(torch.tensor(tally.loss), weight=0)
+        return result, tally.loss, tally.samples, problem is None
 
     def clear_gradients(self) -> None:
         """Of the whole model, since a step may reach beyond its phase's module."""
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _forward(self, draw: Draw, window: int, results: list[tuple[StepResult | None, Any, int]]) -> Tensor | None:
-        run = self._run
-        result, weight, size = None, 0.0, batch_size(draw.batch) if draw.real else 0
-        if draw.real or run._engine.lockstep:
-            with self._autocast():
-                result = as_result(self._step(draw.batch))
-        if draw.real or result is not None:
-            weight = _weight(result, size) if draw.real else 0.0
-            results.append((result, weight, size))
+    def _forward(self, draw: Draw, tally: _Tally) -> Tensor | None:
+        """Run the step on one batch, and return what to differentiate."""
+        result, weight = None, 0
+        if draw.real or self._run._engine.lockstep:
+            result = as_result(self._step(draw.batch))
+        loss = None if result is None else result.loss
+        if draw.real:
+            weight = tally.count(result, batch_size(draw.batch))
         if self.usual_weight is None:
-            weights = run.ranks.gather(float(weight))
-            self.usual_weight = sum(weights) / len(weights) * window
-            if not 0 < self.usual_weight < math.inf:
-                self.usual_weight = 1.0
-        if result is None:
+            weights = self._run.ranks.gather(float(weight))
+            usual = sum(weights) / len(weights) * tally.batches
+            self.usual_weight = usual if 0 < usual < math.inf else 1.0
+        if loss is None:
             return None
-
-        loss = result.loss
-        result = StepResult(loss.detach(), result.weight, result.metrics, result.outputs)
-        results[-1] = (result, weight, size)
-        if window > 1 or run.world_size > 1:
-            share = weight / self.usual_weight
-            loss = loss * (share.float() if isinstance(share, Tensor) else share)
+        if tally.pooled:
+            loss = loss * (weight / self.usual_weight)
         return loss if self._scaler is None else self._scaler.scale(loss)
 
-    def _totals(self, results: Sequence[tuple[StepResult | None, Any, int]]) -> list[Any]:
-        """Mean loss, weight, samples and batches declined, over all ranks. Tensors stay on the device."""
+    def _pool(self, tally: _Tally) -> None:
+        """Sum the tally over batches and ranks, and make the gradients those of the mean. Nothing waits for a GPU."""
         run = self._run
-        if len(results) == 1 and run.world_size == 1 and results[0][0] is not None:
-            result, weight, size = results[0]
-            return [result.loss, weight, size, 0]  # type: ignore[union-attr]
-        totals = [
-            sum(widen(result.loss) * weight for result, weight, _ in results if result is not None),
-            sum(weight for _, weight, _ in results),
-            sum(size for _, _, size in results),
-            sum(result is None for result, _, _ in results),
-        ]
+        loss = sum(widen(result.loss) * weight for result, weight in tally.results)
+        totals = [loss, sum(weight for _, weight in tally.results), tally.samples, tally.declined]
         if run.world_size > 1:
             stacked = torch.stack([self._on_device(total) for total in totals])
             dist.all_reduce(stacked)
             totals = list(stacked)
-        return [self._on_device(totals[0]) / totals[1], *totals[1:]]
+        loss, tally.weight, tally.samples, tally.declined = totals
+        tally.loss = self._on_device(loss) / tally.weight
+
+        if gradients := self._gradients():
+            assert self.usual_weight is not None
+            expected = self.usual_weight * run.world_size
+            if isinstance(tally.weight, Tensor) and not tally.weight.is_cpu:
+                torch._foreach_mul_(gradients, (expected / tally.weight).float())
+            elif (total := float(tally.weight)) and total != expected:
+                torch._foreach_mul_(gradients, expected / total)
 
     def _on_device(self, value: float | Tensor) -> Tensor:
         device = self._run.device
@@ -130,58 +162,46 @@ class Updater:
             return value.to(device, widest_float(device), non_blocking=True)
         return torch.full((), value, dtype=widest_float(device), device=device)
 
-    def _finish_gradients(self, totals: Sequence[Any], window: int) -> list[Tensor]:
-        """Unscale and reweigh the gradients. Under a scaler, returns their largest size, which shows an overflow."""
-        run, weight = self._run, totals[1]
-        if self._scaler is None and window == 1 and run.world_size == 1:
-            return []
-        optimized = (parameter for group in self.phase.optimizer.param_groups for parameter in group["params"])
-        gradients = [_local(parameter.grad) for parameter in optimized if parameter.grad is not None]
-        if (window > 1 or run.world_size > 1) and gradients:
-            assert self.usual_weight is not None
-            expected = self.usual_weight * run.world_size
-            if isinstance(weight, Tensor) and not weight.is_cpu:
-                torch._foreach_mul_(gradients, (expected / weight).float())
-            elif (total := float(weight)) and total != expected:
-                torch._foreach_mul_(gradients, expected / total)
-        if self._scaler is None or not gradients:
-            return []
-        self._scaler.unscale_(self.phase.optimizer)
-        self.unscaled = True
+    def _gradients(self) -> list[Tensor]:
+        """The optimizer's gradients; of sharded ones, this rank's part."""
+        groups = self.phase.optimizer.param_groups
+        gradients = [each.grad for group in groups for each in group["params"] if each.grad is not None]
+        return [gradient.to_local() if hasattr(gradient, "to_local") else gradient for gradient in gradients]
+
+    def _unscale(self, scaler: GradScaler) -> Tensor:
+        """Returns the size of the largest gradient, which shows an overflow without the scaler's own sync."""
+        if gradients := self._gradients():
+            scaler.unscale_(self.phase.optimizer)
+            self.unscaled = True
         filled = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        return [torch.nn.utils.get_total_norm([each for each in filled if each.numel()], math.inf)]
+        return torch.nn.utils.get_total_norm([each for each in filled if each.numel()], math.inf)
 
-    def _check(self, totals: Sequence[Any], overflow: Sequence[Tensor]) -> tuple[float, float, int, str | None]:
-        """The step's one sync with the device. Returns the totals, and what stands against the update if anything."""
-        values = [*totals, *overflow]
-        # The totals are the same on every rank, and can join a mean over ranks only if it is needed for the others.
-        local = not (overflow or self._run._checks)
-        numbers, checks = self._run._read([value for value in values if isinstance(value, Tensor)], local)
-        read = iter(numbers)
-        loss, weight, samples, declined, *largest = [
-            next(read) if isinstance(value, Tensor) else value for value in values
-        ]
-        problem: str | None
-        if declined:
-            problem = _DECLINED
-        elif weight == 0:
-            problem = _WEIGHTLESS
-        elif largest and not math.isfinite(largest[0]) and math.isfinite(loss):
-            problem = _OVERFLOW
+    def _check(self, tally: _Tally, overflow: Tensor | None) -> str | None:
+        """Read the tally in the step's one sync with the device. Returns why not to update, if anything."""
+        run, passed, overflowed = self._run, True, False
+        if tally.pooled or overflow is not None or run._checks or type(tally.weight) is not int or tally.declined:
+            totals = [tally.loss, tally.weight, tally.samples, tally.declined]
+            (tally.loss, tally.weight, samples, tally.declined, largest), checks = run._read(totals, overflow)
+            tally.samples, overflowed = round(samples), not math.isfinite(largest)
+            passed = overflowed or bool(tally.declined) or not tally.weight or run._judge(checks)
         else:
-            passed = (bool(largest) and not math.isfinite(largest[0])) or self._run._judge(checks)
-            problem = "the loss is not finite" if not math.isfinite(loss) else None if passed else _FAILED_CHECK
-        return math.nan if declined else loss, weight, round(samples), problem
+            tally.loss = tally.loss.item()
+        if tally.declined or not tally.weight:
+            tally.loss = math.nan
+            return _DECLINED if tally.declined else _WEIGHTLESS
+        if not math.isfinite(tally.loss):
+            return "the loss is not finite"
+        return _OVERFLOW if overflowed else None if passed else "a callback found a value that is not finite"
 
-    def _record(self, results: Sequence[tuple[StepResult | None, Any, int]], loss: float, weight: float) -> None:
-        run, prefix = self._run, self._prefix
-        self.usual_weight, self.skips_in_a_row = weight / run.world_size, 0
-        run.metrics.add(prefix + "skipped", 0.0)
-        run.metrics.add(prefix + "loss", loss, self.usual_weight)
-        for result, own_weight, size in results:
-            if result is not None and result.metrics and size:
+    def _record(self, tally: _Tally) -> None:
+        metrics, prefix = self._run.metrics, self._prefix
+        self.usual_weight, self.skips_in_a_row = tally.weight / self._run.world_size, 0
+        metrics.add(prefix + "loss", tally.loss, self.usual_weight)
+        metrics.add(prefix + "skipped", 0.0)
+        for result, weight in tally.results:
+            if result.metrics:
                 for name, value in result.metrics.items():
-                    run.metrics.add(prefix + name, value, own_weight)
+                    metrics.add(prefix + name, value, weight)
 
     def _report_skip(self, problem: str) -> None:
         run = self._run
@@ -193,21 +213,3 @@ class Updater:
             self.skips_in_a_row += 1
         if self.skips_in_a_row > self._max_skips:
             raise FloatingPointError(f"{where}: {problem}, for more than max_skips={self._max_skips} steps in a row.")
-
-
-_DECLINED = "a step returned None"
-_WEIGHTLESS = "its batches have no weight"
-_OVERFLOW = "the fp16 gradients overflowed"
-_FAILED_CHECK = "a callback found a value that is not finite"
-
-
-def _weight(result: StepResult | None, size: int) -> Any:
-    if result is None or result.weight is None:
-        return size
-    return widen(result.weight).reshape(()) if isinstance(result.weight, Tensor) else result.weight
-
-
-def _local(gradient: Tensor) -> Tensor:
-    """This rank's part of a sharded gradient."""
-    local: Tensor = gradient.to_local() if hasattr(gradient, "to_local") else gradient
-    return local
