@@ -117,10 +117,11 @@ def _sound(data: Tensor, rate: int) -> Summary.Audio:
 
 def _histogram(data: Tensor) -> HistogramProto:
     values = _finite(data)
-    counts, edges = np.histogram(values, _BINS if values.min() < values.max() else 1)
+    low, high = values.min(), values.max()
+    counts, edges = np.histogram(values, np.linspace(low, high, _BINS + 1 if low < high else 2))
     return HistogramProto(
-        min=values.min(),
-        max=values.max(),
+        min=low,
+        max=high,
         num=len(values),
         sum=values.sum(),
         sum_squares=values @ values,

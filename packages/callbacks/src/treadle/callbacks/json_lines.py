@@ -27,30 +27,33 @@ class JSONLines(Logger):
 
     def open(self, step: int | None) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.touch()
         self._present = set()
-        if self._path.exists():
-            move_tail(self._path, self._end_of(-1 if step is None else step), Path(f"{self._path}.abandoned"))
+        last_line = self._cut_after(-1 if step is None else step)
         self._file = self._path.open("ab")
+        if not last_line.endswith(b"\n"):
+            self._file.write(b"\n")
 
-    def _end_of(self, step: int) -> int:
-        """The offset after the last whole line up to `step`. It notes the names that this step already has."""
-        offset = 0
+    def _cut_after(self, step: int) -> bytes:
+        """Note the names that `step` already has, and drop what follows it. Returns the last line that is kept."""
+        offset, kept = 0, b"\n"
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):  # The process died while writing it.
-                    break
-                if line.decode("utf-8-sig", "replace").strip():
+                if line.strip():
                     try:
                         record = json.loads(line)
                         if record["step"] > step:
                             break
                     except (ValueError, KeyError, TypeError):
-                        problem = f"Line {number} of {self._path} is not a JSON object with a step"
+                        if not line.endswith(b"\n"):  # The process died while writing it.
+                            break
+                        problem = f"Line {number} of {self._path} is not a JSON object with a step, in UTF-8"
                         raise ValueError(f"{problem}. Mend or move the file, or log to another.") from None
                     if record["step"] == step:
                         self._present.update((step, name) for name in record)
-                offset += len(line)
-        return offset
+                offset, kept = offset + len(line), line
+        move_tail(self._path, offset, Path(f"{self._path}.abandoned"))
+        return kept
 
     def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         named = {f"{name}_" if name in ("step", "time") else name: value for name, value in scalars.items()}

@@ -1,5 +1,6 @@
 """What every logger shares: one writer among the ranks, resumes, and media that may fail."""
 
+import logging
 import os
 import shutil
 import warnings
@@ -7,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from treadle.trainloop import Callback, Media, Run
+
+log = logging.getLogger("treadle.callbacks")
 
 
 class Logger(Callback):
@@ -94,3 +97,4 @@ def move_tail(path: Path, offset: int, aside: Path) -> None:
             source.seek(offset)
             shutil.copyfileobj(source, target)
         os.truncate(path, offset)
+        log.info("Moved the logs of steps that this run has not reached to %s.", aside)

@@ -52,8 +52,6 @@ class SpikeRollback(Callback):
         if self._step > run.step:  # A rollback to a checkpoint from before this callback was added.
             self._good.clear()
             self._bad_steps, self._step = 0, run.step
-        if run.rollbacks:
-            run.log({"rollbacks": run.rollbacks})
 
     def on_fit_start(self, run: Run) -> None:
         if not run.can_checkpoint:
@@ -62,6 +60,8 @@ class SpikeRollback(Callback):
             run.request_checkpoint()
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
+        if run.rollbacks and run.step % run.log_every == 0:
+            run.log({"rollbacks": run.rollbacks})
         self._step, limit = run.step, self._limit()
         if math.isfinite(run.loss) and run.loss <= limit:
             self._good.append(run.loss)
