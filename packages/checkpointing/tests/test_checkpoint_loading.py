@@ -105,6 +105,14 @@ def test_the_writer_sets_a_damaged_step_aside(tmp_path):
     save_steps(tmp_path, [1])
     assert load_stamp(tmp_path) == (1, 1)
     assert (tmp_path / "step_000000001.damaged/model.safetensors").read_bytes() == damaged
+    shutil.rmtree(tmp_path / "step_000000001")  # As if the writer had been killed in between.
+    with pytest.raises(DamagedCheckpointError, match="only damaged"):
+        load_stamp(tmp_path)
+
+
+def test_one_checkpoint_is_not_taken_for_an_empty_folder_of_them(tmp_path):
+    with pytest.raises(ValueError, match="folder above"):
+        Checkpointer(tmp_path / "step_000000001")
 
 
 def test_a_newer_version_is_refused_by_name_and_left_alone(tmp_path):

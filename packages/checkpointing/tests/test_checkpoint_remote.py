@@ -131,7 +131,9 @@ def test_damage_is_passed_over_then_set_aside(place):
 
 
 @pytest.mark.filterwarnings("ignore:Step . is saved")
-@pytest.mark.parametrize("step", [1, 2], ids=["same step", "new step"])
+@pytest.mark.parametrize(
+    ("place", "step"), [("memory", 1), ("memory", 2), pytest.param("s3", 2, marks=pytest.mark.s3)], indirect=["place"]
+)
 def test_an_outage_at_each_request_loses_nothing(place, step):
     def failing(real, left):
         def call(self, name, *rest):

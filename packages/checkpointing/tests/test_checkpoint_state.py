@@ -255,6 +255,28 @@ def test_compiled_and_plain_models_share_checkpoints(tmp_path, saver, loader):
     assert not any(b"_orig_mod" in path.read_bytes() for path in tmp_path.glob("*/*"))
 
 
+@pytest.mark.parametrize("custom", ["pre hook", "post hook", "method", "extra state"])
+def test_a_module_that_customises_loading_is_heard(tmp_path, custom):
+    heard = []
+
+    class Extra(nn.Linear):
+        def get_extra_state(self):
+            return torch.ones(1)
+
+        def set_extra_state(self, state):
+            heard.append(1)
+
+    model = nn.Sequential((Extra if custom == "extra state" else nn.Linear)(1, 1))
+    if custom == "pre hook":
+        model[0].register_load_state_dict_pre_hook(lambda *_: heard.append(1))
+    elif custom == "post hook":
+        model[0].register_load_state_dict_post_hook(lambda *_: heard.append(1))
+    elif custom == "method":
+        model.load_state_dict = lambda _: heard.append(1)
+    save_and_load(tmp_path, {"model": model}, {"model": model})
+    assert heard == [1]
+
+
 def test_layers_see_the_version_that_saved_them(tmp_path):
     class Versioned(nn.Linear):
         def _load_from_state_dict(self, state, prefix, metadata, *rest):

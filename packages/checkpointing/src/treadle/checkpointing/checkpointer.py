@@ -15,7 +15,7 @@ from typing import Any, Literal, Self
 import torch
 
 from . import restoring, saving
-from .catalog import CHECKPOINT, SNAPSHOT, folder_name, published_steps
+from .catalog import CHECKPOINT, NAME, SNAPSHOT, folder_name, published_steps
 from .codec import map_leaves
 from .entries import Entry
 from .errors import CheckpointWarning
@@ -80,6 +80,8 @@ class Checkpointer:
         self._snapshot_retention = Retention(keep_snapshots)
         self._snapshot_every, self._snapshot_entries = snapshot_every, tuple(names_in(snapshot_entries))
         self._storage = open_storage(folder, storage_options)
+        if NAME.fullmatch(self.folder.rpartition("/")[2]):  # `load` would find nothing in it, and start afresh.
+            raise ValueError(f"{folder} is one checkpoint. Give the folder above it, and `step=` to `load`.")
         self._writer = Writer(self._storage)
         self._world = World(collective=collective)
         self._listeners: list[object] = []

@@ -50,7 +50,7 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
         state, step, left_out = checkpoint.state, checkpoint.step, []
 
     single = state[entries[0]] if len(entries) == 1 else state
-    if suffix not in (".safetensors", ".pt", ".pth"):
+    if suffix not in (".safetensors", ".pt", ".pth", ".ckpt", ".bin"):
         output = _write_checkpoint(output, step, state)
     elif "://" in output:
         raise ValueError(f"{output} is a URL. Write the file here, then upload it.")

@@ -17,6 +17,16 @@ from torch.optim import Optimizer
 from . import shards, wrappers
 from .codec import map_leaves
 
+_STATE_METHODS = (
+    "state_dict",
+    "load_state_dict",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+    "get_extra_state",
+    "set_extra_state",
+)
+_STATE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+
 
 @dataclass
 class PerRank:
@@ -55,7 +65,12 @@ class Entry:
     def load(self, state: Any) -> None:
         target = self.target
         if isinstance(target, nn.Module):
-            target.load_state_dict(wrappers.rewrap_module_state(state, self._raw, target))
+            state = wrappers.rewrap_module_state(state, self._raw, target)
+            if _loads_by_copying(target, self._raw, state):
+                for key, tensor in self._raw.items():
+                    tensor.copy_(state[key].detach())
+            else:
+                target.load_state_dict(state)
         elif isinstance(target, Optimizer):
             self._load_optimizer(state)
         else:
@@ -138,6 +153,28 @@ def _get_state(target: Any) -> Any:
     if isinstance(target, random.Random):
         return target.getstate()
     return target
+
+
+def _loads_by_copying(module: nn.Module, own: Any, state: Any) -> bool:
+    """Whether `load_state_dict` would do nothing but copy each tensor.
+
+    It filters all of a module's keys once for each child, which takes quadratic time in a long `Sequential`.
+    """
+    layers = list(module.modules())
+    for kind in {type(layer) for layer in layers}:
+        if any(getattr(kind, name) is not getattr(nn.Module, name) for name in _STATE_METHODS):
+            return False
+    for layer in layers:
+        if any(getattr(layer, name) for name in _STATE_HOOKS) or not vars(layer).keys().isdisjoint(_STATE_METHODS):
+            return False
+    return (
+        isinstance(state, Mapping)
+        and state.keys() == own.keys()
+        and all(
+            type(mine) is type(state[key]) is Tensor and mine.shape == state[key].shape and not mine.is_meta
+            for key, mine in own.items()
+        )
+    )
 
 
 def _has_values(leaf: Any) -> bool:

@@ -140,7 +140,13 @@ def read_newest(
 
     def candidates() -> list[str]:
         if only is None:
-            return [folder_name(CHECKPOINT, step) for step in published_steps(storage, CHECKPOINT)]
+            names = [folder_name(CHECKPOINT, step) for step in published_steps(storage, CHECKPOINT)]
+            # A writer may have set the last one aside, and been killed before it published another.
+            if not names and any(name.startswith(CHECKPOINT) and ".damaged" in name for name in storage.folders()):
+                raise DamagedCheckpointError(
+                    f"{storage.locate()} holds only damaged checkpoints. Move them away to start afresh."
+                )
+            return names
         if storage.sizes(only) is None:
             steps = ", ".join(map(str, published_steps(storage, CHECKPOINT)[-10:])) or "none"
             raise CheckpointError(f"There is no checkpoint {storage.locate(only)}. The newest steps there: {steps}.")
