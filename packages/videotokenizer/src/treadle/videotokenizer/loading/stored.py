@@ -64,7 +64,9 @@ def _recognise(weights: Mapping[str, Tensor], part: str | None) -> Architecture:
         raise ValueError(f"These are not a Cosmos tokenizer's weights. The keys are {keys.some(list(weights))}.")
     video = any(".conv3d." in key for key in weights)
     misfits = {}
-    for name, config in PRESETS.items():
+    # Building a network to compare with takes a moment, so those of the right width go first.
+    widths = {len(value) for key, value in weights.items() if ".mid." in key and value.ndim}
+    for name, config in sorted(PRESETS.items(), key=lambda it: it[1].channels * it[1].channels_mult[-1] not in widths):
         if config.is_video == video:
             with torch.device("meta"):
                 expected = _without_other_half(Autoencoder(config).state_dict(), part)

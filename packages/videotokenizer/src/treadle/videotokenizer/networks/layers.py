@@ -15,7 +15,7 @@ from .stream import Stream, exchange_past, with_past
 def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """Apply an (out, in, k, k) kernel to each frame. Stride 1 pads all round, stride 2 at the bottom and right."""
     if weight.shape[-1] == 1:
-        return F.linear(x, weight.flatten(1), bias)
+        return (winograd.linear if winograd.suits(x, weight) else F.linear)(x, weight.flatten(1), bias)
     frames = x.flatten(0, 1)
     if stride == 1 and winograd.suits(x, weight):
         return winograd.convolve_frames(frames, weight, bias).unflatten(0, (x.shape[0], -1))

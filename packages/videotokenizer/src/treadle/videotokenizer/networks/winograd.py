@@ -8,6 +8,8 @@ choice itself.
 Kernels are transformed at each call. Keeping them would take four times the weights' memory, and they could go stale.
 """
 
+import math
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,6 +23,9 @@ MIN_POSITIONS = 1024
 # The work is cut into blocks of about this many matrix rows, whose temporaries stay in the cache.
 BLOCK_ROWS = 512
 
+_THREAD = threading.local()
+_MAX_SCRATCH_VALUES = 36 * 512 * 512  # The widest published kernel: 38 MB.
+_HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _KERNEL_TRANSFORM = [
     [1 / 4, 0, 0],
     [-1 / 6, -1 / 6, -1 / 6],
@@ -43,9 +48,28 @@ def suits(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` through oneDNN, as `torch.compile` calls it. Eager torch takes MKL, which is slower on AMD's CPUs."""
+    if not _HAS_ONEDNN:
+        return F.linear(x, weight, bias)
+    # Given strides, oneDNN falls back on a kernel that is a thousand times slower.
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, "none", [], "")
+    return y
+
+
 def _empty(*shape: int) -> Tensor:
     """NumPy asks Linux for huge pages and torch does not, which makes the first touch five times as fast."""
     return torch.from_numpy(np.empty(shape, dtype=np.float32))
+
+
+def _scratch(name: str, *shape: int) -> Tensor:
+    """Memory that this thread reuses at its next call under this name: touching fresh pages costs more than filling."""
+    buffers, size = vars(_THREAD), math.prod(shape)
+    if size > _MAX_SCRATCH_VALUES:
+        return _empty(*shape)
+    if len(buffers.get(name, ())) < size:
+        buffers[name] = np.empty(size, dtype=np.float32)
+    return torch.from_numpy(buffers[name][:size]).view(shape)
 
 
 def _spread(d: Sequence[Tensor]) -> list[Tensor]:
@@ -65,11 +89,11 @@ def _collect(m: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _kernels(transform: Tensor, weight: Tensor) -> Sequence[Tensor]:
-    """One (inputs, outputs) matrix for each row of `transform`, which mixes the taps of `weight`."""
+    """One (outputs, inputs) matrix for each row of `transform`, which mixes the taps of `weight`."""
     outputs, inputs = weight.shape[:2]
-    mixed = _empty(outputs, len(transform), inputs)
-    torch.bmm(transform.expand(outputs, -1, -1), weight.flatten(2).mT, out=mixed)
-    return mixed.permute(1, 2, 0).unbind()
+    mixed = _scratch("kernels", len(transform), outputs * inputs)
+    torch.mm(transform, weight.reshape(outputs * inputs, -1).T, out=mixed)
+    return mixed.view(-1, outputs, inputs).unbind()
 
 
 def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -80,7 +104,7 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernels = _kernels(torch.kron(transform, transform), weight)
     y = _empty(count, down, 4, across, 4, weight.shape[0])
     step = max(1, BLOCK_ROWS // (down * across))
-    bordered = _empty(min(step, count), 4 * down + 2, 4 * across + 2, channels)
+    bordered = _scratch("frames", min(step, count), 4 * down + 2, 4 * across + 2, channels)
     for border in (bordered[:, :1], bordered[:, height + 1 :], bordered[:, :, :1], bordered[:, :, width + 1 :]):
         border.zero_()
     for frames, tiles in zip(x.split(step), y.split(step), strict=True):
@@ -89,7 +113,9 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         rows = []
         for i, row in enumerate(_spread(padded.unfold(1, 6, 4).unbind(4))):
             factors = _spread(row.unfold(2, 6, 4).unbind(4))
-            products = [factor @ kernel for factor, kernel in zip(factors, kernels[6 * i : 6 * i + 6], strict=True)]
+            products = [
+                linear(factor, kernel) for factor, kernel in zip(factors, kernels[6 * i : 6 * i + 6], strict=True)
+            ]
             if i == 1 and bias is not None:
                 products[1] += bias
             rows.append(_collect(products))
@@ -108,14 +134,14 @@ def convolve_time(x: Tensor, past: Tensor | None, weight: Tensor, bias: Tensor |
     frames = [*((x[:, 0], x[:, 0]) if past is None else past.unbind(1)), *x.unbind(1)]
     done = 0
     if past is None and x.shape[1] % 4 in (1, 2):  # One product does the first frame, whose three taps read the same.
-        y[:, 0] = F.linear(x[:, 0], weight.sum(2), bias)
+        y[:, 0] = linear(x[:, 0], sum(weight.unbind(2)[1:], weight[:, :, 0]), bias)
         done = 1
     kernels = _kernels(weight.new_tensor(_KERNEL_TRANSFORM), weight) if x.shape[1] - done >= 3 else ()
     step = max(1, 2 * BLOCK_ROWS // x.shape[0])
     while x.shape[1] - done >= 3:
         for start in range(0, x.shape[2], step):
             factors = _spread([frame[:, start : start + step] for frame in frames[done : done + 6]])
-            products = [factor @ kernel for factor, kernel in zip(factors, kernels, strict=False)]
+            products = [linear(factor, kernel) for factor, kernel in zip(factors, kernels, strict=False)]
             if bias is not None:
                 products[1] += bias
             for offset, values in enumerate(_collect(products)):

@@ -1,0 +1,223 @@
+"""`encode`, `decode` and `reconstruct` on real files, and the token files between them."""
+
+import shutil
+import subprocess
+import sys
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from tokenizer_fixtures import DATA, assert_same_tokens, command, tiny, with_bottleneck
+
+from treadle.videotokenizer import TokenFile
+from treadle.videotokenizer.token_file import fingerprint
+from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_frames, to_tensor
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    named = {name: tiny(name) for name in ("tiny-CV", "tiny-DV", "tiny-CI")}
+    for name, model in (named | {"other": tiny("tiny-CV", "other"), "stages": with_bottleneck("residual_fsq")}).items():
+        model.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture
+def run(models, tmp_path, monkeypatch, capsys):
+    """Runs a command in tmp_path. With `fails`, its last line must be an error with those words."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, model="tiny-CV", fails=None, device="cpu"):
+        status = command(*line.split(), "--model", models / model, "--device", device)
+        captured = capsys.readouterr()
+        assert status == (1 if fails else 0), captured.err
+        if fails:
+            assert fails in captured.err.splitlines()[-1]
+        return captured
+
+    return run
+
+
+def write_clip(path, frames, height=13, width=22, **options):
+    pixels = np.random.default_rng(frames).integers(0, 256, (frames, height, width, 3), dtype=np.uint8)
+    with VideoWriter(path, lossless=str(path).endswith(".mkv"), **options) as writer:
+        writer.write(pixels)
+    return to_tensor(pixels)[None]
+
+
+def assert_holds(path, pixels):
+    found = probe(path).clip().astype(int)
+    assert found.shape == to_frames(pixels[0]).shape
+    assert np.abs(found - to_frames(pixels[0])).max() <= 1
+
+
+@pytest.mark.parametrize("frames", [*range(1, 19), 72])
+def test_every_length_comes_back_unshifted(frames, run):
+    model, clip = tiny("tiny-CV"), write_clip("in.mkv", frames)
+    assert run("encode in.mkv -o t.safetensors").out == "t.safetensors\n"
+    run("decode t.safetensors -o out.mkv --lossless")
+    assert_same_tokens(TokenFile.open("t.safetensors").read(), model.encode(clip))
+    assert_holds("out.mkv", model(clip).video)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("tiny-DV", {}), ("tiny-CI", {}), ("stages", {}), ("tiny-CV", {"window": 17}), ("tiny-CV", {"tile": 16})],
+)
+def test_commands_equal_the_library(name, options, run):
+    model, clip = with_bottleneck("residual_fsq") if name == "stages" else tiny(name), write_clip("in.mkv", 20)
+    flags = " ".join(f"--{key} {value}" for key, value in options.items()) + " --chunk-frames 3"
+    tokens = model.encode(clip, **options)
+    run(f"encode in.mkv -o t.safetensors {flags}", name)
+    assert_same_tokens(load_file("t.safetensors")["tokens"].movedim(0, -3)[None], tokens)
+    run(f"decode t.safetensors -o decoded.mkv --lossless {flags if 'tile' in options else ''}", name)
+    run(f"reconstruct in.mkv -o both.mkv --lossless --side-by-side {flags}", name)
+    pixels = model.decode(tokens, shape=clip.shape, **options)
+    assert_holds("decoded.mkv", pixels)
+    assert_holds("both.mkv", torch.cat([clip, pixels], dim=4))
+
+
+def test_decode_follows_the_context_of_encode(run):
+    model, clip = tiny("tiny-CV"), write_clip("in.mkv", 25)
+    run("encode in.mkv -o t.safetensors --context-frames 1")
+    run("decode t.safetensors -o frames")
+    tokens = model.encode_stream([clip], context_frames=1)
+    assert_holds("frames", torch.cat(list(model.decode_stream(tokens, shape=clip.shape, context_frames=1)), 2))
+
+
+def test_timing_and_pixel_shape_survive(run):
+    times = [0, 0.1, 0.15, 0.5, 0.6]
+    write_clip("in.mp4", 5, 16, 24, rate=Fraction(50, 7), times_s=times, pixel_aspect=Fraction(4, 3))
+    run("encode in.mp4 -o t.safetensors")
+    run("decode t.safetensors -o out.mp4")
+    video = probe("out.mp4")
+    assert (video.height, video.width, video.pixel_aspect) == (16, 24, Fraction(4, 3))
+    assert video.times_s == pytest.approx(times, abs=1e-3)
+
+
+def test_stills_and_folders_of_frames(run):
+    still, clip = write_clip("in.png", 1), write_clip("frames", 3)
+    run("reconstruct in.png -o out.png")
+    assert_holds("out.png", tiny("tiny-CV")(still).video)
+    run("encode frames -o t.safetensors --rate 30000/1001")
+    tokens = TokenFile.open("t.safetensors")
+    assert (tokens.frames, tokens.height, tokens.width, tokens.rate) == (3, 13, 22, Fraction(30000, 1001))
+    assert_same_tokens(tokens.read(), tiny("tiny-CV").encode(clip))
+
+
+def test_reconstruct_keeps_the_sound(run):
+    rabbit = probe(sample_clips() / "rabbit.mp4")
+    with VideoWriter("in.mp4", rate=rabbit.rate, sound_from=rabbit) as writer:
+        writer.write(rabbit.clip(size=(10, 16)))
+    run("reconstruct in.mp4 -o out.mp4 --chunk-frames 64")
+
+    def sound(path):
+        with av.open(path) as file:
+            return [bytes(packet) for packet in file.demux(audio=0)]
+
+    assert len(sound("in.mp4")) > 100
+    assert sound("out.mp4") == sound("in.mp4")
+    assert (probe("out.mp4").frames, probe("out.mp4").rate) == (rabbit.frames, rabbit.rate)
+
+
+def test_another_model_is_refused_but_another_precision_is_not(run, tmp_path, device):
+    write_clip("in.mkv", 3)
+    run("encode in.mkv -o t.safetensors --precision bf16", device=device)
+    run("decode t.safetensors -o out.mp4", "other", fails="encoded by another model")
+    run("decode t.safetensors -o out.mp4 --allow-other-model", "tiny-DV", fails="holds tokens of shape")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.mkv", "t.safetensors"]
+    run("decode t.safetensors -o out.mp4", device=device)
+    run("decode t.safetensors -o other.mp4 --allow-other-model", "other")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": "2"}, "token file version 2; this release reads up to 1"),
+        ({"format": "pt"}, "not a token file"),
+        ({"height": "100000", "width": "100000"}, "past the limit"),
+        ({"frames": "40"}, "holds tokens of shape"),
+        ({"rate": "1/0"}, "damaged header"),
+        ({"window": "0"}, "window is 0"),
+    ],
+)
+def test_a_bad_header_is_refused(change, message, run, tmp_path):
+    with safe_open(DATA / "tokens-v1.safetensors", "pt") as file:
+        save_file({"tokens": file.get_tensor("tokens")}, "t.safetensors", file.metadata() | change)
+    run("decode t.safetensors -o out.mp4", "tiny-DV", fails=message)
+    assert not (tmp_path / "out.mp4").exists()
+
+
+def test_a_stored_version_1_file_still_opens(run):
+    shutil.copy(DATA / "tokens-v1.safetensors", "t.safetensors")
+    tokens = TokenFile.open("t.safetensors")
+    assert (tokens.fingerprint, tokens.shape) == (fingerprint(tiny("tiny-DV")), (1, 3, 2, 2))
+    run("decode t.safetensors -o out.mp4", "tiny-DV")
+    video = probe("out.mp4")
+    assert (video.frames, video.height, video.width, video.rate) == (10, 18, 32, 25)
+
+
+def test_mistakes_take_one_line_and_leave_nothing(run, tmp_path):
+    write_clip("in.mp4", 30, 32, 32)
+    data = (tmp_path / "in.mp4").read_bytes()
+    (tmp_path / "cut.mp4").write_bytes(data[: len(data) // 2])
+    (tmp_path / "cut.safetensors").write_bytes((DATA / "tokens-v1.safetensors").read_bytes()[:-4])
+    before = set(tmp_path.iterdir())
+    cases = {
+        "encode cut.mp4 -o t.safetensors": "cut.mp4",
+        "encode missing.mp4 -o t.safetensors": "does not exist",
+        "encode in.mp4 -o t.pt": "must end in .safetensors",
+        "encode in.mp4 cut.mp4 -o t.safetensors": "Name a folder",
+        "encode in.mp4 -o t.safetensors --tile 9": "multiple of 8",
+        "decode cut.safetensors -o out.mp4": "cut off",
+        "decode in.mp4 -o out.mp4": "not a token file",
+        "reconstruct in.mp4 -o in.mp4": "is the input itself",
+        "reconstruct in.mp4 -o out.png": "one frame only",
+        "reconstruct in.mp4 -o out.xyz": "out.xyz",
+    }
+    for line, message in cases.items():
+        captured = run(line, fails=message)
+        assert (captured.out, captured.err.count("\n")) == ("", 1)
+        assert set(tmp_path.iterdir()) == before
+
+
+def test_a_batch_skips_what_is_done_and_names_what_is_bad(run, tmp_path):
+    write_clip("media/a.mkv", 3)
+    write_clip("media/deep/a.png", 1)
+    (tmp_path / "media/bad[red].mp4").write_text("not a video")
+    assert "bad[red].mp4" in run("encode media -o tokens", fails="1 of 3 files failed").err
+    (tmp_path / "media/bad[red].mp4").unlink()
+    files = [tmp_path / "tokens/a.mkv.safetensors", tmp_path / "tokens/deep/a.png.safetensors"]
+    assert sorted(tmp_path.glob("tokens/**/*.safetensors")) == files
+
+    kept = files[1].stat().st_ino
+    write_clip("media/a.mkv", 5)
+    run("encode media -o tokens")
+    assert (TokenFile.open(files[0]).frames, files[1].stat().st_ino) == (5, kept)
+    assert "another model or options" in run("encode media -o tokens", "other", fails="2 of 2").err
+    assert "another model or options" in run("encode media -o tokens --window 17", fails="2 of 2").err
+    run("encode media -o tokens --overwrite", "other")
+
+    assert run("decode tokens -o back", "other").out.split() == ["back/a.mkv.mp4", "back/deep/a.png"]
+    for _ in range(2):
+        assert run("reconstruct media -o media/out").out.split() == ["media/out/a.mkv.mp4", "media/out/deep/a.png"]
+    assert "input itself" in run("reconstruct media/deep -o media/deep", fails="input itself").err
+
+
+def test_two_ranks_share_a_folder(models, tmp_path):
+    clips = {frames: write_clip(tmp_path / f"media/{frames}.mkv", frames) for frames in (2, 3, 4)}
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = ["--no-python", sys.executable, "-c", "from treadle.videotokenizer.cli import main; exit(main())"]
+    line = ["encode", "media", "-o", "tokens", "--model", models / "tiny-CV", "--device", "cpu"]
+    done = subprocess.run([*launch, "--nproc-per-node=2", *script, *line], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert sorted(done.stdout.split()) == [f"tokens/{frames}.mkv.safetensors" for frames in clips]
+    assert "already encoded" not in done.stderr
+    for frames, clip in clips.items():
+        found = TokenFile.open(tmp_path / f"tokens/{frames}.mkv.safetensors").read()
+        assert_same_tokens(found, tiny("tiny-CV").encode(clip))

@@ -1,0 +1,106 @@
+"""Loading by hub id, through the real `huggingface_hub`, from a hub served on the loopback interface."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlparse
+
+import pytest
+from huggingface_hub import constants
+from tokenizer_fixtures import assert_same_model, tiny
+
+from treadle.videotokenizer import Tokenizer
+
+GATED = "nvidia/Cosmos-Tokenize1-CI8x8-360p"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = urlparse(self.path).path
+        self.server.asked.append(path)
+        owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/")
+        files = self.server.repos.get(f"{owner}/{name}")
+        if files is None:
+            self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif rest[0] == "tree":
+            listing = [{"type": "file", "path": file, "size": len(data), "oid": "0"} for file, data in files.items()]
+            self.answer(200, json.dumps(listing).encode(), {})
+        elif f"{owner}/{name}" == GATED:
+            self.answer(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        else:
+            data = files[rest[-1]]
+            self.answer(200, data, {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": "a" * 40})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *unused):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = HTTPServer(("127.0.0.1", 0), Hub)
+    tiny("tiny-CI").save_pretrained(tmp_path / "model")
+    files = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
+    server.repos = {"lab/tiny": files | {"model.pt": b"large"}, "lab/text": {"README.md": b""}, GATED: files}
+    server.asked = []
+    address = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "*")
+    resolve = socket.getaddrinfo
+
+    def only_this_server(host, port, *args, **kwargs):
+        assert (host, port) == server.server_address
+        return resolve(host, port, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(hub):
+    assert_same_model(Tokenizer.from_pretrained("lab/tiny"), tiny("tiny-CI"))
+    assert {path.rpartition("/")[2] for path in hub.asked if "resolve" in path} == {"config.json", "model.safetensors"}
+    hub.asked.clear()
+    assert_same_model(Tokenizer.from_pretrained("lab/tiny"), tiny("tiny-CI"))
+    assert not hub.asked
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("CI8x8", f"{GATED} is gated. Accept its licence .* `hf auth login`"),
+        ("lab/typo", "neither a path here nor a hub repo"),
+        ("lab/text", "holds no tokenizer. It needs"),
+    ],
+)
+def test_a_refusal_says_what_to_do(hub, source, message):
+    with pytest.raises(OSError, match=message):
+        Tokenizer.from_pretrained(source)
+
+
+def test_offline_says_what_to_do(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match=r"not in the cache.*hf download lab/tiny"):
+        Tokenizer.from_pretrained("lab/tiny")
