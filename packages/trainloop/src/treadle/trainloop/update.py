@@ -42,15 +42,14 @@ class _Tally:
         self.declined: Any = 0
 
     def count(self, result: StepResult | None, size: int) -> Any:
-        """Take in a batch of `size` samples, detach its loss, and return its weight."""
+        """Take in a batch of `size` samples, and return its weight."""
         self.samples += size
         if result is None:
             self.declined += 1
             return 0
         weight: Any = result.weight
         weight = size if weight is None else widen(weight).reshape(()) if isinstance(weight, Tensor) else weight
-        result.loss = self.loss = result.loss.detach()
-        self.weight = weight
+        self.loss, self.weight = result.loss, weight
         self.results.append((result, weight))
         return weight
 
@@ -111,6 +110,8 @@ class Updater:
             self._report_skip(problem)
         self.clear_gradients()
         result = tally.results[-1][0] if tally.results else StepResult(torch.tensor(tally.loss), weight=0)
+        if run.callbacks:
+            result.loss = result.loss.detach()
         return result, tally.loss, tally.samples, problem is None
 
     def clear_gradients(self) -> None:
@@ -123,17 +124,15 @@ class Updater:
         result, weight = None, 0
         if draw.real or self._run._engine.lockstep:
             result = as_result(self._step(draw.batch))
-        loss = None if result is None else result.loss
         if draw.real:
             weight = tally.count(result, batch_size(draw.batch))
         if self.usual_weight is None:
             weights = self._run.ranks.gather(float(weight))
             usual = sum(weights) / len(weights) * tally.batches
             self.usual_weight = usual if 0 < usual < math.inf else 1.0
-        if loss is None:
+        if result is None:
             return None
-        if tally.pooled:
-            loss = loss * (weight / self.usual_weight)
+        loss = result.loss * (weight / self.usual_weight) if tally.pooled else result.loss
         return loss if self._scaler is None else self._scaler.scale(loss)
 
     def _pool(self, tally: _Tally) -> None:
@@ -185,7 +184,7 @@ class Updater:
             tally.samples, overflowed = round(samples), not math.isfinite(largest)
             passed = overflowed or bool(tally.declined) or not tally.weight or run._judge(checks)
         else:
-            tally.loss = tally.loss.item()
+            tally.loss = tally.loss.tolist()  # As item(), without the dispatcher's cost.
         if tally.declined or not tally.weight:
             tally.loss = math.nan
             return _DECLINED if tally.declined else _WEIGHTLESS
