@@ -41,9 +41,9 @@ def test_the_weights_and_biases_example_sends_each_step_once(tmp_path, monkeypat
     sent, finished = [], []
 
     def init(*, project, id, resume):
-        # A resumed run's `step` is the one after the last that it holds.
+        # A resumed run starts at the step after the last that it holds.
         return SimpleNamespace(
-            step=sent[-1][0] + 1 if sent else 0,
+            starting_step=sent[-1][0] + 1 if sent else 0,
             log=lambda data, step: sent.extend((step, name, value) for name, value in data.items()),
             finish=lambda: finished.append(id),
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import google_crc32c
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
 
 def encode(event: Event) -> bytes:
