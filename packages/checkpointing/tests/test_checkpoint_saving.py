@@ -53,10 +53,14 @@ def test_buffers_are_reused_and_never_handed_out(tmp_path, device):
 
 
 def test_a_tensor_larger_than_every_piece_size(tmp_path):
-    state = {"box": {"large": torch.arange(9_000_001, dtype=torch.int32), "small": torch.ones(3)}}
+    state = {"box": {"large": torch.arange(9_000_001, dtype=torch.int32), "small": torch.ones(3)}, "last": 1}
     with Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(1, state)
     assert torch.equal(read_checkpoint(tmp_path).state["box"]["large"], state["box"]["large"])
+    state["box"]["large"].fill_(7)
+    with pytest.raises(KeyError):
+        checkpoints.load(state | {"last": Box(0, refuse=1)})
+    assert (state["box"]["large"] == 7).all()
     flip(tmp_path / "step_000000001/box.safetensors", 35_000_000)
     with pytest.raises(CheckpointError, match=r"box\.safetensors"):
         read_checkpoint(tmp_path)
