@@ -62,6 +62,12 @@ def test_mix_and_span_keep_the_old_sound(generate, model):
     assert (changed.min().item(), changed.max().item()) == pytest.approx((4000, 8000), abs=10)
 
 
+def test_a_span_keeps_the_picture_that_outlasts_the_old_sound(generate):
+    write_steady_video("long.mkv", 2, sound=(0, Audio(torch.zeros(8000), 16_000)))
+    generate("--video long.mkv --span 1 1.5 -o out.mkv")
+    assert (probe("out.mkv").frames, Audio.load("out.mkv").duration_s) == (50, 2)
+
+
 def test_a_list_gives_each_row_the_sound_that_it_gets_alone(generate, model):
     Path("list.csv").write_text(
         "video,prompt,duration,seed,output\nclip.mkv,,,,\n,a bell,0.5,9,\nclip.mkv,x,,,b/c.mp4\n"

@@ -78,6 +78,12 @@ def test_any_duration(rate, duration_s, device):
     assert 0 < audio.samples.abs().max() <= 1
 
 
+def test_an_untrained_model_knows_its_empty_text():
+    model = FlowAudio.from_config(ModelConfig(width=8, heads=1))
+    assert torch.equal(model.network.empty_string_feat, model.parts.text.encode([""])[0])
+    assert model.generate(duration_s=0.1, steps=1).duration_s == 0.1
+
+
 def test_a_video_shortens_the_duration(model, video, caplog):
     assert model.generate(video, duration_s=9, steps=1).duration_s == 3
     assert "lasts 3.00 s" in caplog.text

@@ -16,6 +16,7 @@ from treadle.flowaudio.mel import LogMel
 from treadle.flowaudio.model_config import PRESETS
 from treadle.flowaudio.networks import flow
 from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.training.lora import add_lora
 from treadle.trainloop.config import save_config
 from treadle.videotokenizer.video import sample_clips
 
@@ -186,9 +187,24 @@ def test_a_run_folder_gives_its_latest_averaged_weights(tmp_path):
     assert (marker(tmp_path), marker(tmp_path, ema=False)) == (11, 10)
     model.network.empty_clip_feat.data.fill_(-1)
     model.save_pretrained(tmp_path / "model")
+    (tmp_path / "summary.json").write_text('{"steps": 10}')
     assert (marker(tmp_path), marker(tmp_path, ema=False)) == (-1, 10)
     checkpoint(20)
     assert (marker(tmp_path), marker(tmp_path / "checkpoints/step_000000010")) == (21, 11)
+
+
+def test_a_checkpoint_of_a_lora_run_loads_with_its_adapter_merged(tmp_path):
+    model = small_model()
+    add_lora(model.network, rank=2, alpha=2, targets=["*.qkv"])
+    for parameter in model.network.parameters():
+        if parameter.requires_grad:
+            parameter.data.fill_(0.1)
+    save_config(Settings(model.config), tmp_path / "config.yaml")
+    with Checkpointer(tmp_path / "checkpoints") as checkpoints:
+        checkpoints.save(1, {"model": model.network})
+    loaded, adapted, base = (m.network.fused_blocks[0].attn.qkv.weight for m in (load(tmp_path), model, small_model()))
+    torch.testing.assert_close(loaded, adapted)
+    assert not torch.allclose(loaded, base)
 
 
 def test_a_folder_without_parts_refers_to_them(files, tmp_path):

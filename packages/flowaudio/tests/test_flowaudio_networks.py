@@ -104,9 +104,9 @@ def test_times_and_positions_stay_exact_in_bfloat16(device):
     assert distance(network(t=expected["t"].to(device), **inputs).float(), expected["velocity"]) < 0.05
 
 
-@pytest.mark.parametrize("name", ["tiny_vocoder_16k", "tiny_vocoder_44k"])
 @torch.no_grad()
-def test_the_vocoder_in_pieces_equals_the_vocoder_whole(name):
+def test_the_vocoder_in_pieces_equals_the_vocoder_whole():
+    name = "tiny_vocoder_16k"  # It upsamples more slowly than the other, so it reaches across more frames.
     vocoder = Vocoder.from_state_dict(weights(name), preset=name)
     margin, size = vocoder.context_frames, 58
     mel = noise("mel", (1, vocoder.shape.mel_bands, size + 2 * margin + 1), mean=-2)

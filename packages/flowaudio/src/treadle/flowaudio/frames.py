@@ -1,7 +1,6 @@
 """From a video file to the encoders' tokens, for any number of spans, in one pass over the file."""
 
 import os
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.flowaudio.parts.base import FrameFormat, VideoEncoder
+from treadle.flowaudio.parts.base import VideoEncoder
 from treadle.videotokenizer.video import Video, probe
 
 
@@ -30,10 +29,13 @@ def video_features(
     batch_size: int = 16,
 ) -> Iterator[VideoFeatures]:
     """Encode each (start_s, duration_s) in turn. Spans are sorted by start, and may overlap."""
-    for clip_frames, sync_frames in span_frames(video, (clip, sync), spans):
-        yield VideoFeatures(
-            clip.encode(clip_frames, batch_size=batch_size), sync.encode(sync_frames, batch_size=batch_size)
+
+    def encode(frames: list[Tensor]) -> VideoFeatures:
+        return VideoFeatures(
+            clip.encode(frames[0], batch_size=batch_size), sync.encode(frames[1], batch_size=batch_size)
         )
+
+    return map(encode, span_frames(video, (clip, sync), spans))  # A loop's variable would keep the frames alive.
 
 
 def span_frames(
@@ -47,28 +49,32 @@ def span_frames(
     video = video if isinstance(video, Video) else probe(video)
     formats = [encoder.frame_format for encoder in encoders]
     counts = [[encoder.frame_count(duration_s) for encoder in encoders] for _, duration_s in spans]
-    views, owners = [], []
+    views, places = [], []
     for view, form in enumerate(formats):
         wanted = sorted(
-            (start_s + k / form.rate, span)
+            (start_s + k / form.rate, span, k)
             for span, (start_s, _) in enumerate(spans)
             for k in range(counts[span][view])
         )
         size = video.scaled(form.size) if form.crop else (form.size, form.size)
-        views.append(([time_s for time_s, _ in wanted], size))
-        owners.append(iter([span for _, span in wanted]))
+        views.append((np.array([time_s for time_s, _, _ in wanted]), size))
+        places.append(iter(np.array([place for _, *place in wanted])))
+        del wanted
 
-    collected: list[list[list[Tensor]]] = [[[] for _ in encoders] for _ in spans]
-    waiting = deque(range(len(spans)))
+    frames: dict[int, list[Tensor]] = {}
+    missing, current = [sum(count) for count in counts], 0
     for view, picture in video.sample_at(views):
-        collected[next(owners[view])][view].append(_centre(picture, formats[view]))
-        while waiting and list(map(len, collected[waiting[0]])) == counts[waiting[0]]:
-            done = collected[waiting.popleft()]
-            stacks = [torch.stack(frames) for frames in done]
-            done.clear()
-            yield stacks
+        span, k = next(places[view]).tolist()
+        if span not in frames:
+            shapes = [(count, 3, form.size, form.size) for count, form in zip(counts[span], formats, strict=True)]
+            frames[span] = [torch.empty(shape, dtype=torch.uint8) for shape in shapes]
+        frames[span][view].numpy()[k] = _centre(picture, formats[view].size)
+        missing[span] -= 1
+        while current < len(spans) and not missing[current]:
+            yield frames.pop(current)
+            current += 1
 
 
-def _centre(picture: NDArray[np.uint8], form: FrameFormat) -> Tensor:
-    top, left = (round((length - form.size) / 2) for length in picture.shape[:2])
-    return torch.from_numpy(picture[top : top + form.size, left : left + form.size].transpose(2, 0, 1).copy())
+def _centre(picture: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
+    top, left = (round((length - size) / 2) for length in picture.shape[:2])
+    return picture[top : top + size, left : left + size].transpose(2, 0, 1)

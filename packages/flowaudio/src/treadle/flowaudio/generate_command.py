@@ -84,11 +84,10 @@ def _run(args: argparse.Namespace) -> None:
     jobs = _jobs(args)
     _check_files(jobs, args)
 
-    from treadle.flowaudio.audio import Audio
     from treadle.flowaudio.flow_matching import check_solver
 
     check_solver(args.solver, args.steps)
-    old = Audio.load(args.audio or args.video, mono=False) if args.span else None
+    old = _old_sound(args) if args.span else None
     model = load_model(args, compile=args.compile)
     for number, job in enumerate(jobs, 1):
         if len(jobs) > 1:
@@ -100,6 +99,18 @@ def _run(args: argparse.Namespace) -> None:
             sounds = [model.regenerate(old, *args.span, seed=seed, **options) for seed in outputs]
         for audio, path in zip(sounds, outputs.values(), strict=True):
             _write(audio, path, job, args)
+
+
+def _old_sound(args: argparse.Namespace) -> "Audio":
+    """The sound for --span. Silence makes it as long as the video, whose picture would otherwise end with it."""
+    from torch.nn.functional import pad
+
+    from treadle.flowaudio.audio import Audio
+    from treadle.videotokenizer.video import probe
+
+    samples, rate = Audio.load(args.audio or args.video, mono=False)
+    short = round(probe(args.video).duration_s * rate) - samples.shape[-1] if args.video else 0
+    return Audio(pad(samples, (0, max(0, short))), rate)
 
 
 def _jobs(args: argparse.Namespace) -> list[Job]:

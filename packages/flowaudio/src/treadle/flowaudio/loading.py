@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -135,8 +136,7 @@ def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, Sta
     final, steps = run / "model", list_steps(run / "checkpoints")
     if checkpoints == run / "checkpoints":
         # The final weights, unless the run has since been carried further.
-        saved = [path.stat().st_mtime for path in checkpoints.glob("step_*")]
-        if is_model_folder(final) and (not steps or (ema and (final / "config.json").stat().st_mtime >= max(saved))):
+        if is_model_folder(final) and (not steps or (ema and _finished_steps(run) >= max(steps))):
             return _from_model_folder(final)
         if not steps:
             raise FileNotFoundError(f"The run in {run} has no checkpoint yet.")
@@ -146,6 +146,14 @@ def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, Sta
     state = read_checkpoint(checkpoints, ["model"], optional=["ema"] if ema else []).state
     weights = merged_weights({**state["model"], **state.get("ema", {}).get("weights", {})})
     return from_mapping(ModelConfig, settings), weights
+
+
+def _finished_steps(run: Path) -> int:
+    """The step at which the run last wrote its final weights, or -1 if that is not on record."""
+    try:
+        return int(json.loads((run / "summary.json").read_bytes())["steps"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return -1
 
 
 def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:
