@@ -172,6 +172,16 @@ def test_a_video_grid_is_a_gif_at_its_rate(tmp_path):
     assert frames == [((red, 0, 0), (0, 0, 255), 100) for red in (0, 51, 153, 255)]
 
 
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_a_video_of_many_colours_stays_close_to_them(tmp_path, channels):
+    coarse = torch.rand(1, channels, 2, 3, 3, generator=torch.Generator().manual_seed(0))
+    clip = torch.nn.functional.interpolate(coarse, (4, 32, 32), mode="trilinear")[0]
+    frames = ImageSequence.Iterator(picture(tmp_path, Media("video", clip, 25)))
+    shown = np.stack([np.array(each.convert("RGB")) for each in frames]) / 255
+    # 256 colours spread evenly over the whole cube would be off by 0.04 on average.
+    assert np.abs(shown - clip[:3].permute(1, 2, 3, 0).numpy()).mean() < 0.02
+
+
 def test_a_spectrogram_is_brighter_where_louder_with_low_bands_below(tmp_path):
     bands = torch.tensor([-math.inf, -8, -6, -3, 0.0])[:, None].expand(5, 3)
     brightness = np.array(picture(tmp_path, Media("spectrogram", bands)).convert("L"))[::-1, 0].tolist()

@@ -17,6 +17,7 @@ from treadle.trainloop import Media
 
 _GAP = 2
 _BINS = 64
+_PALETTE_SAMPLE = 8192
 _HEAT = np.array([(0, 0, 8), (70, 20, 110), (185, 55, 115), (250, 140, 90), (255, 250, 200)])
 """Spectrogram colours from quiet to loud. Each is brighter than the last."""
 
@@ -87,15 +88,22 @@ def _heat_map(data: Tensor) -> np.ndarray:
 
 def _picture(frames: np.ndarray, rate: float | None = None) -> Summary.Image:
     """A PNG of one frame, or a looping GIF of several."""
-    first, *rest = map(Image.fromarray, frames)
     file = io.BytesIO()
-    if rest and rate:
+    if len(frames) > 1 and rate:
+        first, *rest = _in_256_colours(frames[..., :3])
         # A GIF counts in hundredths of a second, and browsers slow down anything under two.
         first.save(file, "GIF", save_all=True, append_images=rest, loop=0, duration=10 * max(2, round(100 / rate)))
     else:
-        first.save(file, "PNG", compress_level=3)
+        Image.fromarray(frames[0]).save(file, "PNG", compress_level=3)
     _, height, width, channels = frames.shape
     return Summary.Image(height=height, width=width, colorspace=channels, encoded_image_string=file.getvalue())
+
+
+def _in_256_colours(frames: np.ndarray) -> list[Image.Image]:
+    """One palette, from a sample of the clip's pixels. A palette for each frame is slow, and flickers."""
+    pixels = frames.reshape(-1, 3)
+    palette = Image.fromarray(np.random.default_rng(0).choice(pixels, (1, _PALETTE_SAMPLE))).quantize()
+    return [Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
 
 
 def _sound(data: Tensor, rate: int) -> Summary.Audio:
