@@ -60,15 +60,17 @@ def draw(path, videos, real, generated):
         writer.write(np.concatenate(columns, axis=1)[None])
 
 
-def main(folder="runs/flowaudio_quality", *settings):
-    folder = Path(folder)
-    training, test = compose(folder / "train", TRAINING_CLIPS, seed=0), compose(folder / "test", TEST_CLIPS, seed=1)
+def train(folder, settings):
+    compose(folder / "train", TRAINING_CLIPS, seed=0)
     wall, cpu = time.perf_counter(), time.process_time()
     if flowaudio(["train", f"data={folder / 'train'}", f"run_dir={folder / 'run'}", *settings]):
         sys.exit(1)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     print(f"train, with extraction: {wall:.0f} s, {cpu:.0f} s of CPU on {torch.get_num_threads()} threads")
 
+
+def report(folder):
+    training, test = compose(folder / "train", TRAINING_CLIPS, seed=0), compose(folder / "test", TEST_CLIPS, seed=1)
     model = FlowAudio.from_pretrained(folder / "run")
     examples = [
         (row["caption"], timbre(Audio.load(folder / "train" / name))) for name, row in list(training.items())[:120]
@@ -95,4 +97,6 @@ def main(folder="runs/flowaudio_quality", *settings):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    workplace = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/flowaudio_quality")
+    train(workplace, sys.argv[2:])
+    report(workplace)

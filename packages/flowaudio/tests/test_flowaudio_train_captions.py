@@ -98,6 +98,13 @@ def test_text_files_beside_the_media_and_whatever_does_not_pair_up(tmp_path):
     }
 
 
+def test_linked_folders_are_listed_once_and_generated_sound_is_not(tmp_path):
+    media = folder_with(tmp_path / "media", "a.wav", "run/config.yaml", "run/checkpoints/x", "run/inference/b.flac")
+    (media / "linked").symlink_to(folder_with(tmp_path / "elsewhere", "c.wav"))
+    (media / "loop").symlink_to(media)
+    assert list(captions_of(media)) == ["a.wav", "linked/c.wav"]
+
+
 def test_every_sample_has_a_caption_and_a_credit():
     files = sample_media().files
     assert len(files) == 99

@@ -75,7 +75,7 @@ def folder(tmp_path_factory):
 def loaded(folder, *settings):
     config = load_train_config([*QUICK, f"data={folder / 'media'}", f"run_dir={folder / 'run'}", *settings])
     parts = Parts.from_config(config.model)
-    return config, parts, load_data(config, Sources(config.model, parts, Ranks("cpu")))
+    return config, parts, load_data(config, Sources(config.model, parts, Ranks("cpu"), folder / "cache"))
 
 
 def test_sets_are_mixed_by_weight_with_masks_for_what_they_lack(folder):
@@ -108,7 +108,21 @@ def test_the_network_normalises_its_training_latents(folder):
     latents = torch.cat([clips[index]["mean"] for clips in data.sets for index in range(len(clips))])
     assert_close(latent_statistics(data.sets), (latents.mean(0), latents.std(0, correction=0)))
     normalised = build_network(config, parts, data, None).normalize(latents[None])[0]
-    assert_close(normalised.std(0, correction=0), torch.ones(8))
+    assert_close(normalised.mean(0), torch.zeros(8))
+    # Half whitened: each channel's variance is its old deviation, over the mean of those.
+    assert_close(normalised.var(0, correction=0), latents.std(0) / latents.std(0).mean())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_new_network_s_input_projection_carries_each_latent(folder, version):
+    def unexplained(init):
+        config, parts, data = loaded(folder, f"init={init}", f"model.version={version}", "model.width=32")
+        latents = torch.randn(1, 1000, 8, generator=torch.Generator().manual_seed(0))
+        projected = build_network(config, parts, data, None).audio_input_proj(latents)[0].detach()
+        fit = torch.linalg.lstsq(projected, latents[0], driver="gelsd").solution
+        return float((projected @ fit - latents[0]).var())
+
+    assert unexplained("pass_through") < 0.15 < 0.8 < unexplained("recipe")
 
 
 def test_the_validation_loss_depends_on_the_weights_alone(folder):

@@ -123,6 +123,17 @@ def test_a_resume_with_another_model_is_refused_and_changes_nothing(run, media, 
     assert contents(run) == before
 
 
+def test_a_resume_notices_a_changed_caption_but_not_a_moved_folder(tmp_path, capsys):
+    settings = ["train", *QUICK, "ema.tracked=[]", f"run_dir={tmp_path / 'run'}"]
+    flowaudio(*settings, "steps=0", f"data={write_media(tmp_path / 'media', videos=0, sounds=3)}")
+    moved = (tmp_path / "media").rename(tmp_path / "moved")
+    flowaudio(*settings, "steps=1", f"data={moved}")
+    (moved / "sound0.txt").write_text("another caption")
+    assert "new_data=true" in refusal(capsys, *settings, "steps=2", f"data={moved}")
+    flowaudio(*settings, "steps=2", f"data={moved}", "new_data=true")
+    assert state(tmp_path / "run", "run")["run"]["step"] == 2
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -296,7 +307,7 @@ def test_evaluate_writes_av_benchmark_s_layout_and_caches_the_real_clips(run, me
 
 
 def test_evaluate_over_a_store_needs_no_media_and_gives_the_run_s_own_sounds(run, tmp_path, capsys):
-    command = [run / "stores" / "train", "--model", run, "--cache", tmp_path / "cache", "-o", tmp_path / "out"]
+    command = [*run.glob("cache/store_*"), "--model", run, "--cache", tmp_path / "cache", "-o", tmp_path / "out"]
     assert evaluated(capsys, *command, "--batch-size", 3)["reference"] == "decoded latents"
     for path in (run / "inference" / "step_000000012" / "generated").iterdir():
         assert_close(

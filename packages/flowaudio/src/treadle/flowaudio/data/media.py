@@ -1,9 +1,10 @@
 """List a folder's videos and sounds, and give each its caption."""
 
 import collections
+import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -13,6 +14,7 @@ from treadle.videotokenizer.video import VIDEO_SUFFIXES
 
 SOUND_SUFFIXES = frozenset({".aac", ".aif", ".aiff", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav",
                             ".wma"})  # fmt: skip
+_OUTPUT_SIGNS = ({"config.yaml", "checkpoints"}, {"scores.json", "generated"})
 _TABLE_NAMES = frozenset(f"{stem}.{kind}" for stem in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl"))
 
 
@@ -34,15 +36,15 @@ class Media:
 
 
 def list_media(folder: Path, captions: Path | None = None) -> Media:
-    """List the media under `folder`, leaving out hidden files.
+    """List the media under `folder`, leaving out hidden files and what this package has written there.
 
     A file's caption comes from the table `captions` (by default the folder's `captions.*` or `metadata.*`), or else
     from the first line of the `.txt` file beside it.
     """
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder. Give a folder of videos and sounds.")
-    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    visible = sorted(name for name in found if not any(part.startswith(".") for part in name.split("/")))
+    found = {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
+    visible = sorted(found)
     names = [name for name in visible if found[name].suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES]
     if not names:
         raise ValueError(f"{folder} holds no video or sound files (such as .mp4, .mkv, .wav, .flac or .mp3).")
@@ -73,6 +75,19 @@ def list_media(folder: Path, captions: Path | None = None) -> Media:
 def without_suffix(name: str) -> str:
     """Drop the extension of a path with forward slashes."""
     return name.removesuffix(PurePosixPath(name).suffix)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        inside, real = {*folders, *names}, Path(parent).resolve()
+        # A run or an evaluation kept among the media holds generated sound, which must not become training data.
+        if real in seen or (seen and any(signs <= inside for signs in _OUTPUT_SIGNS)):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
 def _default_table(tables: Sequence[Path]) -> Path | None:

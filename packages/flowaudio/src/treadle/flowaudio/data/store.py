@@ -185,6 +185,8 @@ class _MMAudioStore(Store):
         self._arrays: dict[str, tuple[Path, Sequence[int]]] = {}
         table = path.resolve().with_name(path.resolve().name + ".tsv")
         rows = list(csv.DictReader(io.StringIO(read_text(table)), delimiter="\t"))
+        if not rows:
+            raise ValueError(f"{table} lists no clips.")
         self.items = [
             Item(row["id"], 0.0, row["label" if "label" in row else "caption"] or "", has_video) for row in rows
         ]
@@ -196,7 +198,7 @@ class _MMAudioStore(Store):
             if shape[0] != len(rows):
                 raise ValueError(f"{table} has {len(rows)} rows, but {file} has {shape[0]}.")
             self._arrays[name] = file, shape[1:]
-        self.key = digest([rows, (path / "mean.memmap").stat().st_mtime_ns])
+        self.key = digest([rows, self.read(0, "mean").tolist()])
 
     def read(self, index: int, name: str) -> Tensor:
         file, shape = self._arrays[name]

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from treadle.flowaudio.data.sources import Sources
-from treadle.flowaudio.data.store import digest, made_by
 from treadle.flowaudio.evaluation.embedders import load_embedder
 from treadle.flowaudio.evaluation.inference import Inference, Scores, Sounds
 from treadle.flowaudio.evaluation.outputs import check_output
@@ -16,8 +15,7 @@ from treadle.trainloop import Ranks
 
 def evaluate(args: argparse.Namespace) -> Scores | None:
     """Return the scores on rank 0, and None on the others."""
-    folder = Path(args.folder).expanduser().resolve()
-    if not folder.is_dir():
+    if not Path(args.folder).expanduser().is_dir():
         raise NotADirectoryError(f"{args.folder} is not a folder. Give a media folder or a store.")
     if args.output is not None:
         check_output(args.output)
@@ -31,9 +29,8 @@ def evaluate(args: argparse.Namespace) -> Scores | None:
     embedder = load_embedder(args.embedder, ranks.device)
 
     cache = args.cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle")
-    store = cache / f"store_{digest([str(folder), args.captions, made_by(parts, config.duration_s)])}"
-    sources = Sources(config, parts, ranks, args.frame_batch)
-    clips = sources.open(args.folder, store, normalize=False, captions=args.captions, media=args.media)
+    sources = Sources(config, parts, ranks, cache, args.frame_batch)
+    clips = sources.open(args.folder, normalize=False, captions=args.captions, media=args.media)
     inference = Inference(sounds, embedder, cache, batch_size=args.batch_size, videos=max(0, args.videos))
     scores = inference(model.network, clips.spread(args.limit), ranks, args.output, show=True)
     return scores if ranks.is_main else None

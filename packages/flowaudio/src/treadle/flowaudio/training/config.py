@@ -141,7 +141,7 @@ class InferenceConfig:
         media: The folder that a held-out store was extracted from, for its videos and its true sound.
     """
 
-    every: int | None = 2000
+    every: int | None = 1000
     limit: int | None = 64
     videos: int = 4
     keep: bool = False
@@ -162,18 +162,18 @@ class TrainConfig(RunConfig):
         captions: The caption table of `data`, if that is a media folder that does not hold its own.
         video_weight: A clip with video is drawn this many times as often as one of sound alone.
         val_fraction: Without `val_data`, this share of the source files is held out.
+        init: Of a new network: "recipe" is MMAudio's; "pass_through" changes one projection, to learn sooner.
         compile: A `torch.compile` backend, such as "inductor", for the training and the validation function.
         frame_batch: Frames that go through an encoder at a time, when a media folder is extracted.
     """
 
     run_dir: str = "runs/flowaudio"
-    steps: int = 2000
-    global_batch: int = 8
     validate_every: int = 250
     captions: str | None = None
     more_data: list[MoreData] = field(default_factory=list)
     video_weight: float = 5.0
     val_fraction: float = 0.1
+    init: str = "pass_through"
     compile: str | None = None
     frame_batch: int = 16
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -190,6 +190,8 @@ class TrainConfig(RunConfig):
         _require("video_weight", self.video_weight, 0)
         _require("val_fraction", self.val_fraction, 0.001, 0.9)
         _require("frame_batch", self.frame_batch, 1)
+        if self.init not in ("pass_through", "recipe"):
+            raise ConfigError(f"init is {self.init!r}; choose pass_through or recipe.")
         if self.lora.rank is not None and self.init_from is None:
             raise ConfigError("lora.rank adapts a trained model, so it needs init_from.")
 

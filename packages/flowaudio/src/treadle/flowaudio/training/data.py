@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -32,6 +31,11 @@ class TrainingData:
     shares: list[float]
     held_out: Clips
 
+    @property
+    def key(self) -> str:
+        """Changes with the training clips, their captions or their mix, but not with where the files lie."""
+        return digest([[(clips.store.key, len(clips)) for clips in self.sets], self.shares])
+
     def mix(self, global_batch: int) -> Mix:
         """An epoch is a whole number of batches, and long enough to give the smallest share a place."""
         least = max(sum(map(len, self.sets)), 2 * sum(self.shares) / min(self.shares))
@@ -39,20 +43,15 @@ class TrainingData:
 
 
 def load_data(config: TrainConfig, sources: Sources) -> TrainingData:
-    """Open the run's data. Media folders are extracted under `<run_dir>/stores`."""
-    stores, media = Path(config.run_dir) / "stores", config.inference.media
-    splits = config.val_data is None
-    main = sources.open(
-        config.data, stores / "train", normalize=True, captions=config.captions, media=media if splits else None
-    )
-    if splits:
-        main, held_out = hold_out(main, config.val_fraction)
+    """Open the run's data, and hold some out unless there is `val_data`."""
+    media = config.inference.media
+    if config.val_data is None:
+        everything = sources.open(config.data, normalize=True, captions=config.captions, media=media)
+        main, held_out = hold_out(everything, config.val_fraction)
     else:
-        held_out = sources.open(config.val_data, stores / "val", normalize=False, media=media)
-    weighted = [(main, 1.0)] + [
-        (sources.open(more.path, stores / f"more_{index}", normalize=True), more.weight)
-        for index, more in enumerate(config.more_data)
-    ]
+        main = sources.open(config.data, normalize=True, captions=config.captions)
+        held_out = sources.open(config.val_data, normalize=False, media=media)
+    weighted = [(main, 1.0), *((sources.open(more.path, normalize=True), more.weight) for more in config.more_data)]
     sets, shares = [], []
     for clips, weight in weighted:
         for has_video, factor in ((True, config.video_weight), (False, 1.0)):
@@ -96,6 +95,15 @@ def latent_statistics(sets: Sequence[Clips]) -> tuple[Tensor, Tensor]:
             count, sums, squares = count + len(latents), sums + latents.sum(0), squares + latents.square().sum(0)
     mean = sums / count
     return mean.float(), (squares / count - mean.square()).clamp(min=_MIN_LATENT_STD**2).sqrt().float()
+
+
+def half_whitening(std: Tensor) -> Tensor:
+    """Per-channel scales, in proportion to sqrt(std), under which the channels' variances average 1.
+
+    The mel codec's first channel, the level, can vary 100 times as much as its last. Scaled alike, the noise that a
+    small network fails to remove comes back as a flutter in level. These scales bring the least of it back.
+    """
+    return (std * std.mean()).sqrt()
 
 
 @dataclass(frozen=True)

@@ -22,19 +22,21 @@ from treadle.flowaudio.training.sampling import PeriodicInference, Previews
 from treadle.flowaudio.training.start import build_network, resolve
 from treadle.trainloop import Callback, Loader, Ranks, Trainer, parameter_groups, schedule
 
+_CACHE = "cache"
+
 
 def train(arguments: Sequence[str]) -> str | None:
     """Train as the command's arguments say, going on from the run's newest checkpoint. Rank 0 gets a summary."""
     config, trained = resolve(arguments)
     ranks = Ranks(config.device)
     parts = Parts.from_config(config.model, device=ranks.device)
-    data = load_data(config, Sources(config.model, parts, ranks, config.frame_batch))
+    data = load_data(config, Sources(config.model, parts, ranks, Path(config.run_dir) / _CACHE, config.frame_batch))
     network = build_network(config, parts, data, trained).to(ranks.device)
     codec = parts.codec
     del parts  # The encoders have done their work, and may be several gigabytes.
 
-    results = Results(config)
-    callbacks = [*_averaging(config), *_sampling(config, codec, data), *_logging(config), results]
+    results = Results(config, data.key)
+    callbacks = [results, *_averaging(config), *_sampling(config, codec, data), *_logging(config)]
     trainer = build_trainer(config, network, callbacks)
     batch_size = config.batch_size()
     run = trainer.fit(
@@ -112,7 +114,7 @@ def _sampling(config: TrainConfig, codec: Codec, data: TrainingData) -> list[Cal
         callbacks.append(Previews(previews.every, sounds, sets))
     if scoring.every is not None:
         embedder = load_embedder(scoring.embedder, codec.device)
-        inference = Inference(sounds, embedder, folder / "stores", config.batch_size(), scoring.videos)
+        inference = Inference(sounds, embedder, folder / _CACHE, config.batch_size(), scoring.videos)
         clips = data.held_out.spread(scoring.limit)
         callbacks.append(PeriodicInference(scoring.every, inference, clips, folder / "inference", keep=scoring.keep))
     return callbacks

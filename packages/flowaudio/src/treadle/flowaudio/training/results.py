@@ -23,8 +23,9 @@ class Results(Callback):
 
     draws_random = False
 
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, data_key: str) -> None:
         self._config, self._folder = config, Path(config.run_dir)
+        self._data_key = data_key
         self._losses: dict[str, float] = {}
 
     def on_fit_start(self, run: Run) -> None:
@@ -45,7 +46,7 @@ class Results(Callback):
         model.save_pretrained(self._folder / "model", with_parts=False)
         losses = {f"val_loss_{when}": loss if math.isfinite(loss) else None for when, loss in self._losses.items()}
         with atomic_output(self._folder / "summary.json") as partial:
-            partial.write_text(json.dumps({"steps": run.step, **losses}, indent=2) + "\n")
+            partial.write_text(json.dumps({"version": 1, "steps": run.step, **losses}, indent=2) + "\n")
 
     def describe(self, run: Run) -> str:
         """The outcome, for stdout."""
@@ -57,7 +58,12 @@ class Results(Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._losses)
+        return {"losses": dict(self._losses), "data_key": self._data_key}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._losses = dict(state)
+        if state["data_key"] != self._data_key and not self._config.new_data:
+            raise ValueError(
+                f"The run in {self._folder} was trained on other clips, captions or weights of its sets. "
+                "Add new_data=true to go on with these, or choose a new run_dir."
+            )
+        self._losses = dict(state["losses"])

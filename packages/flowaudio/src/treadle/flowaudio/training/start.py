@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from treadle.checkpointing import list_steps
 from treadle.flowaudio import loading
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.networks.flow_layers import GatedMLP
 from treadle.flowaudio.parts import Parts
 from treadle.flowaudio.training.config import TrainConfig, load_train_config
-from treadle.flowaudio.training.data import TrainingData, latent_statistics
+from treadle.flowaudio.training.data import TrainingData, half_whitening, latent_statistics
 from treadle.flowaudio.training.lora import add_lora
 from treadle.trainloop import freeze
 from treadle.trainloop.config import from_mapping, read_config
@@ -75,6 +77,8 @@ def build_network(config: TrainConfig, parts: Parts, data: TrainingData, trained
     """A network with the weights of `trained` where there are some, frozen and adapted as the config says."""
     torch.manual_seed(config.seed)
     network = FlowNetwork(parts.network_shape(config.model))
+    if config.init == "pass_through" and trained is None:
+        pass_latents_through(network)
     new_parts = list(_ROLES)
     if trained is not None:
         new_parts = _other_parts(trained.config, config.model, parts)
@@ -90,7 +94,7 @@ def build_network(config: TrainConfig, parts: Parts, data: TrainingData, trained
         # The recipe takes them from the videos, but a few videos do not speak for many sounds.
         mean, std = latent_statistics(data.sets)
         network.latent_mean.copy_(mean)
-        network.latent_std.copy_(std)
+        network.latent_std.copy_(half_whitening(std) if config.model.codec.kind == "mel" else std)
     if "text" in new_parts:
         network.empty_string_feat.copy_(parts.text.encode([""])[0])
 
@@ -111,3 +115,23 @@ def _other_parts(old: ModelConfig, new: ModelConfig, parts: Parts) -> list[str]:
         if getattr(old, role).kind != getattr(new, role).kind
         or getattr(before, role).identity != getattr(parts, role).identity
     ]
+
+
+@torch.no_grad()
+def pass_latents_through(network: FlowNetwork) -> None:
+    """Start the latents' input projection close to a linear map of each latent alone.
+
+    Much of a velocity is a multiple of the noisy latent. The projection has no skip connection, so from the recipe's
+    initialisation a short run spends most of its steps on learning to carry that through.
+    """
+    stem, mlp, width = network.audio_input_proj[0], network.audio_input_proj[-1], network.shape.width
+    assert isinstance(stem, nn.Conv1d) and isinstance(mlp, GatedMLP)
+    first, gate, value, out = (layer.get_parameter("weight") for layer in (stem, mlp.w1, mlp.w3, mlp.w2))
+    for weight in (first, gate, value, out):
+        weight.mul_(0.25)
+    centre = first.shape[2] // 2
+    first[:-1, :, centre] += nn.init.orthogonal_(torch.empty(width - 1, first.shape[1]))
+    stem.get_parameter("bias")[-1] = 2.0  # A constant channel, which holds the gates open.
+    gate[:, -1, centre] += 0.7
+    value[: width - 1, :-1, centre] += torch.eye(width - 1)
+    out[:, :width, centre] += torch.eye(width)
