@@ -16,7 +16,8 @@ from .index import check_skipped
 log = logging.getLogger(__name__)
 
 _ERROR_GAIN = 4
-_GRID_RATE = 8
+# TensorBoard's videos are GIFs, which are large and slow to encode.
+_VIDEO_SIDE, _VIDEO_FRAMES, _VIDEO_RATE = 96, 9, 8
 
 
 class ExpandLossMask(Callback):
@@ -41,7 +42,7 @@ class ExpandLossMask(Callback):
 
 
 class ReconstructionGrid(Callback):
-    """At each validation, logs input, reconstruction and error (times 4) side by side, as a picture and a video.
+    """Logs validation's input, reconstruction and error (times 4) side by side: a frame, and a video of the centre.
 
     It shows the first `files` files that rank 0 validates, with the averaged weights if there are any.
     """
@@ -58,11 +59,14 @@ class ReconstructionGrid(Callback):
         if not run.is_main or self._shown >= self._files or batch["error"][0]:
             return
         self._shown += 1
-        grid = side_by_side(batch["video"][0], result.variants.get("ema", result).outputs.video[0])
-        name = batch["name"][0]
-        run.log_media(f"reconstruction/{name}", Media("image", grid[:, grid.shape[1] // 2]))
-        if grid.shape[1] > 1:
-            run.log_media(f"reconstruction_video/{name}", Media("video", grid, _GRID_RATE))
+        name, clips = batch["name"][0], (batch["video"][0], result.variants.get("ema", result).outputs.video[0])
+        _, frames, height, width = clips[0].shape
+        still = side_by_side(*(clip[:, frames // 2, None] for clip in clips))
+        run.log_media(f"reconstruction/{name}", Media("image", still[:, 0]))
+        if frames > 1:
+            top, left = (max(0, extent - _VIDEO_SIDE) // 2 for extent in (height, width))
+            centres = (clip[:, :_VIDEO_FRAMES, top : top + _VIDEO_SIDE, left : left + _VIDEO_SIDE] for clip in clips)
+            run.log_media(f"reconstruction_video/{name}", Media("video", side_by_side(*centres), _VIDEO_RATE))
 
 
 def side_by_side(target: Tensor, reconstruction: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -57,7 +58,12 @@ class Weight:
 
     weight: float = 0.0
     start: int = 0
-    later: dict[int, float] = field(default_factory=dict)
+    later: dict[Any, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not all(str(step).isdecimal() and 0 <= weight < math.inf for step, weight in self.later.items()):
+            raise ConfigError(f"later is {self.later}; it must map whole steps to weights, none of them negative.")
+        self.later = {int(step): weight for step, weight in self.later.items()}  # A config file's keys arrive as text.
 
     def at(self, step: int) -> float:
         changes = {0: 0.0, self.start: self.weight} | self.later
@@ -89,8 +95,6 @@ class LossConfig:
     def __post_init__(self) -> None:
         for name, term in self.weights().items():
             _check_range(term, f"losses.{name}.", 0, math.inf, "weight", "start")
-            if not all(step >= 0 and 0 <= weight < math.inf for step, weight in term.later.items()):
-                raise ConfigError(f"losses.{name}.later must map steps to weights, none of them negative.")
         _check_range(self, "losses.", 1, math.inf, "expand_mask")
         _check_range(self, "losses.", 1, self.window_frames - 1, "window_step")
         if self.expand_mask % 2 == 0:
@@ -110,7 +114,7 @@ class OptimizerConfig:
     """The tokenizer's optimizer and its rate over time."""
 
     name: str = "muon"
-    lr: float = 1e-3
+    lr: float = 6e-4
     betas: tuple[float, float] = (0.9, 0.99)
     weight_decay: float = 0.0
     warmup: int = 20
@@ -160,7 +164,7 @@ class TrainConfig(RunConfig):
     """Everything that `train` takes. `init_from`, or else `preset`, replaces `model`."""
 
     run_dir: str = "runs/videotokenizer"
-    steps: int = 4000
+    steps: int = 2500
     global_batch: int = 2
     validate_every: int = 500
     checkpoint_every: int = 100

@@ -1,8 +1,8 @@
 """Training and validation samples.
 
-A batch is a dict. `video` is (batch, 3, frames, height, width) in [-1, 1]. `valid`, with one channel, is 1 on real pixels
-and 0 on padding. `loss_mask` is shaped alike, in [0, 1]. `name` lists each sample's file, and `error` says why it could
-not be read, or is empty.
+A batch is a dict. `video` is (batch, 3, frames, height, width) in [-1, 1]. `valid`, with one channel, is 1 on real
+pixels and 0 on padding. `loss_mask` is shaped alike, in [0, 1]. `name` lists each sample's file, and `error` says why
+it could not be read, or is empty.
 """
 
 import math

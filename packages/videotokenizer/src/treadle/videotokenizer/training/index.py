@@ -37,7 +37,7 @@ class Index:
 
 
 def media_files(data: str) -> dict[str, Path]:
-    """The videos and images of a folder, glob or list file, without the masks, by their path below the common folder."""
+    """The videos and images of a folder, glob or list file, without masks, by their path below the common folder."""
     paths = [path.absolute() for path in find_media(data) if not path.stem.lower().endswith(_MASK)]
     if not paths:
         raise ValueError(f"{data} holds masks only.")

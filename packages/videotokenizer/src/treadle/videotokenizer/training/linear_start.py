@@ -1,8 +1,8 @@
 """Starting a new tokenizer as a linear codec fitted to a few clips.
 
-From torch's default weights, a small tokenizer spends minutes on finding a path from pixels to pixels. Here that path is
-laid at once. Every residual branch starts at zero, which leaves a chain of linear layers, and each in turn is set to keep
-the few mixtures of its inputs that best predict the pixels beneath them. Two things stand between that and a linear map:
+From torch's default weights, a small tokenizer spends minutes on finding a path from pixels to pixels. Here that path
+is laid at once. Every residual branch starts at zero, which leaves a chain of linear layers, and each in turn is set to
+keep the few mixtures of its inputs that best predict the pixels beneath them. Two things stand in the way:
 
 - The final norms divide by each frame's deviation. Two channels of each group hold large constants, which steady it.
 - SiLU follows them. The signal reaches it as pairs (x, −x), and silu(x) − silu(−x) = x.
@@ -51,6 +51,7 @@ def fit_linear_start(model: Autoencoder, video: Tensor) -> None:
     path.write(_first(model.quant_conv), _alone(path.signal), plain=config.latent_channels, even=config.is_discrete)
     if config.bottleneck == "vae":
         _bias(_first(model.quant_conv))[config.latent_channels :] = _LOG_VARIANCE
+        path.reader = path.reader[:, : config.latent_channels]
     if model.quantizer is not None:
         count = path.signal.shape[4]
         latents = F.pad(path.signal, (0, config.latent_channels - count))
@@ -70,7 +71,7 @@ class _Path:
 
     def __init__(self, signal: Tensor, bands: Tensor, groups: int) -> None:
         self.signal, self._bands, self._groups = signal, bands, groups
-        self._reader = torch.eye(signal.shape[4])
+        self.reader = torch.eye(signal.shape[4])
         self._last: Conv | None = None
 
     def cross(self, coder: Coder, groups: list[nn.Module]) -> None:
@@ -134,13 +135,13 @@ class _Path:
         if not plain:
             conv.weight[self._is_constant(width)] = 0
             self._add_constants(conv, _CONSTANT * constants)
-        self.signal, self._reader = rows @ mixtures.T, slots
+        self.signal, self.reader = rows @ mixtures.T, slots
 
     def put(self, conv: Conv, mixtures: Tensor, features: Tensor, slots: Tensor | None) -> None:
         """Store (signals, flattened features) `mixtures` as weights. `slots` (signals, outputs) places the signals."""
         slots = torch.eye(len(mixtures)) if slots is None else slots
         weight = conv.weight if conv.weight.ndim == 5 else conv.weight.unsqueeze(2)
-        kernel = torch.einsum("so,sitrc,ij->ojtrc", slots, mixtures.unflatten(1, features.shape[4:]), self._reader)
+        kernel = torch.einsum("so,sitrc,ij->ojtrc", slots, mixtures.unflatten(1, features.shape[4:]), self.reader)
         weight *= (_SPARE_SCALE * (slots == 0).all(0))[:, None, None, None, None]
         _bias(conv).zero_()
         # Features of one position belong at the kernel's centre, and those of a 2×2 block at its top left.

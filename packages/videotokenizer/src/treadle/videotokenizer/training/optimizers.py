@@ -57,7 +57,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonal(kernel: Tensor) -> Tensor:
-    """The kernel with its singular values pushed to one size. Under FSDP each rank works on the whole, and keeps its part."""
+    """The kernel with its singular values pushed to one size. Under FSDP each rank does all and keeps its part."""
     if hasattr(kernel, "full_tensor"):
         from torch.distributed.tensor import DTensor, distribute_tensor
 

@@ -1,7 +1,9 @@
 """Distances between the features of a frozen image network."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -98,16 +100,20 @@ class TransformersFeatures(nn.Module):
     def __init__(self, source: str) -> None:
         super().__init__()
         try:
-            from transformers import AutoBackbone, AutoConfig
+            from transformers import MODEL_FOR_BACKBONE_MAPPING, AutoConfig
         except ImportError:
             raise ValueError(
                 f"The backbone {source} needs transformers: pip install 'treadle-videotokenizer[transformers]'."
             ) from None
-        stages = getattr(AutoConfig.from_pretrained(source, trust_remote_code=False), "stage_names", None)
-        if not stages:
+        source = os.path.expanduser(source)  # noqa: PTH111 - it may be a hub id
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        stages = getattr(config, "stage_names", None)
+        if not stages or type(config) not in MODEL_FOR_BACKBONE_MAPPING:
             raise ValueError(f"{source} is neither VGG-16 nor a model that transformers can use as a backbone.")
         spread = sorted({round(index * (len(stages) - 1) / 4) for index in range(5)})
-        self.model = AutoBackbone.from_pretrained(source, out_indices=spread, trust_remote_code=False).float()
+        # AutoBackbone asks the hub about every name, which fails for a folder.
+        backbone: Any = MODEL_FOR_BACKBONE_MAPPING[type(config)]
+        self.model = backbone.from_pretrained(source, out_indices=spread).float()
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
         maps: Sequence[Tensor] = self.model(x).feature_maps

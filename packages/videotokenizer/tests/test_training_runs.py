@@ -1,0 +1,202 @@
+"""Whole runs: what they leave, how they resume, and how they fine-tune."""
+
+import json
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from training_fixtures import SMALL, clip, footage, run, tensors, two_videos, write
+
+from treadle.trainloop import Callback
+from treadle.videotokenizer import PRESETS, Architecture, Tokenizer, cli
+from treadle.videotokenizer.training import TrainConfig
+from treadle.videotokenizer.training.config import READY_CONFIGS
+from treadle.videotokenizer.training.linear_start import fit_linear_start
+
+EVERYTHING = (
+    *("model.bottleneck=vae", "clips.frames=9", "losses.window_frames=5", "losses.window_step=4"),
+    *("losses.flow.weight=0.1", "losses.consistency.weight=0.1", "losses.adversarial.weight=0.1"),
+    *("losses.adversarial.start=1", "checkpoint_activations=true", "steps=4", "checkpoint_every=2"),
+)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return two_videos(tmp_path_factory.mktemp("data"))
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    assert [key for key in first if not torch.equal(first[key], second[key])] == []
+
+
+def test_the_command_learns_reports_and_then_has_nothing_left_to_do(data, tmp_path, capsys, device):
+    command = ["train", *SMALL, f"data={data}", f"run_dir={tmp_path}", "steps=40", f"device={device.type}"]
+    command += ["clips.crop=24", "optimizer.lr=2e-3", "optimizer.warmup=5", "debug=true"]
+    assert cli.main(command) == 0
+    printed, summary = capsys.readouterr().out, json.loads((tmp_path / "summary.json").read_text())
+    assert summary["after"]["psnr"] > summary["before"]["psnr"] + 0.2
+    assert f"{summary['after']['files']['rabbit.mkv']:.2f}" in printed
+
+    # The figure is the saved average's, on the last five frames.
+    model, held_out = Tokenizer.from_pretrained(tmp_path, device="cpu"), clip(frames=24)[:, :, -5:]
+    error = (model.decode(model.encode(held_out)).clamp(-1, 1) - held_out).square().mean()
+    assert summary["after"]["files"]["rabbit.mkv"] == pytest.approx(10 * torch.log10(4 / error).item(), abs=0.02)
+    assert len(model.latent_stats.std) == 6
+
+    tags = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()
+    assert {"train/loss", "val/psnr", "val_ema/ssim", "val_ema/flicker"} <= set(tags["scalars"])
+    assert {"reconstruction/rabbit.mkv", "reconstruction_video/rabbit.mkv"} <= set(tags["images"])
+    before = tensors(tmp_path)
+    assert cli.main(["train", str(tmp_path / "config.yaml")]) == 0
+    assert capsys.readouterr().out == printed
+    assert_same_bits(before, tensors(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("media", "bottleneck"), [("image", "ae"), ("image", "vq"), ("video", "residual_fsq"), ("video", "lfq")]
+)
+def test_every_family_trains_on_stills_and_video_together(tmp_path, media, bottleneck):
+    write(tmp_path / "data/a.mkv", footage())
+    for index in range(3):
+        write(tmp_path / f"data/{index}.png", footage("city")[index, None, : 12 + 8 * index])
+    settings = (f"model.media={media}", f"model.bottleneck={bottleneck}", "model.codebook_size=64", "global_batch=4")
+    after = run(tmp_path / "data", tmp_path / "run", *settings, "accumulate=2", "optimizer.name=adamw")["after"]
+    assert after["files"].keys() == {"0.png", "a.mkv"}
+    assert bottleneck == "ae" or (0 < after["codebook_usage"] <= 1 < after["perplexity"])
+    assert Tokenizer.from_pretrained(tmp_path / "run").config.bottleneck == bottleneck
+
+
+PLANS = {
+    name: replace(config, channels=8 * min(2, config.num_groups), num_groups=min(2, config.num_groups))
+    for name, config in PRESETS.items()
+    if name in ("CV4x8x8-360p", "0.1-CV4x8x8", "DV8x16x16-720p", "tiny-DV-legacy", "CI16x16", "0.1-DI8x8")
+}
+PLANS |= {kind: Architecture(channels=16, bottleneck=kind, latent_channels=6) for kind in ("vae", "vq", "lfq")}
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_the_linear_start_does_as_well_as_block_means(name):
+    torch.manual_seed(0)
+    model = Tokenizer(replace(PLANS[name], num_res_blocks=1))
+    config, space = model.config, model.config.spatial_compression
+    long = torch.cat([clip(each, 72, (64, 96)) for each in ("rabbit", "city")])
+    video = torch.cat(long.split(9 if config.is_video else 1, dim=2)[:: 2 if config.is_video else 4])
+    fit_linear_start(model, torch.cat([video, video.flip(3)]))
+    unseen = clip("rabbit", 72, (64, 96))[:, :, -9:].flip(4)
+    block_means = F.interpolate(F.avg_pool3d(unseen, (1, space, space)), unseen.shape[2:])
+    with torch.no_grad():
+        error = F.mse_loss(model(unseen).video, unseen)
+    # A few bits a token cannot quite match exact means.
+    assert error < F.mse_loss(block_means, unseen) * {"lfq": 3, "vq": 1.3, "fsq": 1.3}.get(config.bottleneck, 1)
+
+
+class Kill(Callback):
+    """Dies in step 4, by when the checkpoint of step 2 is durable: a save waits for the one before."""
+
+    def __init__(self, armed):
+        self.armed = armed
+
+    def on_step_end(self, run, batch, result):
+        if run.step == 3:
+            run.request_checkpoint()
+        if run.step == 4 and self.armed:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_and_die(data, folder, settings):
+    run(data, folder / "whole", *settings, callbacks=[Kill(False)])
+    run(data, folder / "broken", *settings, callbacks=[Kill(True)])
+
+
+def resume(data, folder, settings):
+    return run(data, folder / "broken", *settings, callbacks=[Kill(False)])
+
+
+@pytest.mark.parametrize(("ranks", "setting"), [(1, "workers=1"), (2, "strategy=ddp"), (2, "strategy=fsdp")])
+def test_a_killed_run_with_every_stage_on_ends_on_the_same_bits(data, tmp_path, launch, ranks, setting):
+    arguments = (data, tmp_path, (*EVERYTHING, setting))
+    killed = launch(run_and_die, *arguments, ranks=ranks)
+    assert -signal.SIGKILL in killed.wait(), killed.stderr()
+    resumed = launch(resume, *arguments, ranks=ranks)
+    summary = resumed.results()[0]
+    whole = tensors(tmp_path / "whole")
+    assert any(key.startswith("optimizer.discriminator") for key in whole) and "model/discriminator.score.bias" in whole
+    assert_same_bits(whole, tensors(tmp_path / "broken"))
+    expected = json.loads((tmp_path / "whole/summary.json").read_text())
+    assert (summary["before"], summary["after"]) == (expected["before"], expected["after"])
+
+
+def test_fine_tuning_with_a_frozen_encoder_keeps_the_tokens_and_exports(data, tmp_path):
+    torch.manual_seed(0)
+    published, video = Tokenizer(PRESETS["tiny-DV"]), clip(frames=9)
+    torch.save(published.state_dict(), tmp_path / "model.pt")
+    command = ["train", "finetune", f"init_from={tmp_path / 'model.pt'}", "preset=tiny-DV", f"data={data}"]
+    command += [f"run_dir={tmp_path / 'run'}", "steps=2", "global_batch=1", "workers=0", "freeze=encoder"]
+    command += ["clips={frames: 10, crop: 16}", "losses={window_frames: 9, window_step: 1}", "optimizer.warmup=0"]
+    command += ["losses.perceptual.weight=0", "losses.gram.weight=0", "export.formats=folder"]
+    assert cli.main(command) == 0
+    tuned = Tokenizer.from_pretrained(tmp_path / "run", device="cpu")
+    tokens = published.encode(video)
+    assert torch.equal(tuned.encode(video), tokens)
+    moved = [(new - old).abs().max() for new, old in zip(tuned.parameters(), published.parameters(), strict=True)]
+    assert 0 < max(moved) < 3e-5  # Two steps at a rate of 1e-5.
+    exported = Tokenizer.from_pretrained(tmp_path / "run/exports/step_000000002", device="cpu")
+    assert_same_bits(exported.state_dict(), tuned.state_dict())
+    (tmp_path / "model.pt").unlink()  # A checkpoint wins over init_from.
+    assert cli.main([*command, "export.formats=[]"]) == 0
+
+
+def test_delayed_compile_reaches_the_network_and_the_losses(data, tmp_path):
+    seen = {}
+
+    class Watch(Callback):
+        def on_step_end(self, run, batch, result):
+            modules = run.callbacks["compile"]._modules
+            seen[run.step] = {type(each).__name__ for each in modules if "forward" in vars(each)}
+
+    settings = ("compile_after=2", "compile_backend=eager", "losses.flow.weight=1", "losses.adversarial.weight=1")
+    run(data, tmp_path, *settings, "clips.held_out_files=0", callbacks=[Watch()])
+    assert seen == {1: set(), 2: {"Encoder", "Decoder", "FlowLoss", "PatchDiscriminator"}}
+
+
+def test_a_file_that_fails_during_training_is_named_once(tmp_path, caplog):
+    class Delete(Callback):
+        def on_fit_start(self, run):
+            (tmp_path / "data/more/city.mp4").unlink()
+
+    settings = ("steps=6", "global_batch=4", "clips.cache_mb=0", "init=random")
+    summary = run(two_videos(tmp_path / "data"), tmp_path / "run", *settings, callbacks=[Delete()])
+    assert caplog.text.count("city.mp4") == 1
+    assert summary["after"]["files"].keys() == {"rabbit.mkv"}
+    assert '"data/skipped_files": 1' in (tmp_path / "run/metrics.jsonl").read_text()
+
+
+@pytest.mark.parametrize("name", [path.stem for path in READY_CONFIGS.glob("*.yaml")])
+def test_ready_configs_load_and_can_be_shown_as_a_config(name, tmp_path):
+    config = TrainConfig.from_arguments(name)
+    (tmp_path / "shown.yaml").write_text(config.to_yaml())
+    assert TrainConfig.from_arguments(str(tmp_path / "shown.yaml")) == config
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("clips.crops=9", "clips.crop"),
+        ("losses.rms.weight=0", "none of losses.colour"),
+        ("losses.consistency.weight=1", "losses.window_frames"),
+        ("optimizer.lr=nan", "optimizer.lr is nan"),
+        ("freeze=encodr", "nearest is 'encoder'"),
+        ("freeze=encoder,decoder", "nothing to train"),
+        ("preset=CI8x8", "one or the other"),
+        ("data=missing", "missing does not exist"),
+    ],
+)
+def test_a_mistake_is_one_line(data, tmp_path, capsys, setting, message):
+    assert cli.main(["train", *SMALL, f"data={data}", f"run_dir={tmp_path}", "init=random", setting]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not (tmp_path / "config.yaml").exists()
