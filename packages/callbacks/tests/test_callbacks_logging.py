@@ -141,6 +141,9 @@ def test_json_lines_as_an_editor_saves_them_or_of_another_kind(tmp_path):
     path.write_bytes(b'\xef\xbb\xbf{"step": 1, "x": 1}\r\n{"step": 2, "x": 1}')
     follow([logging_x(2), JSONLines(path)], ROWS[:3], 2)
     assert curve(JSONLines, tmp_path) == [(1, 1), (2, 1), (3, 2)]
+    path.write_bytes(b'{"step": 1}\r{"step": 2}\r')
+    with pytest.raises(ValueError, match="LF or CRLF"):
+        follow([JSONLines(path)], ROWS, 2)
     path.write_text("\nid,caption\n")
     with pytest.raises(ValueError, match="Line 2 of"):
         follow([JSONLines(path)], ROWS)

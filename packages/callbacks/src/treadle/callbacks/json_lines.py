@@ -45,10 +45,12 @@ class JSONLines(Logger):
                         if record["step"] > step:
                             break
                     except (ValueError, KeyError, TypeError):
-                        if not line.endswith(b"\n"):  # The process died while writing it.
+                        if b"\n" not in line and b"\r" not in line:  # The process died while writing it.
                             break
-                        problem = f"Line {number} of {self._path} is not a JSON object with a step, in UTF-8"
-                        raise ValueError(f"{problem}. Mend or move the file, or log to another.") from None
+                        raise ValueError(
+                            f"Line {number} of {self._path} is not one JSON object with a step, in UTF-8 and ended by "
+                            "LF or CRLF. Mend or move the file, or log to another."
+                        ) from None
                     if record["step"] == step:
                         self._present.update((step, name) for name in record)
                 offset, kept = offset + len(line), line
