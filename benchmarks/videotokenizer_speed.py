@@ -105,9 +105,9 @@ def main():
     if "coding" in args.cases:
         coding(device, dtype, args.rounds)
     if "laptop" in args.cases:
-        training("laptop size", Architecture(), (4, 3, 9, 64, 64), device, dtype, 7 * args.rounds)
+        training("laptop size", Architecture(), (2, 3, 13, 64, 64), device, dtype, 7 * args.rounds)
     if "full" in args.cases:
-        training("CV8x8x8", PRESETS["CV8x8x8-720p"], (1, 3, 17, 128, 128), device, dtype, args.rounds)
+        training("CV8x8x8", PRESETS["CV8x8x8-720p"], (1, 3, 9, 128, 128), device, dtype, args.rounds)
 
 
 if __name__ == "__main__":

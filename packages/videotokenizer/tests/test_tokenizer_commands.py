@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from fractions import Fraction
 
 import av
@@ -11,19 +12,29 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tokenizer_fixtures import DATA, assert_same_tokens, command, tiny, with_bottleneck
+from tokenizer_fixtures import DATA, assert_same_tokens, command, seeded, tiny
 
-from treadle.videotokenizer import TokenFile
+from treadle.videotokenizer import Architecture, TokenFile
 from treadle.videotokenizer.token_file import fingerprint
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_frames, to_tensor
+
+# Every command loads its model anew, which takes time by the layer, so these have as few as can be.
+SHALLOW = Architecture(spatial_compression=4, channels=4, channels_mult=(1,), latent_channels=6)
+MODELS = {
+    "continuous": SHALLOW,
+    "other": replace(SHALLOW, z_channels=5),
+    "discrete": replace(SHALLOW, bottleneck="fsq"),
+    "stages": replace(SHALLOW, bottleneck="residual_fsq"),
+    "image": replace(SHALLOW, media="image"),
+}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    named = {name: tiny(name) for name in ("tiny-CV", "tiny-DV", "tiny-CI")}
-    for name, model in (named | {"other": tiny("tiny-CV", "other"), "stages": with_bottleneck("residual_fsq")}).items():
-        model.save_pretrained(folder / name)
+    for name, config in MODELS.items():
+        seeded(config).save_pretrained(folder / name)
+    tiny("tiny-DV").save_pretrained(folder / "tiny-DV")
     return folder
 
 
@@ -32,7 +43,7 @@ def run(models, tmp_path, monkeypatch, capsys):
     """Runs a command in tmp_path. With `fails`, its last line must be an error with those words."""
     monkeypatch.chdir(tmp_path)
 
-    def run(line, model="tiny-CV", fails=None, device="cpu"):
+    def run(line, model="continuous", fails=None, device="cpu"):
         status = command(*line.split(), "--model", models / model, "--device", device)
         captured = capsys.readouterr()
         assert status == (1 if fails else 0), captured.err
@@ -58,7 +69,7 @@ def assert_holds(path, pixels):
 
 @pytest.mark.parametrize("frames", [*range(1, 19), 72])
 def test_every_length_comes_back_unshifted(frames, run):
-    model, clip = tiny("tiny-CV"), write_clip("in.mkv", frames)
+    model, clip = seeded(SHALLOW), write_clip("in.mkv", frames)
     assert run("encode in.mkv -o t.safetensors").out == "t.safetensors\n"
     run("decode t.safetensors -o out.mkv --lossless")
     assert_same_tokens(TokenFile.open("t.safetensors").read(), model.encode(clip))
@@ -67,10 +78,10 @@ def test_every_length_comes_back_unshifted(frames, run):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("tiny-DV", {}), ("tiny-CI", {}), ("stages", {}), ("tiny-CV", {"window": 17}), ("tiny-CV", {"tile": 16})],
+    [("discrete", {}), ("image", {}), ("stages", {}), ("continuous", {"window": 17}), ("continuous", {"tile": 16})],
 )
 def test_commands_equal_the_library(name, options, run):
-    model, clip = with_bottleneck("residual_fsq") if name == "stages" else tiny(name), write_clip("in.mkv", 20)
+    model, clip = seeded(MODELS[name]), write_clip("in.mkv", 20)
     flags = " ".join(f"--{key} {value}" for key, value in options.items()) + " --chunk-frames 3"
     tokens = model.encode(clip, **options)
     run(f"encode in.mkv -o t.safetensors {flags}", name)
@@ -83,7 +94,7 @@ def test_commands_equal_the_library(name, options, run):
 
 
 def test_decode_follows_the_context_of_encode(run):
-    model, clip = tiny("tiny-CV"), write_clip("in.mkv", 25)
+    model, clip = seeded(SHALLOW), write_clip("in.mkv", 25)
     run("encode in.mkv -o t.safetensors --context-frames 1")
     run("decode t.safetensors -o frames")
     tokens = model.encode_stream([clip], context_frames=1)
@@ -103,11 +114,11 @@ def test_timing_and_pixel_shape_survive(run):
 def test_stills_and_folders_of_frames(run):
     still, clip = write_clip("in.png", 1), write_clip("frames", 3)
     run("reconstruct in.png -o out.png")
-    assert_holds("out.png", tiny("tiny-CV")(still).video)
+    assert_holds("out.png", seeded(SHALLOW)(still).video)
     run("encode frames -o t.safetensors --rate 30000/1001")
     tokens = TokenFile.open("t.safetensors")
     assert (tokens.frames, tokens.height, tokens.width, tokens.rate) == (3, 13, 22, Fraction(30000, 1001))
-    assert_same_tokens(tokens.read(), tiny("tiny-CV").encode(clip))
+    assert_same_tokens(tokens.read(), seeded(SHALLOW).encode(clip))
 
 
 def test_reconstruct_keeps_the_sound(run):
@@ -129,7 +140,7 @@ def test_another_model_is_refused_but_another_precision_is_not(run, tmp_path, de
     write_clip("in.mkv", 3)
     run("encode in.mkv -o t.safetensors --precision bf16", device=device)
     run("decode t.safetensors -o out.mp4", "other", fails="encoded by another model")
-    run("decode t.safetensors -o out.mp4 --allow-other-model", "tiny-DV", fails="holds tokens of shape")
+    run("decode t.safetensors -o out.mp4 --allow-other-model", "discrete", fails="holds tokens of shape")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.mkv", "t.safetensors"]
     run("decode t.safetensors -o out.mp4", device=device)
     run("decode t.safetensors -o other.mp4 --allow-other-model", "other")
@@ -173,7 +184,7 @@ def test_mistakes_take_one_line_and_leave_nothing(run, tmp_path):
         "encode missing.mp4 -o t.safetensors": "does not exist",
         "encode in.mp4 -o t.pt": "must end in .safetensors",
         "encode in.mp4 cut.mp4 -o t.safetensors": "Name a folder",
-        "encode in.mp4 -o t.safetensors --tile 9": "multiple of 8",
+        "encode in.mp4 -o t.safetensors --tile 9": "multiple of 4",
         "decode cut.safetensors -o out.mp4": "cut off",
         "decode in.mp4 -o out.mp4": "not a token file",
         "reconstruct in.mp4 -o in.mp4": "is the input itself",
@@ -213,11 +224,11 @@ def test_two_ranks_share_a_folder(models, tmp_path):
     clips = {frames: write_clip(tmp_path / f"media/{frames}.mkv", frames) for frames in (2, 3, 4)}
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     script = ["--no-python", sys.executable, "-c", "from treadle.videotokenizer.cli import main; exit(main())"]
-    line = ["encode", "media", "-o", "tokens", "--model", models / "tiny-CV", "--device", "cpu"]
+    line = ["encode", "media", "-o", "tokens", "--model", models / "continuous", "--device", "cpu"]
     done = subprocess.run([*launch, "--nproc-per-node=2", *script, *line], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert sorted(done.stdout.split()) == [f"tokens/{frames}.mkv.safetensors" for frames in clips]
     assert "already encoded" not in done.stderr
     for frames, clip in clips.items():
         found = TokenFile.open(tmp_path / f"tokens/{frames}.mkv.safetensors").read()
-        assert_same_tokens(found, tiny("tiny-CV").encode(clip))
+        assert_same_tokens(found, seeded(SHALLOW).encode(clip))

@@ -72,7 +72,7 @@ def test_a_wrong_program_is_caught_and_the_earlier_export_stays(tmp_path, monkey
     model, forward = seeded(IMAGE), _programs.Program.forward
     export(model, tmp_path / "out", formats=["folder"])
     monkeypatch.setattr(_programs.Program, "forward", lambda self, x: forward(self, x) + 0.01 * torch.jit.is_tracing())
-    with pytest.raises(ValueError, match="tokenizer_ema.jit differs from the model"):
+    with pytest.raises(ValueError, match=r"tokenizer_ema\.jit differs from the model"):
         export(model, tmp_path / "out", formats=["folder", "jit"], shape=(1, 3, 8, 8))
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["config.json", "model.safetensors", "out"]
     with pytest.raises(ValueError, match="when called again"):
@@ -82,10 +82,10 @@ def test_a_wrong_program_is_caught_and_the_earlier_export_stays(tmp_path, monkey
 def test_an_export_deletes_nothing_else_and_checks_its_options(tmp_path):
     model = seeded(VIDEO)
     model.save_pretrained(tmp_path)
-    with pytest.raises(FileExistsError, match="config.json, which this export would delete"):
+    with pytest.raises(FileExistsError, match=r"config\.json, which this export would delete"):
         export(model, tmp_path, formats=["jit"])
     (tmp_path / "notes.txt").touch()
-    with pytest.raises(FileExistsError, match="notes.txt"):
+    with pytest.raises(FileExistsError, match=r"notes\.txt"):
         export(model, tmp_path)
     with pytest.raises(ValueError, match=r"1 \+ 4k frames"):
         export(model, tmp_path / "out", shape=(1, 3, 4, 8, 8))
@@ -103,6 +103,6 @@ def test_background_exports_hold_the_weights_of_the_call_and_report_failure(tmp_
     exported = Tokenizer.from_pretrained(tmp_path / "good")
     assert_same_model(exported, seeded(IMAGE))
     assert exported.latent_stats == stats
-    with pytest.raises(OSError, match="bad failed: .* not finite"):
+    with pytest.raises(OSError, match=r"bad failed: .* not finite"):
         exporter.wait()
     assert [path.name for path in tmp_path.iterdir()] == ["good"]

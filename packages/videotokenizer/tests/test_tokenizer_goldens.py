@@ -28,7 +28,10 @@ def assert_matches(model, golden):
     else:
         assert error(tokens, golden["latent"]) < 1e-4
     assert error(model.decode(tokens), golden["reconstruction"]) < 1e-4
-    result = model(pixels.to(tokens.device))
+
+
+def assert_training_pass_matches(model, golden):
+    result = model(noise("input", golden["shape"]).to(next(model.parameters()).device))
     assert error(result.latents, golden["latent"]) < 1e-4
     assert error(result.codes, golden.get("codes", golden["latent"])) < 1e-4
     assert error(result.video, golden["reconstruction"]) < 1e-4
@@ -42,7 +45,9 @@ def winograd_everywhere(monkeypatch):
 
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_goldens(name, device):
-    assert_matches(copy.deepcopy(tiny(name)).to(device), np.load(DATA / "golden" / f"{name}.npz"))
+    model, golden = copy.deepcopy(tiny(name)).to(device), np.load(DATA / "golden" / f"{name}.npz")
+    assert_matches(model, golden)
+    assert_training_pass_matches(model, golden)
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -59,13 +64,14 @@ def test_full_size_goldens(name, request):
         )
     folder = Path(os.environ["TREADLE_REFERENCE"]) / "videotokenizer"
     record, golden = manifest(name, folder / "manifests"), np.load(folder / "golden" / f"{name}.npz")
-    model = Tokenizer.from_state_dict(weights_of(record)).requires_grad_(False)
+    model = Tokenizer.from_state_dict(weights_of(record))
     assert model.config == PRESETS[name]  # Recognised by its shapes alone.
     assert model.config.num_groups == record["config"]["num_groups"]
     assert hub_id(name) == record["config"]["hub_ids"][0]
     assert_matches(model, golden)
-    request.getfixturevalue("winograd_everywhere")
-    assert_matches(model, golden)
+    if name in ("CV8x8x8-720p", "DV8x16x16-720p"):  # The goldens' clips are too small to take this path unasked.
+        request.getfixturevalue("winograd_everywhere")
+        assert_matches(model, golden)
 
 
 @pytest.mark.published

@@ -187,6 +187,21 @@ def test_winograd_equals_the_plain_convolutions(batch, frames, height, width, ha
     assert torch.equal(last, x.movedim(1, 4))
 
 
+def test_winograd_gives_the_plain_gradients(monkeypatch):
+    model, clip = tiny("tiny-CV4"), noise("clip", (2, 3, 5, 16, 24)).requires_grad_()
+
+    def gradients():
+        loss = model(clip).video.square().mean()
+        return torch.autograd.grad(loss, [clip, *model.parameters()])
+
+    plain = gradients()
+    monkeypatch.setattr(winograd, "MIN_CHANNELS", 1)
+    monkeypatch.setattr(winograd, "MIN_POSITIONS", 1)
+    fast = gradients()
+    assert 0 < error(fast[0], plain[0]) < 1e-4
+    assert error(*(torch.cat([grad.flatten() for grad in grads]) for grads in (fast, plain))) < 1e-4
+
+
 def test_every_accepted_plan_restores_its_input_shape():
     accepted = 0
     for media, space, time, levels, legacy in itertools.product(

@@ -64,7 +64,6 @@ def encode_chunks(model: Autoencoder, chunks: Iterable[Tensor], plan: Plan) -> I
         alone = 0
 
 
-@torch.no_grad()
 def decode_chunks(
     model: Autoencoder, chunks: Iterable[Tensor], plan: Plan, shape: Shape | None, *, streamed: bool
 ) -> Iterator[Tensor]:
@@ -77,7 +76,10 @@ def decode_chunks(
         chunks, streamed = regroup(chunks, first=size, step=size), False
     decoder = _half(model, plan, encoding=False, streamed=streamed)
     given = 0
-    for tokens in chunks:
+
+    @torch.no_grad()
+    def decode(tokens: Tensor) -> Tensor:
+        nonlocal given
         pixels = decoder(model._to_codes(tokens).to(dtype))
         frames, height, width = pixels.shape[2:] if shape is None else shape._replace(frames=shape.frames - given)
         if plan.window is None:
@@ -85,7 +87,10 @@ def decode_chunks(
         else:
             pixels = windows.crop(pixels, Shape(min(frames, plan.window), height, width))
         given += pixels.shape[2]
-        yield pixels.contiguous()
+        return pixels.contiguous()
+
+    # A loop's variable would hold one chunk of pixels while the next is made.
+    yield from map(decode, chunks)
 
 
 def _counted(chunks: Iterable[Tensor], expected: tuple[int, ...], shape: Shape) -> Iterator[Tensor]:

@@ -5,19 +5,22 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from . import windows
-from .chunks import FRAMES, regroup
+from .chunks import regroup
 from .coding import Plan
 from .token_file import TokenFile, write_tokens
 from .tokenizer import Tokenizer
 from .video import Video, VideoWriter, to_frames, to_tensor
 from .windows import Shape
 
+Frames = NDArray[np.uint8]
 _DIGEST_BYTES = 1 << 16
 
 
@@ -52,7 +55,7 @@ class FileCoder:
         )
 
     def encode(self, video: Video, header: TokenFile) -> None:
-        pixels = self._reported(self._read(video), video.frames)
+        pixels = _tensors(self._reported(self._read(video), video.frames))
         write_tokens(header, self.tokenizer.encode_stream(pixels, **vars(self.plan)))
 
     def decode(self, tokens: TokenFile, output: Path, *, lossless: bool) -> None:
@@ -71,28 +74,21 @@ class FileCoder:
         writer = VideoWriter(
             output, rate=tokens.rate, times_s=tokens.times_s, pixel_aspect=tokens.pixel_aspect, lossless=lossless
         )
-        _write_behind(writer, (to_frames(chunk[0]) for chunk in self._reported(pixels, tokens.frames)))
+        _write_behind(writer, self._reported(_frames(pixels), tokens.frames))
 
     def reconstruct(self, video: Video, output: Path, *, side_by_side: bool, lossless: bool) -> None:
-        originals: deque[np.ndarray] = deque()
+        originals: deque[Frames] = deque()
 
-        def inputs() -> Iterator[Tensor]:
-            for chunk in self._read(video):
-                if side_by_side:
-                    originals.extend(to_frames(chunk[0]))
-                yield chunk
+        def remember(frames: Frames) -> Frames:
+            originals.extend(frames if side_by_side else ())
+            return frames
 
-        def outputs(pixels: Iterable[Tensor]) -> Iterator[np.ndarray]:
-            for chunk in pixels:
-                frames = to_frames(chunk[0])
-                yield (
-                    np.concatenate([[originals.popleft() for _ in frames], frames], axis=2) if side_by_side else frames
-                )
+        def compose(frames: Frames) -> Frames:
+            return np.concatenate([[originals.popleft() for _ in frames], frames], axis=2) if side_by_side else frames
 
-        tokens = self.tokenizer.encode_stream(inputs(), **vars(self.plan))
-        pixels = self.tokenizer.decode_stream(
-            tokens, shape=(video.frames, video.height, video.width), **vars(self.plan)
-        )
+        shape = Shape(video.frames, video.height, video.width)
+        tokens = self.tokenizer.encode_stream(_tensors(map(remember, self._read(video))), **vars(self.plan))
+        pixels = self.tokenizer.decode_stream(tokens, shape=shape, **vars(self.plan))
         writer = VideoWriter(
             output,
             rate=video.rate,
@@ -101,36 +97,48 @@ class FileCoder:
             sound_from=video,
             lossless=lossless,
         )
-        _write_behind(writer, outputs(self._reported(pixels, video.frames)))
+        _write_behind(writer, map(compose, self._reported(_frames(pixels), video.frames)))
 
     @property
     def _latent_step(self) -> int:
         return -(-self.chunk_frames // self.tokenizer.config.frames_per_token)
 
-    def _read(self, video: Video) -> Iterator[Tensor]:
+    def _read(self, video: Video) -> Iterator[Frames]:
         """The video in the chunks that the encoder takes, each read while the one before is coded."""
         step = self._latent_step * self.tokenizer.config.frames_per_token
-        chunks = regroup((to_tensor(frame)[None] for frame in video.chunks(1)), first=1 + step, step=step)
-        count = 0
+        pictures, count = video.chunks(1), 0
+
+        def take(frames: int) -> Frames | None:
+            return np.concatenate(taken) if (taken := list(islice(pictures, frames))) else None
+
         with ThreadPoolExecutor(1) as thread:
-            coming = thread.submit(next, chunks, None)
+            coming = thread.submit(take, 1 + step)
             while (chunk := coming.result()) is not None:
-                coming = thread.submit(next, chunks, None)
-                if (count := count + chunk.shape[FRAMES]) > video.frames:
+                coming = thread.submit(take, step)
+                if (count := count + len(chunk)) > video.frames:
                     break
                 yield chunk
         if count != video.frames:
             raise ValueError(f"{video.path} is damaged: it stores {video.frames} frames, but {count} were decoded.")
 
-    def _reported(self, chunks: Iterable[Tensor], total: int) -> Iterator[Tensor]:
+    def _reported(self, chunks: Iterable[Frames], total: int) -> Iterator[Frames]:
         done = 0
         self.report(done, total)
         for chunk in chunks:
             yield chunk
-            self.report(done := done + chunk.shape[FRAMES], total)
+            self.report(done := done + len(chunk), total)
 
 
-def _write_behind(writer: VideoWriter, chunks: Iterable[np.ndarray]) -> None:
+def _tensors(chunks: Iterable[Frames]) -> Iterator[Tensor]:
+    """Chunks wait as bytes, and become floats, four times the size, only for their own pass."""
+    return (to_tensor(frames)[None] for frames in chunks)
+
+
+def _frames(chunks: Iterable[Tensor]) -> Iterator[Frames]:
+    return map(lambda pixels: to_frames(pixels[0]), chunks)  # noqa: C417 - a generator would keep the last chunk
+
+
+def _write_behind(writer: VideoWriter, chunks: Iterable[Frames]) -> None:
     """Write each chunk while the next is computed."""
     with writer, ThreadPoolExecutor(1) as thread:
         writing: Future[None] | None = None

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 _WRAPPERS = re.compile(r"^module\.|_orig_mod[.-]")
-# Buffers that NVIDIA's modules store and ours compute.
-_CONSTANTS = re.compile(r"\.(un)?patcher(3d)?\.|^inv_quant\.|^quantizer\.(.*\.)?(_levels|_basis|implicit_codebook)$")
+# Buffers that follow from the architecture: NVIDIA's, and ours, which TorchScript exports hold.
+_CONSTANTS = re.compile(
+    r"\.((un)?patcher(3d)?|haar)\.|^inv_quant\.|^quantizer\.(.*\.)?(_?levels|_basis|radix|implicit_codebook)$"
+)
 
 
 def published(state: Mapping[str, Tensor], *, ema: bool) -> dict[str, Tensor]:

@@ -51,10 +51,10 @@ class Coder(nn.Module):
         x = self.conv_in(x, stream)
         for stage in _stages(groups):
             x = checkpoint(stage, x, use_reentrant=False) if recompute else stage(x, stream)
-        x = self.conv_out(activate(self.norm_out(x)), stream)
+        y: Tensor = self.conv_out(activate(self.norm_out(x)), stream)
         if stream is not None:
             stream.started = True
-        return x
+        return y
 
 
 class Encoder(Coder):

@@ -17,18 +17,19 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int)
     if weight.shape[-1] == 1:
         return (winograd.linear if winograd.suits(x, weight) else F.linear)(x, weight.flatten(1), bias)
     frames = x.flatten(0, 1)
-    if stride == 1 and winograd.suits(x, weight):
-        return winograd.convolve_frames(frames, weight, bias).unflatten(0, (x.shape[0], -1))
+    if stride == 1 and winograd.suits(x, weight, trains=True):
+        fast = winograd.convolve_frames_with_grad(frames, weight, bias)
+        return torch.unflatten(fast, 0, (x.shape[0], -1))
     if stride == 2:
         frames = F.pad(frames, (0, 0, 0, 1, 0, 1))
     y = F.conv2d(frames.permute(0, 3, 1, 2), weight, bias, stride, padding=int(stride == 1))
-    return y.permute(0, 2, 3, 1).unflatten(0, (x.shape[0], -1))
+    return torch.unflatten(y.permute(0, 2, 3, 1), 0, (x.shape[0], -1))
 
 
 def normalize_frames(x: Tensor, norm: nn.GroupNorm) -> Tensor:
     """Normalise each frame alone: statistics over time would leak the future."""
     y = F.group_norm(x.flatten(0, 1).permute(0, 3, 1, 2), norm.num_groups, norm.weight, norm.bias, norm.eps)
-    return y.permute(0, 2, 3, 1).unflatten(0, (x.shape[0], -1))
+    return torch.unflatten(y.permute(0, 2, 3, 1), 0, (x.shape[0], -1))
 
 
 def activate(fresh: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ class TemporalConv(nn.Module):
         # A picture whose rows are frames and whose columns are positions.
         rows = with_past(x, past).flatten(2, 3).permute(0, 3, 1, 2)
         y = F.conv2d(rows, weight.squeeze(4), bias, (stride, 1))
-        return y.permute(0, 2, 3, 1).unflatten(2, (x.shape[2], -1))
+        return torch.unflatten(y.permute(0, 2, 3, 1), 2, (x.shape[2], -1))
 
 
 class ConvPair(nn.ModuleList):

@@ -10,12 +10,14 @@ Kernels are transformed at each call. Keeping them would take four times the wei
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 # Below these sizes the transforms cost more than the products that they save.
 MIN_CHANNELS = 128
@@ -36,11 +38,15 @@ _KERNEL_TRANSFORM = [
 ]
 
 
-def suits(x: Tensor, weight: Tensor) -> bool:
-    """Whether this module beats the plain layer on x (batch, frames, height, width, channels)."""
+def suits(x: Tensor, weight: Tensor, *, trains: bool = False) -> bool:
+    """Whether this module beats the plain layer on x (batch, frames, height, width, channels).
+
+    `trains` is for a layer that has a backward pass here. With gradients on and none needed, layers stay plain.
+    """
     return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+        and (not torch.is_grad_enabled() or (trains and (x.requires_grad or weight.requires_grad)))
+        and not torch.is_autocast_enabled("cpu")
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and min(weight.shape[:2]) >= MIN_CHANNELS
@@ -123,6 +129,29 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             for i, pixels in enumerate(_collect(column)):
                 tiles[:, :, i, :, j] = pixels
     return y.view(count, 4 * down, 4 * across, -1)[:, :height, :width].contiguous()
+
+
+class _ConvolveFrames(torch.autograd.Function):
+    """`convolve_frames` with gradients. The input's gradient is the same kind of convolution, so it gains as well."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return convolve_frames(x, weight, bias).detach()  # Autograd forbids changing a view that is made here.
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (grad,), needed = ctx.saved_tensors, grads, ctx.needs_input_grad
+        weight_grad: Callable[..., Tensor] = conv2d_weight
+        pictures, picture_grad = x.permute(0, 3, 1, 2), grad.permute(0, 3, 1, 2)
+        return (
+            convolve_frames_with_grad(grad, weight.transpose(0, 1).flip(2, 3), None) if needed[0] else None,
+            weight_grad(pictures, weight.shape, picture_grad, padding=1) if needed[1] else None,
+            grad.sum((0, 1, 2)) if needed[2] else None,
+        )
+
+
+convolve_frames_with_grad: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _ConvolveFrames.apply
 
 
 def convolve_time(x: Tensor, past: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
