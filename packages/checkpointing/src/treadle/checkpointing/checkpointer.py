@@ -19,7 +19,7 @@ from .catalog import CHECKPOINT, NAME, SNAPSHOT, folder_name, published_steps
 from .codec import map_leaves
 from .entries import Entry
 from .errors import CheckpointWarning
-from .loading import missing_entry, read_newest, shard_like
+from .loading import collector_paused, missing_entry, read_newest, shard_like
 from .ranks import World
 from .reading import names_in
 from .retention import Retention
@@ -115,6 +115,7 @@ class Checkpointer:
         self._finish(lambda job: job.kind == SNAPSHOT)
         self._start(Job(SNAPSHOT, _whole("step", step), {}, self._snapshot_retention), chosen)
 
+    @collector_paused()
     def load(self, state: Mapping[str, Any], *, step: int | None = None, optional: Collection[str] = ()) -> int | None:
         """Restore `state` from the newest checkpoint that verifies, or from `step`. If this raises, nothing changed.
 

@@ -78,7 +78,7 @@ class Entry:
 
     def backup(self) -> Callable[[], None]:
         """Copy the state to host memory, and return the function that puts it back."""
-        if type(self.target).__module__.startswith("torch.optim") and isinstance(self.target, Optimizer):
+        if _is_stock_optimizer(self.target):
             return lambda: self._load_optimizer(self._raw)  # These replace their tensors rather than write to them.
         parked = map_leaves(self._raw, None, _park)
         on_host = isinstance(self.target, nn.Module)
@@ -94,7 +94,8 @@ class Entry:
         return {key: parameter for key, parameter in pairs if isinstance(state["state"].get(key), Mapping)}
 
     def _load_optimizer(self, state: Any) -> None:
-        self.target.load_state_dict(state)
+        plain = _is_stock_optimizer(self.target) and not self.target._optimizer_load_state_dict_pre_hooks
+        self.target.load_state_dict(_with_ranges(state) if plain else state)
         # torch casts all state but `step` to the parameter's dtype, which rounds NAdam's and ASGD's scalars.
         for key, parameter in self._parameters(state).items():
             loaded = self.target.state.get(parameter, {})
@@ -153,6 +154,20 @@ def _get_state(target: Any) -> Any:
     if isinstance(target, random.Random):
         return target.getstate()
     return target
+
+
+def _is_stock_optimizer(target: Any) -> bool:
+    return isinstance(target, Optimizer) and type(target).__module__.startswith("torch.optim")
+
+
+def _with_ranges(state: Any) -> Any:
+    """torch searches a group's ids once for each stored value: quadratic time in a list, and linear in a range."""
+
+    def ranged(ids: list[Any]) -> Any:
+        run = range(ids[0], ids[0] + len(ids)) if ids and isinstance(ids[0], int) else None
+        return run if run and list(run) == ids else ids
+
+    return {**state, "param_groups": [{**group, "params": ranged(group["params"])} for group in state["param_groups"]]}
 
 
 def _loads_by_copying(module: nn.Module, own: Any, state: Any) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -124,6 +126,18 @@ def missing_entry(stored: StoredCheckpoint, name: str) -> CheckpointError:
     return CheckpointError(f"{stored.path} has no entry {name!r}. It has: {', '.join(stored.manifest.entries)}.")
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A load makes many objects, and each full garbage collection on the way would walk them all again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def read_newest(
     storage: Storage,
     read: Callable[[StoredCheckpoint], T],
@@ -175,7 +189,7 @@ def read_newest(
         if only is not None:
             raise DamagedCheckpointError(f"The checkpoint is damaged: {problem}.")
         if len(names) > 1:
-            warnings.warn(f"Passing over a damaged checkpoint: {problem}.", CheckpointWarning, stacklevel=3)
+            warnings.warn(f"Passing over a damaged checkpoint: {problem}.", CheckpointWarning, stacklevel=4)
     raise CheckpointError(f"The checkpoints in {storage.locate()} are pruned faster than they can be read.")
 
 

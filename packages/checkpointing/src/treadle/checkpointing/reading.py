@@ -13,7 +13,7 @@ from .catalog import CHECKPOINT, folder_name, open_location
 from .codec import Stored
 from .entries import Entry
 from .errors import CheckpointError
-from .loading import EntryReader, missing_entry, read_newest
+from .loading import EntryReader, collector_paused, missing_entry, read_newest
 from .ranks import Ranks
 from .storage import Location
 from .stored import StoredCheckpoint
@@ -59,6 +59,7 @@ class LoadReport:
         return "; ".join([f"step {self.step}: {len(self.matched)} keys matched", *notes])
 
 
+@collector_paused()
 def read_checkpoint(
     path: Location,
     entries: Collection[str] | None = None,

@@ -50,7 +50,7 @@ def warn_of_skipped(fetched: Fetched, ranks: Ranks) -> None:
             f"{name!r} is left as it is: {fetched.stored.path} holds it for each of "
             f"{fetched.stored.manifest.world_size} ranks, and this run has {ranks.size}.",
             CheckpointWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
