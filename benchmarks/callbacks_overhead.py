@@ -34,7 +34,7 @@ LIMIT = 1e-3  # So low that every step clips, which is the slow case.
 
 
 class Job:
-    """A stack of linear layers, its batches, and the time at which each step began."""
+    """A stack of linear layers, its batches, and the CPU time at which each step began."""
 
     def __init__(self, layers, width):
         torch.manual_seed(0)
@@ -44,7 +44,7 @@ class Job:
         self.times = []
 
     def loss(self, model, batch):
-        self.times.append(time.perf_counter())
+        self.times.append(time.process_time())
         return nn.functional.mse_loss(model(batch), batch)
 
 
@@ -106,7 +106,7 @@ def compare(title, loops, size, rounds):
     for _ in range(rounds):
         for name, loop in loops.items():
             times[name].append((step_us(loop, size, False), step_us(loop, size, True)))
-    print(f"{title}: {size[0]} layers of width {size[1]}; µs a step")
+    print(f"{title}: {size[0]} layers of width {size[1]}; CPU µs a step")
     for name, pairs in times.items():
         low, cost, high = statistics.quantiles([on - off for off, on in pairs], n=4)
         base = statistics.median(off for off, _ in pairs)
@@ -129,8 +129,11 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    # Freeing one large block makes glibc keep freed memory. Otherwise it may return the gradients' pages at each step,
+    # or not, as the heap happens to lie, and faulting them back in costs more than the callbacks do.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
     peers = {"Treadle": treadle, "plain PyTorch": plain_pytorch, "Lightning": with_lightning}
     compare("The default set", peers, (2, 16), rounds=11)
-    compare("The default set", peers, (24, 256), rounds=3)
+    compare("The default set", peers, (16, 256), rounds=5)
     alone = {name: partial(treadle, make=make, saving=name == "SpikeRollback") for name, make in ALONE.items()}
-    compare("Each alone", alone, (2, 16), rounds=9)
+    compare("Each alone", alone, (2, 16), rounds=7)
