@@ -14,13 +14,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from checkpoint_support import assert_same, flip, names, network, save_steps, stamped, train
+from checkpoint_support import assert_same, flip, full_disk, load_stamp, names, network, save_steps, stamped, train
 from safetensors.torch import load_file, save_file
 
 from treadle import checkpointing
 from treadle.checkpointing import (
     Checkpointer,
     NewerFormatError,
+    PerRank,
     atomic_output,
     is_model_folder,
     read_checkpoint,
@@ -95,6 +96,18 @@ def test_another_tools_folder_is_not_taken_for_ours(tmp_path):
     assert not is_model_folder(tmp_path)
     with pytest.raises(FileExistsError, match="another program"):
         save_model_folder(tmp_path, kind="toy", config={}, weights={})
+
+
+def test_a_model_folder_replaces_no_other_programs_weights(tmp_path):
+    save_steps(tmp_path, [1])
+    with pytest.raises(FileExistsError, match=r"model\.safetensors"):
+        save_model_folder(tmp_path / "step_000000001", kind="toy", config={}, weights={})
+    assert load_stamp(tmp_path) == (1, 1)
+    folder = tmp_path / "killed"
+    save_model_folder(folder, kind="toy", config={"width": 1}, weights={})
+    (folder / "config.json").unlink()
+    save_model_folder(folder, kind="toy", config={"width": 2}, weights={})
+    assert read_model_config(folder, kind="toy") == {"width": 2}
 
 
 class Trap:
@@ -197,6 +210,48 @@ def test_convert_to_one_file(tmp_path, capsys):
     assert_same(torch.load(tmp_path / "a.pt"), {"step": 1, **stamped(1)})
     report = run(capsys, "convert", tmp_path / "a.pt", "--entry", "optimizer", "-o", tmp_path / "b.safetensors")
     assert report["left_out"] == ["rate (not a tensor)"]
+
+
+def test_convert_never_writes_over_a_checkpoints_own_file(tmp_path, capsys):
+    save_steps(tmp_path, [1])
+    folder = tmp_path / "step_000000001"
+    assert main(["convert", str(folder), "-o", str(folder / "model.safetensors")]) == 1
+    assert "Choose another name" in capsys.readouterr().err
+    for _ in range(2):
+        run(capsys, "convert", folder, "-o", folder / "export.safetensors")
+    assert load_stamp(tmp_path) == (1, 1)
+
+
+def test_convert_between_folders_keeps_metrics_and_per_rank_entries(tmp_path, capsys):
+    with Checkpointer(tmp_path / "a") as checkpoints:
+        checkpoints.save(1, {"position": PerRank(7)}, metrics={"loss": 0.5})
+    run(capsys, "convert", tmp_path / "a", "-o", tmp_path / "b")
+    position = PerRank(0)
+    Checkpointer(tmp_path / "b").load({"position": position})
+    assert (position.value, read_checkpoint(tmp_path / "b").metrics) == (7, {"loss": 0.5})
+    report = run(capsys, "convert", Path(__file__).parent / "samples/checkpoint-v1", "-o", tmp_path / "c")
+    assert report["left_out"] == ["position (it differs between 2 ranks)"]
+    assert list(read_checkpoint(tmp_path / "c").state) == report["entries"] == ["model", "values"]
+
+
+@pytest.mark.parametrize(("output", "cause"), [("a.pt", "File too large"), ("a.safetensors", "sparse")])
+def test_convert_fails_in_one_line(tmp_path, capsys, output, cause):
+    with Checkpointer(tmp_path / "run") as checkpoints:
+        checkpoints.save(1, {"model": {"dense": torch.ones(50_000), "sparse": torch.eye(3).to_sparse()}})
+    with full_disk():
+        assert main(["convert", str(tmp_path / "run"), "-o", str(tmp_path / output)]) == 1
+    error = capsys.readouterr().err
+    assert (cause in error, error.count("\n"), names(tmp_path)) == (True, 1, ["run"])
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_one_checkpoint_must_be_published_and_of_the_step_asked_for(tmp_path, capsys, command):
+    save_steps(tmp_path, [1])
+    (tmp_path / "step_000000001/notes.txt").touch()
+    save_steps(tmp_path, [2], keep_last=1)
+    assert main([command, str(tmp_path / "step_000000002"), "--step", "1"]) == 1
+    assert main([command, str(tmp_path / "step_000000001")]) == 1
+    assert capsys.readouterr().err.count("There is no checkpoint") == 2
 
 
 def test_list_verify_and_inspect(tmp_path, capsys):

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from checkpoint_support import TRIALS, load_stamp, names, processes, save_steps, slow_disk, stamped
 
-from treadle.checkpointing import Checkpointer, CheckpointError, FolderInUseError, list_steps, lock
+from treadle.checkpointing import Checkpointer, CheckpointError, FolderInUseError, list_steps, lock, read_checkpoint
 from treadle.checkpointing.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::treadle.checkpointing.CheckpointWarning")
@@ -190,6 +190,16 @@ def test_a_lock_from_another_host_holds_only_while_it_beats(tmp_path, monkeypatc
     assert names(tmp_path) == ["step_000000001"]
 
 
+def test_a_job_on_another_host_may_finish_while_this_one_waits(tmp_path, monkeypatch):
+    beat_from_another_host(tmp_path)
+    monkeypatch.setattr(lock.time, "sleep", lambda _: (tmp_path / ".lock").unlink())
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, stamped(1))
+        with pytest.raises(FolderInUseError):
+            Checkpointer(tmp_path).claim()
+    assert names(tmp_path) == ["step_000000001"]
+
+
 def test_a_paused_job_that_lost_its_lock_publishes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_S", 10_000)
     checkpoints = save_steps(tmp_path, [1], keep_last=1)
@@ -204,10 +214,16 @@ def test_a_paused_job_that_lost_its_lock_publishes_nothing(tmp_path, monkeypatch
 
 def test_a_script_that_never_waits_still_finishes_or_says_why_not(tmp_path):
     script = """
-import resource, torch
-from treadle.checkpointing import Checkpointer
+import resource, threading, torch
+from treadle.checkpointing import Checkpointer, publishing
+with Checkpointer("good") as good:
+    good.save(1, {"a": torch.ones(9_000_000)})  # Large enough to be verified on several threads.
+good.claim()
+begin = publishing.begin
+publishing.begin = lambda *arguments: threading.main_thread().join() or begin(*arguments)
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-Checkpointer("good").save(1, {"a": torch.ones(10)})
+good.save(1, {"a": 2})
+del good
 bad = Checkpointer("bad")
 bad.save(1, {"a": torch.ones(10_000)})
 """
@@ -216,3 +232,4 @@ bad.save(1, {"a": torch.ones(10_000)})
     )
     assert (names(tmp_path / "good"), names(tmp_path / "bad")) == (["step_000000001"], [])
     assert "File too large" in done.stderr
+    assert read_checkpoint(tmp_path / "good").state == {"a": 2}

@@ -171,6 +171,13 @@ def test_a_second_writer_is_refused(place, monkeypatch):
     assert save_steps(place.url, [1], **place.options).steps() == [1]
 
 
+def test_sftp_gets_only_the_users_options(monkeypatch):
+    given = []
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda _, **options: given.append(options) or (None, "/run"))
+    Checkpointer("sftp://host/run", storage_options={"port": 2222})
+    assert given == [{"port": 2222}]
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     def missing(*_, **__):
         raise ImportError("Install s3fs")

@@ -191,6 +191,18 @@ def test_pruning_leaves_files_that_it_did_not_write(tmp_path):
     assert [path.read_text() for path in mine] == ["mine"] * 4
 
 
+def test_a_checkpoint_linked_in_from_another_run_is_never_changed(tmp_path):
+    save_steps(tmp_path / "other", [1])
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/step_000000001").symlink_to(tmp_path / "other/step_000000001")
+    with Checkpointer(tmp_path / "run", keep_last=1) as checkpoints:
+        checkpoints.save(1, stamped(5))
+        with pytest.raises(CheckpointError, match="is a link"):
+            checkpoints.wait()
+        checkpoints.save(2, stamped(2))
+    assert load_stamp(tmp_path / "other") == (1, 1)
+
+
 def test_a_damaged_checkpoint_is_not_pruned_and_pushes_out_no_good_one(tmp_path):
     save_steps(tmp_path, [10, 20])
     flip(tmp_path / "step_000000020/model.safetensors")

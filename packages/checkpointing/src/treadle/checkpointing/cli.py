@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .catalog import CHECKPOINT, SNAPSHOT, folder_name, open_location, published_steps
+from .catalog import CHECKPOINT, NAME, SNAPSHOT, folder_name, is_published, open_location, published_steps
 from .errors import CheckpointError, DamagedCheckpointError, NewerFormatError
 from .manifest import json_metrics
 from .storage import LocalStorage, Storage
@@ -65,9 +65,14 @@ def _find(args: argparse.Namespace, kinds: Sequence[str] = (CHECKPOINT, SNAPSHOT
     if (only is not None or isinstance(storage, LocalStorage)) and storage.sizes(only or "") is None:
         raise FileNotFoundError(f"There is no folder {args.path}.")
     if only is not None:
-        return storage, [only]
+        wanted = is_published(storage, only) and (args.step is None or args.step == _step_of(storage, only))
+        return storage, [only] if wanted else []
     found = ((kind, step) for kind in kinds for step in published_steps(storage, kind))
     return storage, [folder_name(kind, step) for kind, step in found if args.step in (None, step)]
+
+
+def _step_of(storage: Storage, name: str) -> int:
+    return int(match[2]) if (match := NAME.fullmatch(name)) else StoredCheckpoint(storage, name).manifest.step
 
 
 def _nothing_found(args: argparse.Namespace) -> CheckpointError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,13 @@ import torch
 from torch import Tensor
 
 from .atomic import atomic_output
-from .catalog import CHECKPOINT, folder_name
+from .catalog import CHECKPOINT, folder_name, open_location
 from .checkpointer import Checkpointer
-from .reading import read_checkpoint
+from .entries import PerRank
+from .errors import DamagedCheckpointError
+from .reading import Checkpoint, read_checkpoint
+from .storage import LocalStorage
+from .stored import StoredCheckpoint
 from .weights import flatten_tensors, read_weights, write_safetensors
 from .wrappers import COMPILED, plain_key
 
@@ -31,6 +36,10 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
     suffix = Path(output).suffix.lower()
     if suffix == ".safetensors" and not entries:
         entries = ["model"]
+    to_file = suffix in (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+    if to_file:
+        _check_output_file(output)
+    metrics: dict[str, float] = {}
     if Path(source).expanduser().is_file():
         if Path(source).expanduser().resolve() == Path(output).expanduser().resolve():
             raise ValueError(f"The output would replace {source}. Choose another name.")
@@ -47,13 +56,12 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
         raise FileNotFoundError(f"There is no file or folder {source}.")
     else:
         checkpoint = read_checkpoint(source, entries or None, step=step)
-        state, step, left_out = checkpoint.state, checkpoint.step, []
+        step, metrics = checkpoint.step, checkpoint.metrics
+        state, left_out = (checkpoint.state, []) if to_file else _for_one_rank(checkpoint)
 
-    single = state[entries[0]] if len(entries) == 1 else state
-    if suffix not in (".safetensors", ".pt", ".pth", ".ckpt", ".bin"):
-        output = _write_checkpoint(output, step, state)
-    elif "://" in output:
-        raise ValueError(f"{output} is a URL. Write the file here, then upload it.")
+    single = state[entries[0]] if to_file and len(entries) == 1 else state
+    if not to_file:
+        output = _write_checkpoint(output, step, state, metrics)
     elif suffix == ".safetensors":
         if not (tensors := flatten_tensors(single)):
             raise ValueError(f"There are no tensors in {', '.join(state)}. Choose another --entry.")
@@ -61,16 +69,49 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
         with atomic_output(output) as temporary:
             write_safetensors(temporary, tensors, {"step": str(step)})
     else:
-        with atomic_output(output) as temporary, temporary.open("wb") as file:
-            torch.save(single if len(entries) == 1 else {"step": step, **state}, file)
+        _write_torch_file(output, single if len(entries) == 1 else {"step": step, **state})
     return {"output": output, "step": step, "entries": list(state), "left_out": left_out}
 
 
-def _write_checkpoint(folder: str, step: int, state: dict[str, Any]) -> str:
+def _check_output_file(output: str) -> None:
+    if "://" in output:
+        raise ValueError(f"{output} is a URL. Write the file here, then upload it.")
+    path = Path(output).expanduser().resolve()
+    with contextlib.suppress(DamagedCheckpointError):  # Most folders are not checkpoints.
+        if path.name in StoredCheckpoint(LocalStorage(path.parent.parent), path.parent.name).manifest.sizes():
+            raise FileExistsError(f"{output} is one of a checkpoint's own files. Choose another name.")
+
+
+def _for_one_rank(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
+    """The state as one process can save it, and what that leaves out: the per-rank entries of several ranks."""
+    storage, name = open_location(checkpoint.path, None)
+    stored = StoredCheckpoint(storage, name or "").manifest.entries
+    state, left_out = {}, []
+    for entry, value in checkpoint.state.items():
+        if not stored[entry].per_rank:
+            state[entry] = value
+        elif len(value) == 1:
+            state[entry] = PerRank(value[0])
+        else:
+            left_out.append(f"{entry} (it differs between {len(value)} ranks)")
+    if left_out and not state:
+        raise ValueError(f"Nothing is left to convert without {left_out[0]}. Convert to a .pt file.")
+    return state, left_out
+
+
+def _write_torch_file(output: str, content: Any) -> None:
+    with atomic_output(output) as temporary, temporary.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch tries to end the archive after a failed write, and that error hides it.
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def _write_checkpoint(folder: str, step: int, state: dict[str, Any], metrics: dict[str, float]) -> str:
     with Checkpointer(folder, keep_last=None, collective=False) as checkpoints:
         if step in checkpoints.steps():
             raise FileExistsError(f"{folder} already has step {step}. Choose another folder, or another --step.")
-        checkpoints.save(step, state)
+        checkpoints.save(step, state, metrics=metrics)
         return f"{checkpoints.folder}/{folder_name(CHECKPOINT, step)}"
 
 

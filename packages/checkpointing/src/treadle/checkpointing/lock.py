@@ -55,8 +55,8 @@ class FolderLock:
                 raise self._refusal(holder)
             if locked is False:  # A file server still honours the lock of a machine that is gone.
                 self._storage.remove(LOCK)
-                if self._flock() is False:
-                    raise self._refusal(self._read())
+            if holder and self._flock() is False:  # The holder, too, may have removed the file while it was watched.
+                raise self._refusal(self._read())
             token = secrets.token_hex(8)
             self._write(token)
         except BaseException:

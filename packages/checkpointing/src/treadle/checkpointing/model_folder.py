@@ -38,6 +38,8 @@ def save_model_folder(
     folder = Path(folder).expanduser()
     if (folder / CONFIG).exists() and not is_model_folder(folder):
         raise FileExistsError(f"{folder / CONFIG} belongs to another program. Choose another folder.")
+    if not (folder / CONFIG).exists() and (folder / WEIGHTS).exists() and not _has_id(folder / WEIGHTS):
+        raise FileExistsError(f"{folder / WEIGHTS} is not part of a model folder. Choose another folder.")
     # Both files carry the id, so a writer killed between replacing one and the other is found out.
     pair_id = xxhash.xxh3_64_hexdigest(json.dumps([kind, dict(config)]).encode())
     record = {"format": FORMAT, "version": VERSION, "kind": kind, "id": pair_id, "config": dict(config)}
@@ -85,6 +87,16 @@ def read_model_weights(
     if pair_id and weights.metadata.get("id", pair_id) != pair_id:
         raise ValueError(f"{folder}: {CONFIG} and {WEIGHTS} come from different models. Save the model again.")
     return weights.tensors
+
+
+def _has_id(path: Path) -> bool:
+    """Whether these weights were left by a `save_model_folder` that was killed before it wrote the config."""
+    from .weights import read_weights
+
+    try:
+        return "id" in read_weights(path, meta=True).metadata
+    except ValueError:
+        return False
 
 
 def _read_record(folder: Path, kind: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import shutil
 from collections.abc import Collection, Iterable
 
 from .catalog import JOURNAL, NAME, is_published
-from .errors import DamagedCheckpointError, NewerFormatError
+from .errors import CheckpointError, DamagedCheckpointError, NewerFormatError
 from .manifest import MANIFEST, Manifest, is_file_name
 from .storage import LocalStorage, Storage
 from .stored import StoredCheckpoint
@@ -35,12 +35,15 @@ def begin(storage: Storage, name: str, stems: Collection[str]) -> tuple[str, str
     old: list[str] = []
     if is_published(storage, name):
         try:
-            stored = StoredCheckpoint(storage, name)
+            # A thread pool takes no work once the main thread has ended, and the last write may outlive that.
+            stored = StoredCheckpoint(storage, name, parallel=False)
             damaged = bool(stored.problems())
         except DamagedCheckpointError:
             damaged = True
         if damaged:
             set_aside(storage, name, "damaged")
+        elif _is_link(storage, name):
+            raise CheckpointError("it is a link to a checkpoint elsewhere, which would be replaced. Remove the link.")
         else:
             old = list(stored.manifest.sizes())
     present = storage.sizes(name)
@@ -72,8 +75,8 @@ def publish(storage: Storage, name: str, work: str, manifest: Manifest) -> None:
 def remove(storage: Storage, name: str, files: Collection[str]) -> None:
     """Unpublish a checkpoint and delete `files`. Anything else that its folder holds stays there."""
     only_ours = set(storage.sizes(name) or ()) <= {MANIFEST, *files}
-    if isinstance(storage, LocalStorage) and (storage.root / name).is_symlink():
-        return  # The user linked a checkpoint in from elsewhere.
+    if _is_link(storage, name):
+        return
     if isinstance(storage, LocalStorage) and only_ours:
         storage.rename(name, _aside(name))
     else:
@@ -104,7 +107,7 @@ def tidy(storage: Storage, name: str) -> None:
     if isinstance(storage, LocalStorage) and (storage.root / _aside(name)).exists():
         shutil.rmtree(storage.root / _aside(name))
     present = storage.sizes(name) or {}
-    if JOURNAL not in present:
+    if JOURNAL not in present or _is_link(storage, name):
         return
     live: Collection[str] = ()
     if MANIFEST in present:
@@ -133,6 +136,11 @@ def tidy_all(storage: Storage) -> None:
             # Leftovers that cannot be deleted cost space, which is no reason to stop a run.
             with contextlib.suppress(PermissionError):
                 tidy(storage, folder.removeprefix(".").removesuffix(".partial"))
+
+
+def _is_link(storage: Storage, name: str) -> bool:
+    """Whether the user linked the checkpoint in from elsewhere. Its files are then another run's."""
+    return isinstance(storage, LocalStorage) and (storage.root / name).is_symlink()
 
 
 def _aside(name: str) -> str:

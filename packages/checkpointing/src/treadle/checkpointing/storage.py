@@ -101,8 +101,10 @@ class RemoteStorage:
         try:
             import fsspec  # type: ignore[import-untyped]
 
-            # A cached listing would hide what other ranks and jobs have written.
-            self._fs, root = fsspec.url_to_fs(self._url, **{"use_listings_cache": False, **options})
+            # A cached listing would hide what other ranks and jobs have written. SFTP keeps none, and passes
+            # every option on to its SSH client, which would refuse this one.
+            uncached = {} if url.startswith(("sftp://", "ssh://")) else {"use_listings_cache": False}
+            self._fs, root = fsspec.url_to_fs(self._url, **{**uncached, **options})
         except ImportError as error:
             extra = _EXTRAS.get(url.partition("://")[0], "remote")
             raise CheckpointError(f"{url} needs `pip install treadle-checkpointing[{extra}]`: {error}") from error

@@ -31,9 +31,10 @@ class Span(NamedTuple):
 
 
 class StoredCheckpoint:
-    """Reads the manifest on construction, and all else on request."""
+    """Reads the manifest on construction, and all else on request: on several threads, if `parallel`."""
 
-    def __init__(self, storage: Storage, name: str) -> None:
+    def __init__(self, storage: Storage, name: str, *, parallel: bool = True) -> None:
+        self._parallel = parallel
         self.storage, self.name, self.path = storage, name, storage.locate(name)
         self.manifest = Manifest.from_bytes(self._read(MANIFEST), self._where(MANIFEST))
         if (match := NAME.fullmatch(name)) and int(match[2]) != self.manifest.step:
@@ -56,9 +57,9 @@ class StoredCheckpoint:
         return index
 
     def read(self, spans: Iterable[Span]) -> None:
-        """Read and check spans, on several threads: reading and hashing both release the GIL."""
+        """Read and check spans. Threads help, since reading and hashing both release the GIL."""
         runs = list(_runs(spans))
-        if sum(run[-1].stop - run[0].start for run in runs) <= _TASK_BYTES:
+        if not self._parallel or sum(run[-1].stop - run[0].start for run in runs) <= _TASK_BYTES:
             for run in runs:
                 self._read_run(run)
             return

@@ -93,6 +93,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mappi
     for key, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.dtype not in tensor_file.DTYPE_NAMES or tensor.is_meta:
             raise ValueError(f"{key} is not a tensor that a safetensors file can hold.")
+        if tensor.layout is not torch.strided:
+            raise ValueError(f"{key} is sparse, and a safetensors file holds only dense tensors.")
         if hasattr(tensor, "device_mesh"):
             raise ValueError(f"{key} is sharded. Gather the weights first.")
     header, slots = tensor_file.lay_out({key: (t.dtype, tuple(t.shape)) for key, t in tensors.items()}, metadata)
