@@ -107,7 +107,16 @@ def test_the_final_model_is_the_average_and_any_other_can_be_made(run, tmp_path)
 
 
 def test_watching_a_run_does_not_change_it_and_a_finished_run_does_no_more(run, media, tmp_path, capsys):
-    quiet = ["train", *QUICK, "steps=12", "optimizer.lr=0.01", "validate_every=5", "ema.tracked=[]", f"data={media}"]
+    quiet = [
+        "train",
+        *QUICK,
+        "steps=12",
+        "optimizer.lr=0.01",
+        "validate_every=5",
+        "workers=1",
+        "ema.tracked=[]",
+        f"data={media}",
+    ]
     flowaudio(*quiet, f"run_dir={tmp_path}")
     assert not changed(weights(tmp_path), weights(run))
     first, checkpoints = capsys.readouterr().out, contents(tmp_path / "checkpoints")

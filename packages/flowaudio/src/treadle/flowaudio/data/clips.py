@@ -64,8 +64,11 @@ def encode_file(
     file: MediaFile, parts: Parts, cutting: Cutting, batch_size: int
 ) -> Iterator[tuple[Item, dict[str, Tensor]] | Skip]:
     """Yield each clip of a file with its arrays, or why it was left out. A faulty file never raises."""
+    # One caption and one clip at a time: in a batch, the last bits of a result depend on its neighbours.
+    with torch.no_grad():
+        text = parts.text.encode([file.caption])[0]
     try:
-        yield from _encode(file, parts, cutting, batch_size)
+        yield from _encode(file, text, parts, cutting, batch_size)
     except (ValueError, OSError, av.FFmpegError) as error:
         # The store must not depend on where the media lie.
         message = str(error).replace(str(file.path.absolute()), file.name).replace(str(file.path), file.name)
@@ -80,7 +83,7 @@ def _streams(path: Path) -> tuple[bool, bool]:
 
 
 def _encode(
-    file: MediaFile, parts: Parts, cutting: Cutting, batch_size: int
+    file: MediaFile, text: Tensor, parts: Parts, cutting: Cutting, batch_size: int
 ) -> Iterator[tuple[Item, dict[str, Tensor]] | Skip]:
     has_video, has_sound = _streams(file.path)
     if not has_sound:
@@ -95,8 +98,8 @@ def _encode(
         yield Skip("silent", file.name)
         return
     length_s = len(samples) / codec.sample_rate
-    starts_s = []
-    for start_s in cutting.starts_s(min(length_s, probe(file.path).duration_s) if has_video else length_s):
+    video, starts_s = probe(file.path) if has_video else None, []
+    for start_s in cutting.starts_s(length_s if video is None else min(length_s, video.duration_s)):
         if clip_samples(samples, start_s, duration_s, codec).abs().max() < _SILENT_CLIP * peak:
             yield Skip("silent", f"{file.name} at {start_s:g} s")
         else:
@@ -104,13 +107,8 @@ def _encode(
     if cutting.normalize:
         samples = normalized(samples)
 
-    # One clip and one caption at a time: in a batch, the last bits of a result depend on its neighbours.
-    with torch.no_grad():
-        text = parts.text.encode([file.caption])[0]
     spans = [(start_s, duration_s) for start_s in starts_s]
-    videos = (
-        video_features(file.path, parts.clip, parts.sync, spans=spans, batch_size=batch_size) if has_video else None
-    )
+    videos = None if video is None else video_features(video, parts.clip, parts.sync, spans, batch_size=batch_size)
     for start_s in starts_s:
         with torch.no_grad():
             mean, std = codec.encode(clip_samples(samples, start_s, duration_s, codec)[None])

@@ -78,7 +78,7 @@ def without_suffix(name: str) -> str:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    seen = set()
+    seen: set[Path] = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         inside, real = {*folders, *names}, Path(parent).resolve()
         # A run or an evaluation kept among the media holds generated sound, which must not become training data.

@@ -39,7 +39,7 @@ def clip_names(items: Sequence[Item]) -> list[str]:
 
 def check_output(path: Path) -> None:
     """Raise unless `path` is free, or holds an earlier output and nothing else."""
-    found = {each.name for each in path.iterdir()} if path.is_dir() else set()
+    found = {each.name for each in path.iterdir()} - {".DS_Store"} if path.is_dir() else set()
     if path.is_file() or (found and not ("scores.json" in found and found <= _OWN_NAMES)):
         raise FileExistsError(f"{path} holds files that evaluate did not write. Choose a new folder.")
 

@@ -100,7 +100,8 @@ def build_network(config: TrainConfig, parts: Parts, data: TrainingData, trained
 
     freeze(network, config.freeze)
     if (rank := config.lora.rank) is not None:
-        add_lora(network, rank=rank, alpha=config.lora.alpha or rank, targets=config.lora.targets)
+        alpha = rank if config.lora.alpha is None else config.lora.alpha
+        add_lora(network, rank=rank, alpha=alpha, targets=config.lora.targets)
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise ValueError("freeze leaves nothing to train.")
     return network
