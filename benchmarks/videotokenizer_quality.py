@@ -27,7 +27,7 @@ DEBS = ["opencv-doc", "python3-imageio", "planetblupi-common"]
 WANTED = ["bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4", "cityCC0.mpg", "cockatoo.mp4", "vtest.avi"]
 WANTED += ["tree.avi", "box.mp4.gz", "cup.mp4.gz", "movie/*.mkv"]
 HELD_OUT = ["carphone_pristine.mp4", "cup.mp4"]
-RUNS = {"continuous": "laptop", "discrete": "laptop-discrete"}
+RUNS = {"continuous": ["validate_every=250"], "discrete": ["laptop-discrete", "steps=400", "validate_every=100"]}
 
 
 def fetch(videos):
@@ -71,7 +71,7 @@ def best_resizing(video):
     _, frames, height, width = video.shape
     values = 16 * (1 + math.ceil((frames - 1) / 4)) * math.ceil(height / 8) * math.ceil(width / 8)
     results = []
-    for factor in (1, 1.5, 2, 3, 4, 6, 8):
+    for factor in (1, 2, 4, 6, 8, 12, 16):
         kept = math.ceil(frames / factor)
         rows = round(math.sqrt(values / 3 / kept * height / width))
         shape = (kept, rows, math.ceil(values / 3 / kept / rows))
@@ -122,7 +122,7 @@ def draw_picture(models, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/quality"), help="for the videos, runs and figures")
-    parser.add_argument("--steps", type=int, help="in place of each ready config's")
+    parser.add_argument("--steps", type=int, help="for both runs (default: 2500 and 400)")
     args = parser.parse_args()
     videos, listing = (args.work / "videos").absolute(), args.work / "train.txt"
     if not videos.exists():
@@ -131,9 +131,9 @@ def main():
 
     runs = {name: args.work / name for name in RUNS}
     for name, folder in runs.items():
-        settings = [f"data={listing}", f"val_data={videos / HELD_OUT[0]}", f"run_dir={folder}", "validate_every=250"]
+        settings = [f"data={listing}", f"val_data={videos / HELD_OUT[0]}", f"run_dir={folder}"]
         began = time.perf_counter()
-        summary = train(TrainConfig.from_arguments(RUNS[name], *settings, *[f"steps={args.steps}"] * bool(args.steps)))
+        summary = train(TrainConfig.from_arguments(*RUNS[name], *settings, *[f"steps={args.steps}"] * bool(args.steps)))
         print(f"{name}: at step {summary['step']} after {time.perf_counter() - began:.0f} s", flush=True)
     models = {name: Tokenizer.from_pretrained(folder) for name, folder in runs.items()}
     draw_curves(runs, args.work / "curves.svg")

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training_fixtures import SMALL, clip, footage, run, tensors, two_videos, write
 
+from treadle.checkpointing import list_steps
 from treadle.trainloop import Callback
 from treadle.videotokenizer import PRESETS, Architecture, Tokenizer, cli
 from treadle.videotokenizer.training import TrainConfig
@@ -122,6 +123,7 @@ def test_a_killed_run_with_every_stage_on_ends_on_the_same_bits(data, tmp_path, 
     arguments = (data, tmp_path, (*EVERYTHING, setting))
     killed = launch(run_and_die, *arguments, ranks=ranks)
     assert -signal.SIGKILL in killed.wait(), killed.stderr()
+    assert list_steps(tmp_path / "broken/checkpoints")[-1] in (2, 3)
     resumed = launch(resume, *arguments, ranks=ranks)
     summary = resumed.results()[0]
     whole = tensors(tmp_path / "whole")

@@ -38,7 +38,7 @@ def _add_train(commands: argparse._SubParsersAction[Any]) -> None:
         "ready configs: laptop (the default), laptop-discrete, laptop-image, laptop-image-discrete, scratch, finetune\n"
         "main keys: data (a folder, glob, list file or file; by default the sample clips), val_data, run_dir, steps,\n"
         "  global_batch, init_from, freeze, preset, workers, precision, strategy, debug",
-        example="videotokenizer train data=videos run_dir=runs/a steps=4000\n"
+        example="videotokenizer train data=videos run_dir=runs/a steps=2500\n"
         "videotokenizer train finetune init_from=nvidia/Cosmos-Tokenize1-CV8x8x8-720p data=videos run_dir=runs/b",
     )
     parser.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value", help="later ones win")
@@ -64,6 +64,8 @@ def _train(args: argparse.Namespace) -> None:
         rows["mean"] = (before.get("psnr"), summary["after"]["psnr"])
         print(f"PSNR in dB on frames kept out of training, before and after {summary['step']} steps:")
         _print_table(("", "before", "after"), rows, digits=2)
+        if config.init == "linear" and not config.init_from:
+            print("Before is the linear start, which is fitted to a few training clips.")
     print(f"The run is in {summary['run_dir']}")
 
 

@@ -38,9 +38,10 @@ def ssim(a: Tensor, b: Tensor) -> Tensor:
             total.add_(moments.narrow(dim, offset, length), alpha=tap / sum(taps))
         moments = total
     mean_a, mean_b, squares, product = moments
-    structure = (2 * (product - mean_a * mean_b) + 0.03**2) / (squares - mean_a**2 - mean_b**2 + 0.03**2)
+    structure: Tensor = (2 * (product - mean_a * mean_b) + 0.03**2) / (squares - mean_a**2 - mean_b**2 + 0.03**2)
     mean_a, mean_b = mean_a + 0.5, mean_b + 0.5
-    return (structure * (2 * mean_a * mean_b + 0.01**2) / (mean_a**2 + mean_b**2 + 0.01**2)).mean()
+    luminance: Tensor = (2 * mean_a * mean_b + 0.01**2) / (mean_a**2 + mean_b**2 + 0.01**2)
+    return (luminance * structure).mean()
 
 
 class FileScores:

@@ -66,7 +66,7 @@ def _orthogonal(kernel: Tensor) -> Tensor:
         return distribute_tensor(whole, kernel.device_mesh, kernel.placements, src_data_rank=None)
     matrix = kernel.flatten(1)
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / (matrix.norm() + 1e-12)
+    x: Tensor = (matrix.T if tall else matrix) / (matrix.norm() + 1e-12)
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
         gram = x @ x.T

@@ -189,4 +189,4 @@ class VideoWriter:
                 packet.duration = round((rest_s if rest_s > 0 else 1 / self._rate) / packet.time_base)
             if self._sound:
                 self._sound.advance(float((packet.pts or 0) * packet.time_base))
-            stream.container.mux(packet)
+            cast(OutputContainer, stream.container).mux(packet)

@@ -66,7 +66,8 @@ def _gram(features: Tensor, share: Tensor, clips: int) -> Tensor:
     """(clips, channels, channels): the mean product of features over the unmasked positions of each whole clip."""
     rows, share = (x.float().unflatten(0, (clips, -1)).transpose(1, 2).flatten(2) for x in (features, share))
     with torch.autocast(features.device.type, enabled=False):  # The sums overflow float16.
-        return (rows * share) @ rows.mT / share.sum(2, keepdim=True).clamp_min(1e-8)
+        products: Tensor = (rows * share) @ rows.mT
+    return products.div(share.sum(2, keepdim=True).clamp_min(1e-8))
 
 
 class VGG16Features(nn.Module):
@@ -75,7 +76,7 @@ class VGG16Features(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.features = nn.Sequential()
-        self._taps = []
+        self._taps: list[int] = []
         inputs = 3
         for stage in _VGG_STAGES:
             if self._taps:

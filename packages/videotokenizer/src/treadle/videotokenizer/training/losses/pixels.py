@@ -12,5 +12,5 @@ def rms_loss(reconstruction: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     """
     pixels = mask.sum((1, 2, 3, 4))
     squared = ((reconstruction - target).square().mean(1, keepdim=True) * mask).sum((1, 2, 3, 4))
-    errors = (squared / pixels.clamp_min(1e-8) + _FLOOR).sqrt() - _FLOOR**0.5
+    errors: Tensor = (squared / pixels.clamp_min(1e-8) + _FLOOR).sqrt() - _FLOOR**0.5
     return (errors * pixels).sum() / pixels.sum().clamp_min(1e-8)
