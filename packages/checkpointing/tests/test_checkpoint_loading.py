@@ -113,6 +113,56 @@ def test_the_writer_sets_a_damaged_step_aside(tmp_path):
 def test_one_checkpoint_is_not_taken_for_an_empty_folder_of_them(tmp_path):
     with pytest.raises(ValueError, match="folder above"):
         Checkpointer(tmp_path / "step_000000001")
+    save_steps(tmp_path, [1])
+    shutil.copytree(tmp_path / "step_000000001", tmp_path / "best")
+    with pytest.raises(CheckpointError, match="is one checkpoint"):
+        load_stamp(tmp_path / "best")
+
+
+def test_a_link_to_a_missing_disk_is_damage(tmp_path):
+    (tmp_path / "step_000000002").symlink_to(tmp_path / "unmounted/step_000000002")
+    with pytest.raises(DamagedCheckpointError, match="step_000000002"):
+        load_stamp(tmp_path)
+    save_steps(tmp_path, [1])
+    with pytest.warns(CheckpointWarning, match="step_000000002"):
+        assert load_stamp(tmp_path) == (1, 1)
+    save_steps(tmp_path, [2])
+    assert load_stamp(tmp_path) == (2, 2)
+    assert (tmp_path / "step_000000002.damaged").is_symlink()
+
+
+def test_a_pruned_step_is_absent_though_the_users_files_remain(tmp_path):
+    save_steps(tmp_path, [1])
+    (tmp_path / "step_000000001/notes.txt").touch()
+    save_steps(tmp_path, [2], keep_last=1)
+    with pytest.raises(CheckpointError, match="There is no checkpoint"):
+        load_stamp(tmp_path, step=1)
+
+
+def test_a_failed_load_gives_plain_entries_their_own_objects_back(tmp_path):
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, {"dict": {"scale": torch.zeros(1)}, "list": None, "pair": (1, 2), "last": 1})
+    scale = nn.Parameter(torch.ones(1))
+    state = {"dict": {"scale": scale}, "list": [3], "pair": (scale, 4), "last": Box(0, refuse=1)}
+    before = dict(state)
+    with pytest.raises(KeyError):
+        checkpoints.load(state)
+    assert all(state[name] is before[name] for name in state)
+    assert state["dict"]["scale"] is scale
+    assert state["list"] == [3]
+
+
+@pytest.mark.filterwarnings("ignore:.*non-meta parameter")
+def test_a_module_on_the_meta_device_is_not_taken_for_loaded(tmp_path):
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, {"model": network(0)})
+    model = network(1).to("meta")
+    with pytest.raises(ValueError, match="to_empty"):
+        checkpoints.load({"model": model})
+    with pytest.raises(ValueError, match="to_empty"):
+        load_weights(model, tmp_path)
+    checkpoints.load({"model": model.to_empty(device="cpu")})
+    assert_same(model.state_dict(), network(0).state_dict())
 
 
 def test_a_newer_version_is_refused_by_name_and_left_alone(tmp_path):

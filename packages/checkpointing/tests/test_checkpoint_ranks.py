@@ -148,6 +148,11 @@ def test_what_three_ranks_saved_loads_on_any_number(tmp_path):
     load_resharded(Checkpointer(folder), folder, 0, 1)
 
 
+class Gathered(Box):
+    def state_dict(self):
+        dist.barrier()
+
+
 def replicated_and_failing(checkpoints, folder, rank, size):
     def state(stamp, length=64):
         return stamped(stamp) | {"own": PerRank(torch.full((length,), stamp))}
@@ -167,6 +172,10 @@ def replicated_and_failing(checkpoints, folder, rank, size):
     checkpoints.wait()
     with pytest.raises(FolderInUseError):
         Checkpointer(folder).claim()
+    with pytest.raises(FolderInUseError):
+        Checkpointer(folder).save(3, {"gathered": Gathered()})
+    with pytest.raises(CheckpointError, match="does not see the same folder"):
+        Checkpointer(folder if rank == 0 else folder.parent / "own disk").load(state(0))
     with full_disk() if rank == 1 else contextlib.nullcontext():
         checkpoints.save(3, state(3, 10_000))
         with pytest.raises(CheckpointError, match="File too large"):

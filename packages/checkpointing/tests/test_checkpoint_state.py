@@ -88,6 +88,13 @@ def test_every_dtype_comes_back_and_opens_in_safetensors(tmp_path, device):
     assert_same({name: opened[name] for name in state}, state)
 
 
+def test_a_reversed_array_of_one_row_comes_back(tmp_path):
+    state = {"rows": np.arange(3.0).reshape(1, 3)[::-1]}
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+    assert_same(read_checkpoint(tmp_path).state, state)
+
+
 def test_views_ties_and_layouts(tmp_path, device):
     base = torch.randn(40, 50, device=device)
     waves = torch.randn(3, dtype=torch.complex64, device=device)

@@ -234,11 +234,11 @@ class Checkpointer:
 
         def copy() -> dict[str, Any]:
             tell("on_save_start", job.step)
-            if ranks.rank == 0:
-                self._writer.claim()
             with torch.no_grad():
                 entries = [Entry(state, name) for name in state]
                 states = self._adapt("adapt_save", job.step, {entry.name: entry.state for entry in entries})
+                if ranks.rank == 0:  # Only now: a refusal must not strand the others in a collective `state_dict`.
+                    self._writer.claim()
                 return saving.stage(job, entries, states, self._buffers[job.kind], ranks)
 
         try:

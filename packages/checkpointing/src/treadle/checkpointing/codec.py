@@ -124,6 +124,8 @@ class Encoder:
             value = np.asarray(value)
             return {TAG: "numpy", "dtype": value.dtype.str, "value": _to_text(value.tobytes())}
         array = np.require(value, requirements=("C", "W"))
+        if any(stride < 0 for stride in array.strides):  # Contiguous all the same, if that dimension has one item.
+            array = array.copy()
         array = array if dtype in _ARRAY_DTYPES else array.reshape(-1).view(np.uint8)
         data = self._tensor(torch.from_numpy(array.view(array.dtype.str)), path)
         return {TAG: "ndarray", "dtype": dtype.str, "shape": list(value.shape), "data": data}

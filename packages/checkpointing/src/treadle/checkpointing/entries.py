@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import random
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import shards, wrappers
-from .codec import map_leaves
+from .codec import leaves, map_leaves
 
 _STATE_METHODS = (
     "state_dict",
@@ -71,18 +71,38 @@ class Entry:
                     tensor.copy_(state[key].detach())
             else:
                 target.load_state_dict(state)
+                self.check_filled(state)
         elif isinstance(target, Optimizer):
             self._load_optimizer(state)
         else:
             self._set(wrappers.rewrap_state(map_leaves(state, self.state, _to_device_of), self._raw))
 
+    def check_filled(self, keys: Container[str]) -> None:
+        """Raise if a module's tensor among `keys` is still on the meta device. torch only warns that it skipped it."""
+        if any(_is_meta(leaf) for leaf in leaves(self._raw)):
+            for key, value in self.target.state_dict().items():
+                if key in keys and _is_meta(value):
+                    raise ValueError(f"{key} of {self.name!r} is on the meta device. Call `to_empty` before loading.")
+
     def backup(self) -> Callable[[], None]:
         """Copy the state to host memory, and return the function that puts it back."""
         if _is_stock_optimizer(self.target):
             return lambda: self._load_optimizer(self._raw)  # These replace their tensors rather than write to them.
+        if self._raw is self.target and not isinstance(self.target, Tensor | np.ndarray):
+            return self._backup_plain()
         parked = map_leaves(self._raw, None, _park)
         on_host = isinstance(self.target, nn.Module)
         return lambda: self._set(map_leaves(parked, self._raw, lambda leaf, own: _unpark(leaf, own, on_host)))
+
+    def _backup_plain(self) -> Callable[[], None]:
+        """Loading a plain value swaps objects and writes to none, so the same objects go back."""
+        contents = copy.copy(self.target) if isinstance(self.target, dict | set | list | deque) else self.target
+
+        def restore() -> None:
+            self._set(contents)
+            self._replace(self.target)
+
+        return restore
 
     def _parameters(self, state: Any) -> dict[Any, Tensor]:
         """The live parameter of each id that has state. Groups that do not fit are left for the optimizer to refuse."""
@@ -125,7 +145,11 @@ class Entry:
             target.extend(state)
         elif hasattr(target, "state_dict"):
             raise TypeError(f"state[{self.name!r}] has state_dict but no load_state_dict.")
-        elif isinstance(self._given, PerRank):
+        else:
+            self._replace(state)
+
+    def _replace(self, state: Any) -> None:
+        if isinstance(self._given, PerRank):
             self._given.value = state
         elif isinstance(self._owner, MutableMapping):
             self._owner[self.name] = state
@@ -190,6 +214,10 @@ def _loads_by_copying(module: nn.Module, own: Any, state: Any) -> bool:
             for key, mine in own.items()
         )
     )
+
+
+def _is_meta(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_meta
 
 
 def _has_values(leaf: Any) -> bool:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from . import shards
-from .catalog import CHECKPOINT, folder_name, published_steps
+from .catalog import CHECKPOINT, folder_name, is_published, published_steps
 from .codec import Derived, Stored, decode, map_leaves
 from .errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
-from .manifest import Part
+from .manifest import FORMAT, MANIFEST, Part
 from .ranks import Ranks
 from .shards import Box
 from .storage import Storage
@@ -160,8 +160,13 @@ def read_newest(
                 raise DamagedCheckpointError(
                     f"{storage.locate()} holds only damaged checkpoints. Move them away to start afresh."
                 )
+            if not names and _is_one_checkpoint(storage):
+                raise CheckpointError(
+                    f"{storage.locate()} is one checkpoint, not a folder of them. Move it into one, "
+                    "named as in step_000000500, or use `read_checkpoint` or `load_weights`."
+                )
             return names
-        if storage.sizes(only) is None:
+        if not is_published(storage, only):
             steps = ", ".join(map(str, published_steps(storage, CHECKPOINT)[-10:])) or "none"
             raise CheckpointError(f"There is no checkpoint {storage.locate(only)}. The newest steps there: {steps}.")
         return [only]
@@ -190,7 +195,13 @@ def read_newest(
             raise DamagedCheckpointError(f"The checkpoint is damaged: {problem}.")
         if len(names) > 1:
             warnings.warn(f"Passing over a damaged checkpoint: {problem}.", CheckpointWarning, stacklevel=4)
-    raise CheckpointError(f"The checkpoints in {storage.locate()} are pruned faster than they can be read.")
+    unshared = ", or some rank does not see the same folder as rank 0" if ranks.size > 1 else ""
+    raise CheckpointError(f"The checkpoints in {storage.locate()} are pruned faster than they can be read{unshared}.")
+
+
+def _is_one_checkpoint(storage: Storage) -> bool:
+    """As when a user has copied a step's folder to `best/`."""
+    return MANIFEST in (storage.sizes("") or ()) and f'"{FORMAT}"'.encode() in storage.read(MANIFEST)
 
 
 def _attempt(

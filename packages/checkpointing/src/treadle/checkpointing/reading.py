@@ -153,7 +153,9 @@ def load_weights(
     report, state = _read(path, step, storage_options, read)
     undo = target.backup()
     try:
-        module.load_state_dict(wrappers.rewrap_module_state(state, module.state_dict(), module), strict=False)
+        state = wrappers.rewrap_module_state(state, module.state_dict(), module)
+        module.load_state_dict(state, strict=False)
+        target.check_filled(state)
     except BaseException:
         undo()
         raise

@@ -35,7 +35,7 @@ class LocalStorage:
     def folders(self) -> list[str]:
         try:
             with os.scandir(self.root) as found:
-                return [item.name for item in found if item.is_dir()]
+                return [item.name for item in found if item.is_dir() or _dangles(Path(item))]
         except FileNotFoundError:
             return []
 
@@ -50,7 +50,7 @@ class LocalStorage:
                     except FileNotFoundError:  # Just removed, or a dangling link.
                         sizes[item.name] = -1
         except (FileNotFoundError, NotADirectoryError):
-            return None
+            return {} if _dangles(self.root / folder) else None
         return sizes
 
     def read(self, name: str) -> bytes:
@@ -91,6 +91,11 @@ class LocalStorage:
 
     def flush(self, folder: str) -> None:
         flush(self.root / folder)
+
+
+def _dangles(path: Path) -> bool:
+    """A link to nothing counts as an empty folder, so that a checkpoint on a missing disk is damaged, not absent."""
+    return path.is_symlink() and not path.exists()
 
 
 class RemoteStorage:
