@@ -70,6 +70,19 @@ def test_work_never_changes_training(device):
     same_bits(train([Sample(1), Sample(2, weights="ema")]), train([]))
 
 
+def test_a_function_that_cannot_take_the_arguments_is_refused_at_once():
+    class Short(EveryN):
+        def work(self, run):
+            pass
+
+    for function in (lambda run: None, lambda run, batch, outputs, loss: None):
+        with pytest.raises(ValueError, match=r"\(run, batch, result\)"):
+            EveryN(50_000, function)
+    with pytest.raises(ValueError, match=r"Short\.work"):
+        Short(50_000)
+    EveryN(1, max)  # A built-in may have no signature to check.
+
+
 def test_mistakes_show_before_the_first_step():
     for arguments, message in [((), "period"), ((5,), "function"), ((-1, print), "every_n"), ((2.5, print), "whole")]:
         with pytest.raises(ValueError, match=message):

@@ -1,5 +1,6 @@
 """Periodic work."""
 
+import inspect
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -45,6 +46,7 @@ class EveryN(Callback):
         self._every_s = None if every_s is None else positive("every_s", every_s)
         if not callable(function) and type(self).work is EveryN.work:
             raise ValueError("EveryN needs a function(run, batch, result), or a subclass that overrides work.")
+        _check_arguments(function if function is not None and type(self).work is EveryN.work else self.work)
         self._function, self._step_size = function, whole("step_size", step_size)
         self._at_start, self._at_end = run_at_start or every_n == 0, run_at_end
         self._barrier, self._variant = barrier_after_run, weights
@@ -86,3 +88,14 @@ class EveryN(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._waited_s = state["waited_s"]
+
+
+def _check_arguments(function: Callable[..., object]) -> None:
+    """Its first call may be hours away."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind("run", "batch", "result")
+    except ValueError:  # Some built-ins have no signature.
+        pass
+    except TypeError as error:
+        name = getattr(function, "__qualname__", type(function).__name__)
+        raise ValueError(f"EveryN calls {name} with (run, batch, result), which it does not take: {error}.") from None
