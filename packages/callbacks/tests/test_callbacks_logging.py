@@ -150,6 +150,14 @@ def test_json_lines_as_an_editor_saves_them_or_of_another_kind(tmp_path):
     assert path.read_text() == "\nid,caption\n"
 
 
+def test_json_lines_resume_after_a_power_cut_left_a_hole_of_zeros(tmp_path):
+    lost = bytes(100) + b'"x": 1}\n{"step": 4, "x": 1}\n'
+    (tmp_path / "log.jsonl").write_bytes(b'{"step": 1, "x": 1}\n' + lost)
+    follow([logging_x(2), logger(JSONLines, tmp_path)], ROWS[:2], 1)
+    assert curve(JSONLines, tmp_path) == [(1, 1), (2, 2)]
+    assert (tmp_path / "log.jsonl.abandoned").read_bytes() == lost
+
+
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_an_image_grid_keeps_every_pixel(tmp_path, device, channels):
     images = torch.randint(256, (3, channels, 4, 5), dtype=torch.uint8)

@@ -10,6 +10,9 @@ from typing import BinaryIO
 
 from treadle.callbacks.logger import Logger, move_tail
 
+_HOLE = bytes(8)
+"""What a file may hold where a machine died before its last writes were synced. No text encoding has such a run."""
+
 
 class JSONLines(Logger):
     """Appends a line `{"step": 50, "time": <Unix seconds>, "train/loss": 0.3, ...}` for each report.
@@ -45,7 +48,8 @@ class JSONLines(Logger):
                         if record["step"] > step:
                             break
                     except (ValueError, KeyError, TypeError):
-                        if b"\n" not in line and b"\r" not in line:  # The process died while writing it.
+                        is_torn = b"\n" not in line and b"\r" not in line  # The process died while writing it.
+                        if is_torn or _HOLE in line:
                             break
                         raise ValueError(
                             f"Line {number} of {self._path} is not one JSON object with a step, in UTF-8 and ended by "
