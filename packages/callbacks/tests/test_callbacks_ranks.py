@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -19,11 +20,12 @@ from treadle.callbacks import (
     NormMonitor,
     PostHocEMA,
     Progress,
+    SpikeRollback,
     TensorBoard,
     Throughput,
     every_n,
 )
-from treadle.trainloop import Loader
+from treadle.trainloop import Loader, Media, StepResult
 
 # The last layer has one row, so under FSDP rank 1's shard of it is empty.
 ENGINES = {"ddp": {}, "fsdp": {"strategy": "fsdp"}, "fsdp-blocks": {"strategy": "fsdp", "shard": nn.Linear}}
@@ -105,6 +107,28 @@ def rank_zero_reports_for_all(folder, options):
     assert run.logged["throughput/checkpoint_stall_s"] == 7
 
 
+def sharded_media_say_how_to_gather_them(folder, options):
+    def show(run, batch, result):
+        run.log_media("weights", Media("histogram", run.model[0].weight))
+
+    with pytest.warns(UserWarning, match="full_tensor") if options and os.environ["RANK"] == "0" else nullcontext():
+        fit([hooks(on_step_end=show), TensorBoard(folder / "histograms")], 1, **options)
+
+
+def one_ranks_empty_batches_are_no_spike_but_its_nan_is(folder, options):
+    def step(model, batch, run):
+        loss = model(batch[0]).sum()
+        if run.step < 3:
+            return StepResult(loss, weight=0) if options else None if run.rank else loss
+        return loss * math.nan if run.rank else loss
+
+    requests = []
+    pretend = hooks(setup=lambda run: setattr(run, "can_checkpoint", True))
+    watch = hooks(on_step_end=lambda run, *_: requests.append(run.take_requests().rollback))
+    fit([pretend, SpikeRollback(patience=2), watch], 5, step=step, **options)
+    assert requests == [0, 0, 0, 0, 3]
+
+
 def on_each_rank(folder, options):
     for scenario in (
         a_fault_in_one_shard_is_named_on_every_rank,
@@ -112,6 +136,8 @@ def on_each_rank(folder, options):
         one_ranks_clock_fires_all,
         the_barrier_waits_for_rank_zero,
         rank_zero_reports_for_all,
+        sharded_media_say_how_to_gather_them,
+        one_ranks_empty_batches_are_no_spike_but_its_nan_is,
     ):
         scenario(folder, options)
     return numbers(folder, 4, options)

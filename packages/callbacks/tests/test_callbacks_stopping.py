@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from callbacks_parts import Clock, fit, network, pairs, trainer_for
+from callbacks_parts import Clock, fit, hooks, network, pairs, trainer_for
 
 from treadle.callbacks import EarlyStopping, SpikeRollback, TimeLimit, stopping
 from treadle.trainloop import Loader, Run, StepResult
@@ -109,6 +109,24 @@ def test_a_lasting_spike_asks_to_leave_out_its_steps_and_the_one_before(caplog, 
 def test_a_flat_loss_may_wobble_and_a_run_may_diverge_at_once():
     assert first_request([SpikeRollback()], [1.0] * 50 + [1.01] * 9) == (None, None)
     assert first_request([SpikeRollback()], [math.nan] * 9)[1].rollback == 5
+
+
+@pytest.mark.parametrize("nothing", [lambda loss: None, lambda loss: StepResult(loss, weight=0)])
+def test_steps_with_nothing_to_learn_from_are_no_divergence(nothing):
+    def run_with(losses):
+        def step(model, batch, run):
+            zero, loss = model(batch[0]).sum() * 0, losses[run.step]
+            return nothing(zero / 0) if loss is None else zero + loss
+
+        requests = []
+        pretend = hooks(setup=lambda run: setattr(run, "can_checkpoint", True))
+        watch = hooks(on_step_end=lambda run, *_: requests.append(run.take_requests().rollback))
+        fit([pretend, SpikeRollback(patience=3), watch], len(losses), step=step)
+        return requests
+
+    assert run_with([1, None, None, None, None, 1, math.nan, None, None, 1]) == [0] * 10
+    # Inside a spike they are left out with it, so that the rollback reaches its beginning.
+    assert run_with([1, 1, math.nan, None, None, math.nan]) == [0, 0, 0, 0, 0, 5]
 
 
 def test_rollbacks_are_bounded():

@@ -13,6 +13,7 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto  # type: ignore[impo
 from tensorboard.compat.proto.types_pb2 import DT_STRING  # type: ignore[import-untyped]
 from torch import Tensor
 
+from treadle.callbacks._tensors import is_sharded
 from treadle.trainloop import Media
 
 _GAP = 2
@@ -25,7 +26,10 @@ _HEAT = np.array([(0, 0, 8), (70, 20, 110), (185, 55, 115), (250, 140, 90), (255
 def summarize(name: str, media: Media) -> Summary.Value:
     if media.kind == "text":
         return _text(name, str(media.data))
-    data = torch.as_tensor(media.data).detach().cpu()
+    data = torch.as_tensor(media.data).detach()
+    if is_sharded(data):  # Only rank 0 comes here, so it cannot gather.
+        raise ValueError(f"The {media.kind} is sharded. Call its full_tensor() on every rank, and log the result.")
+    data = data.cpu()
     if not data.numel():
         raise ValueError(f"The {media.kind} is empty: its shape is {tuple(data.shape)}.")
     if media.kind in ("video", "audio") and not (media.rate and media.rate > 0):

@@ -22,7 +22,8 @@ class SpikeRollback(Callback):
 
     A loss is bad if it is not finite, or lies more than `threshold` deviations above the median of the recent good
     ones. The deviation is estimated from medians too, and is at least 1% of the loss. The loop keeps the count and the
-    list of skipped batches in the checkpoint, so both outlast the rollback and a kill.
+    list of skipped batches in the checkpoint, so both outlast the rollback and a kill. A step that returns None, or has
+    no weight, neither begins a spike nor ends one.
 
     Args:
         threshold: In deviations.
@@ -67,6 +68,9 @@ class SpikeRollback(Callback):
             self._good.append(run.loss)
             self._bad_steps = 0
             return
+        if _had_no_loss(run, result):
+            self._bad_steps += bool(self._bad_steps)  # A rollback must still reach the spike's first step.
+            return
         self._bad_steps += 1
         if self._bad_steps < self._patience:
             return
@@ -91,3 +95,11 @@ class SpikeRollback(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._good = deque(state["good"], self._good.maxlen)
         self._bad_steps, self._step = state["bad_steps"], state["step"]
+
+
+def _had_no_loss(run: Run, result: StepResult) -> bool:
+    """Whether `run.loss` is NaN only because a step returned None or nothing had weight. The ranks agree on it."""
+    if not math.isnan(run.loss):
+        return False
+    has_diverged = bool(result.weight != 0) and not result.loss.isfinite().all()
+    return not run.ranks.maximum([has_diverged])[0]
