@@ -55,6 +55,7 @@ class TensorBoard(Logger):
         self._file = (self._folder / f"{_PREFIX}{stamp}{_SUFFIX}").open("xb")
         self._write(file_version="brain.Event:2")
         # A TensorBoard that is running has read the abandoned events already. This tells it to forget them.
+        # Its default, fast reader ignores that, and forgets those of a tag when the tag is next logged.
         self._write(step=last + 1, session_log=SessionLog(status=SessionLog.START))
         if self._config is not None:
             self.write_media(step or 0, "config", Media("text", self._config))
