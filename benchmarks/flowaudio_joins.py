@@ -5,29 +5,27 @@ flowaudio_solvers.py.
 """
 
 import sys
-from pathlib import Path
 
 import torch
-from composed_clips import CLASSES
-from flowaudio_solvers import trained_model
+from flowaudio_solvers import PROMPTS, RUN, trained_model
 
 from treadle.flowaudio.windows import plan_windows
 
-DURATION_S = 32
+DURATION_S = 16
 
 
-def main(folder="runs/flowaudio_quality"):
-    model = trained_model(Path(folder))
+def main(run=RUN):
+    model = trained_model(run)
     codec = model.parts.codec
     length, total = codec.latent_count(model.config.duration_s), codec.latent_count(DURATION_S)
-    print(f"{len(CLASSES)} prompts of {DURATION_S} s. From the 32 ms before a point to the 32 ms after it:")
+    print(f"{len(PROMPTS)} prompts of {DURATION_S} s. From the 32 ms before a point to the 32 ms after it:")
     for overlap in (length // 4 + 1, 0):
         overlap_s = overlap * codec.samples_per_latent / codec.sample_rate
         sounds = [
             model.generate(
                 prompt=prompt, seed=seed, duration_s=DURATION_S, overlap_s=overlap_s, steps=12, solver="multistep"
             )
-            for seed, prompt in enumerate(CLASSES)
+            for seed, prompt in enumerate(PROMPTS)
         ]
         blocks = torch.stack([sound.samples for sound in sounds]).unflatten(1, (total, -1))
         change_db = (10 * blocks.square().mean(2).clamp(min=1e-7).log10()).diff(dim=1).abs()
@@ -42,7 +40,7 @@ def main(folder="runs/flowaudio_quality"):
         for name, points in (("at joins", joins), ("elsewhere", ~joins)):
             print(
                 f"overlap {overlap_s:.2f} s, {name:9}: level changes {change_db[:, points].mean():.2f} dB, "
-                f"relative step {click[:, points].mean():.2f} ({len(CLASSES) * points.sum()} points)"
+                f"relative step {click[:, points].mean():.2f} ({len(PROMPTS) * points.sum()} points)"
             )
 
 

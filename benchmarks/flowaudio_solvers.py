@@ -1,41 +1,42 @@
 """Each solver's distance from the converged solution, against its number of evaluations, on a trained model.
 
-The argument is the working folder of flowaudio_quality.py, whose model is trained first if it is not there.
+The argument is a run folder. If it does not exist, the default model is first trained there on the sample media.
 """
 
 import sys
 from pathlib import Path
 
 import torch
-from composed_clips import DURATION_S, compose
 
 from treadle.flowaudio import FlowAudio
 from treadle.flowaudio.cli import main as flowaudio
 from treadle.flowaudio.frames import video_features
 from treadle.flowaudio.sampling import Sampler
+from treadle.videotokenizer.video import sample_clips
 
-CLIPS = 12
-EVALUATIONS = (4, 6, 8, 10, 12, 16, 25, 50)
-
-
-def trained_model(folder):
-    if not (folder / "run").exists():
-        compose(folder / "train", 600, seed=0)
-        if flowaudio(["train", f"data={folder / 'train'}", f"run_dir={folder / 'run'}"]):
-            sys.exit(1)
-    return FlowAudio.from_pretrained(folder / "run")
+RUN = "runs/flowaudio_solvers"
+PROMPTS = ("a large cartoon rabbit", "a soft snare drum hit", "a bass drum", "a tabla")
+EVALUATIONS = (6, 8, 10, 12, 16, 25, 50)
 
 
-def main(folder="runs/flowaudio_quality"):
-    folder = Path(folder)
-    model, rows = trained_model(folder), compose(folder / "solver_clips", CLIPS, seed=2)
-    parts, network = model.parts, model.network
-    videos = [
-        next(video_features(folder / "solver_clips" / name, parts.clip, parts.sync, [(0, DURATION_S)])) for name in rows
-    ]
-    clip, sync = map(torch.stack, zip(*videos, strict=True))
-    text = parts.text.encode([row["caption"] for row in rows.values()])
-    shape = (CLIPS, parts.codec.latent_count(DURATION_S), parts.codec.latent_dim)
+def trained_model(run):
+    if not Path(run).exists() and flowaudio(["train", f"run_dir={run}", "steps=400"]):
+        sys.exit(1)
+    return FlowAudio.from_pretrained(run)
+
+
+@torch.no_grad()
+def main(run=RUN):
+    model = trained_model(run)
+    parts, network, duration_s = model.parts, model.network, model.config.duration_s
+    # The first prompt has its video, and the others none, as in training.
+    [video] = video_features(sample_clips() / "rabbit.mp4", parts.clip, parts.sync, [(1, duration_s)])
+    clip, sync = (
+        torch.stack([tokens] + [empty.expand_as(tokens)] * (len(PROMPTS) - 1))
+        for tokens, empty in zip(video, (network.empty_clip_feat, network.empty_sync_feat), strict=True)
+    )
+    text = parts.text.encode(PROMPTS)
+    shape = (len(PROMPTS), parts.codec.latent_count(duration_s), parts.codec.latent_dim)
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(text.device)
 
     def solve(guidance, solver, steps=1):
@@ -45,12 +46,12 @@ def main(folder="runs/flowaudio_quality"):
         return network.normalize(latents), len(times)
 
     for guidance in (parts.codec.default_guidance, 4.5):
-        converged, _ = solve(guidance, "midpoint", 200)
+        converged, _ = solve(guidance, "midpoint", 128)
 
         def distance(latents, converged=converged):
             return ((latents - converged).norm(dim=(1, 2)) / converged.norm(dim=(1, 2))).mean().item()
 
-        print(f"\nGuidance {guidance}: mean relative distance over {CLIPS} unseen clips")
+        print(f"\nGuidance {guidance}: mean relative distance over {len(PROMPTS)} sounds")
         print(f"{'evaluations':12}" + "".join(f"{count:8}" for count in EVALUATIONS))
         for solver, per_step in (("euler", 1), ("midpoint", 2), ("multistep", 1)):
             cells = (
