@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from treadle.checkpointing import Checkpointer, list_steps
-from treadle.trainloop import Loader, Mix, Phase, Trainer
+from treadle.trainloop import Loader, Mix, Phase, Preempted, Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run goes on", "ignore:.*Loader (has none|restores)")
 
@@ -141,23 +141,6 @@ def test_checkpoints_by_the_clock_and_their_hooks(tmp_path):
     assert list_steps(tmp_path) == [1, 2, 3]
 
 
-def test_best_checkpoints_milestones_and_snapshots(tmp_path):
-    model = build(tmp_path / "unused").run.model
-    keep = {"keep_last": 1, "keep_best": 1, "best_metric": "val/loss", "keep_steps": [3], "snapshot_every": 5}
-    trainer = Trainer(
-        model,
-        torch.optim.Adam(model.parameters()),
-        step,
-        validation_step=lambda model, batch, run: torch.tensor(abs(run.step - 4.0)),
-        checkpointer=Checkpointer(tmp_path, **keep),
-        checkpoint_every=2,
-        validate_every=2,
-    )
-    trainer.fit(Loader(Noisy(), 4), Loader(Noisy(1)), steps=8)
-    assert list_steps(tmp_path) == [3, 4, 8]
-    assert [path.name for path in tmp_path.glob("snapshot_*")] == ["snapshot_000000005"]
-
-
 @pytest.mark.parametrize(
     ("options", "data", "message"),
     [
@@ -216,3 +199,45 @@ def test_a_rollback_leaves_out_the_bad_batches_even_after_a_crash(tmp_path):
     assert [seen[0] for seen in unbroken["seen"]] == [0, 4, 8, 20, 24, 28, 32, 36]
     assert unbroken["counters"]["rollbacks"] == 1
     assert_same_bits(attempt("b"), unbroken)
+
+
+@pytest.mark.parametrize("budget", [{"steps": 3}, {"epochs": 1}])
+def test_a_script_with_two_stages_resumes_in_the_second(budget, tmp_path):
+    def script(folder, *callbacks):
+        trainer = build(tmp_path / folder, checkpoint_every=1, callbacks=callbacks)
+        trainer.fit(Loader(Noisy(17), 3, shuffle=True), **budget)
+        return trainer.fit(Loader(Noisy(), 3, shuffle=True), steps=8, new_data=True).full_weights()
+
+    with pytest.raises(Crash):
+        script("b", crash_after(5))
+    assert_same_bits(script("b"), script("a"))
+
+
+def plain_trainer(folder, rate=0.1, callbacks=(), **keep):
+    model = build(folder / "unused").run.model
+    return Trainer(
+        model,
+        torch.optim.SGD(model.parameters(), rate),
+        step,
+        validation_step=lambda model, batch, run: torch.tensor(abs(run.step - 4.0)),
+        callbacks=callbacks,
+        checkpointer=Checkpointer(folder, **keep),
+        checkpoint_every=2,
+        validate_every=2,
+    )
+
+
+def test_best_checkpoints_milestones_and_snapshots_despite_a_preemption(tmp_path):
+    keep = {"keep_last": 1, "keep_best": 1, "best_metric": "val/loss", "keep_steps": [3], "snapshot_every": 5}
+    stop = hooks(on_step_end=lambda run, *unused: run.step == 4 and run.request_stop(unfinished=True))
+    with pytest.raises(Preempted):
+        plain_trainer(tmp_path, callbacks=[stop], **keep).fit(Loader(Noisy(), 4), Loader(Noisy(1)), steps=8)
+    plain_trainer(tmp_path, **keep).fit(Loader(Noisy(), 4), Loader(Noisy(1)), steps=8)
+    assert list_steps(tmp_path) == [3, 4, 8]
+    assert list_steps(tmp_path, snapshots=True) == [5]
+
+
+def test_a_changed_learning_rate_is_named(tmp_path):
+    plain_trainer(tmp_path).fit(Loader(Noisy(), 4), steps=1)
+    with pytest.warns(UserWarning, match=r"lr \(which is kept .* was \[0.1\] and is now \[0.001\]"):
+        assert plain_trainer(tmp_path, 0.001).fit(Loader(Noisy(), 4), steps=2).logged["lr"] == 0.1

@@ -2,13 +2,11 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import pytest
 import torch
 from resumable import assert_same_bits, build, fit, hooks
 from test_kills import ended
@@ -19,7 +17,8 @@ from treadle.checkpointing import list_steps
 def main(folder, fault=None):
     def strike(run):
         (folder / f"{os.getpid()}.pid").touch()
-        if (run.step, run.rank) == (5, 1) and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
+        if (run.step, run.rank) == (5, 1) and not (folder / "struck").exists():
+            (folder / "struck").touch()
             if fault == "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
             if fault in ("SIGTERM", "SIGKILL"):
@@ -40,29 +39,18 @@ def torchrun(*arguments):
 LOCAL = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2"]
 
 
-@pytest.fixture
-def unbroken(launch, tmp_path):
+def test_two_nodes_on_loopback_recover_from_a_killed_rank_by_themselves(launch, tmp_path):
     (tmp_path / "unbroken").mkdir()
     launch(main, tmp_path / "unbroken", ranks=2).results()
-    return torch.load(tmp_path / "unbroken" / "outcome.pt")
-
-
-def test_max_restarts_recovers_by_itself(unbroken, tmp_path):
-    launcher = torchrun(*LOCAL, "--max-restarts=1", __file__, tmp_path, "crash")
-    errors = launcher.communicate()[1]
-    assert launcher.returncode == 0, errors
-    assert len(list(tmp_path.glob("*.pid"))) == 4
-    assert_same_bits(torch.load(tmp_path / "outcome.pt"), unbroken)
-
-
-def test_two_nodes_on_loopback(unbroken, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    nodes = [torchrun(*shared, f"--node-rank={node}", __file__, tmp_path) for node in range(2)]
+    # The test hosts the rendezvous, so that no port is fixed and neither node's end takes it down.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    options = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
+    nodes = [torchrun(*options, "--max-restarts=2", __file__, tmp_path, "crash") for _ in range(2)]
     errors = [node.communicate()[1] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], errors
-    assert_same_bits(torch.load(tmp_path / "outcome.pt"), unbroken)
+    assert len(list(tmp_path.glob("*.pid"))) == 4
+    assert "Connection refused" not in "".join(errors)
+    assert_same_bits(torch.load(tmp_path / "outcome.pt"), torch.load(tmp_path / "unbroken" / "outcome.pt"))
 
 
 def test_a_signal_to_torchrun_saves_before_its_patience_ends(tmp_path):

@@ -101,6 +101,39 @@ def one_rank_overflows_in_fp16(options):
     torch.testing.assert_close(run.full_weights(), by_hand([pairs(8)[4:]]), atol=5e-3, rtol=0)
 
 
+def fp16_with_no_batch_in_the_first_step(options):
+    model, scaler = network(), torch.amp.GradScaler(options["device"], init_scale=64.0)
+    run = Trainer(model, sgd(model), regress, precision="fp16", scaler=scaler, **options).fit(Loader(pairs(1)), steps=1)
+    torch.testing.assert_close(run.full_weights(), by_hand([pairs(1)[:]]), atol=5e-3, rtol=0)
+
+
+def a_masked_batch_on_one_rank(options):
+    def step(model, batch):
+        return StepResult(nn.functional.cross_entropy(model(batch[0]), batch[1]), weight=(batch[1] >= 0).sum())
+
+    model, expected, batch = network(), network(), (pairs(2)[:][0], torch.tensor([1, -100]))
+    run = Trainer(model, sgd(model), step, **options).fit(Loader(torch.utils.data.TensorDataset(*batch)), steps=1)
+    step(expected, batch).loss.backward()
+    sgd(expected).step()
+    torch.testing.assert_close(run.full_weights(), weights(expected))
+
+
+def phases_that_share_a_trunk(options):
+    def parts():
+        model = nn.ModuleList([network(), nn.Linear(2, 2), nn.Linear(2, 2)])
+        paths = [nn.Sequential(model[0], head) for head in model[1:]]
+        steps = [lambda model, batch, path=path: regress(path, batch) for path in paths]
+        return model, [Phase(f"{at}", model, sgd(paths[at]), steps[at]) for at in (0, 1)]
+
+    run = Trainer.from_phases(*parts(), **options).fit(Loader(pairs(4), 2), steps=2)
+    expected, phases = parts()
+    for phase in phases * 2:
+        expected.zero_grad()
+        phase.step(expected, pairs(4)[:]).backward()
+        phase.optimizer.step()
+    torch.testing.assert_close(run.full_weights(), weights(expected))
+
+
 def one_rank_asks_and_measures(options):
     def step(model, batch):
         return StepResult(regress(model, batch), metrics={f"only_{rank()}": 3.0, "rank": rank()})
@@ -138,6 +171,7 @@ def a_variant_inside_plain_evaluation(options):
         with run.evaluating("zero"), run.evaluating("zero"):
             assert not model(x).any()
         assert not run.full_weights("zero")["0.weight"].any()
+        assert run.full_weights()["0.weight"].any()
         assert plain.any() and torch.equal(model(x), plain)
 
 
@@ -162,6 +196,9 @@ def run_all(engine, device):
         phases,
         batch_norm_over_all_ranks,
         one_rank_overflows_in_fp16,
+        fp16_with_no_batch_in_the_first_step,
+        a_masked_batch_on_one_rank,
+        phases_that_share_a_trunk,
         one_rank_asks_and_measures,
         a_variant_inside_plain_evaluation,
         gradients_are_synced_once_per_update,
@@ -176,7 +213,7 @@ def test_two_ranks_equal_one_process(engine, device, launch):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     job = launch(run_all, engine, device.type, ranks=2)
-    assert job.results() == [10, 10]
+    assert job.results() == [13, 13]
     assert "Step 2 is skipped: the loss is not finite" in job.stderr(0)
     assert "find_unused_parameters" not in job.stderr()
 

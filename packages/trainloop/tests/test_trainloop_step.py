@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import logging
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from trainloop_parts import assert_same_bits, by_hand, hooks, network, pairs, regress, sgd, weights
 
-from treadle.trainloop import Binned, Loader, Phase, Run, StepResult, Trainer
+from treadle.trainloop import Binned, Loader, Phase, Preempted, Run, StepResult, Trainer
 
 
 def train(data, step=regress, *, steps=None, epochs=None, model=None, device="cpu", **options):
@@ -44,6 +45,34 @@ def test_weight_counts_unmasked_elements(device):
     large = train(Loader(pairs(24), 12), step, steps=4, device=device)
     torch.testing.assert_close(weights(small.model), weights(large.model))
     assert small.logged["train/loss"] == pytest.approx(large.logged["train/loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("by_hand_mean", [False, True])
+def test_a_fully_masked_batch_counts_for_nothing(by_hand_mean):
+    def step(model, batch):
+        losses = nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none" if by_hand_mean else "mean")
+        weight = (batch[1] >= 0).sum()
+        return StepResult(losses.sum() / weight if by_hand_mean else losses, weight=weight)
+
+    data = torch.utils.data.TensorDataset(pairs(4)[:][0], torch.tensor([0, 1, -100, -100]))
+    split, whole = train(Loader(data, 2), step, steps=2, accumulate=2), train(Loader(data, 4), step, steps=2)
+    assert split.logged["train/skipped"] == 0
+    torch.testing.assert_close(weights(split.model), weights(whole.model))
+
+
+def test_an_iterator_serves_for_one_epoch(device):
+    assert train(iter([pairs(4)[:]] * 4), epochs=1, device=device).step == 4
+
+
+def test_a_signal_in_the_last_step_stops_the_next_fit():
+    model = network()
+    callback = hooks(on_step_end=lambda run, *unused: run.step == 2 and signal.raise_signal(signal.SIGTERM))
+    trainer = Trainer(model, sgd(model), regress, callbacks=[callback])
+    trainer.fit([pairs(4)[:]], steps=2)
+    with pytest.raises(Preempted) as caught:
+        trainer.fit([pairs(4)[:]], steps=9)
+    assert (caught.value.step, caught.value.code) == (2, 75)
+    assert trainer.fit([pairs(4)[:]], steps=9).step == 9
 
 
 @pytest.mark.parametrize("fault", ["nan", "none", "weightless"])

@@ -79,3 +79,13 @@ def test_predict_returns_outputs_in_order_on_the_cpu(device):
     limited = trainer.predict(Loader(pairs(7), 3), lambda model, batch: {"y": model(batch[0])}, batches=1)
     torch.testing.assert_close(limited, [{"y": expected[:3]}])
     assert model.training
+
+
+def test_data_that_would_give_a_wrong_score_is_named():
+    model, data = network(), pairs(11)
+    trainer = Trainer(model, sgd(model), regress)
+    with pytest.raises(ValueError, match="gave no batches"):
+        trainer.validate(iter([]))
+    sampler = torch.utils.data.DistributedSampler(data, num_replicas=2, rank=0)
+    with pytest.warns(UserWarning, match="repeats or drops samples"):
+        trainer.validate(torch.utils.data.DataLoader(data, sampler=sampler))

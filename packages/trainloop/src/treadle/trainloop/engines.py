@@ -41,7 +41,7 @@ class Engine:
 
     def freeze_others(self, phase: Phase) -> Sequence[Tensor]:
         """Spare the backward pass the other phases' parameters. Returns those to unfreeze afterwards."""
-        own = set(phase.module.parameters())
+        own = {parameter for group in phase.optimizer.param_groups for parameter in group["params"]}
         return [
             each.requires_grad_(False) for each in self.model.parameters() if each.requires_grad and each not in own
         ]
@@ -95,7 +95,13 @@ class Replicated(Engine):
     def backward(self, phase: Phase, forward: Forward, sync: bool) -> None:
         wrapped = self._wrapped(phase)
         with nullcontext() if sync else wrapped.no_sync():
-            wrapped(forward).backward()
+            loss = wrapped(forward)
+            try:
+                loss.backward()
+            except RuntimeError as error:
+                if "mark a variable ready only once" in str(error):
+                    error.add_note("Under DDP, activation checkpointing needs use_reentrant=False.")
+                raise
 
     def _wrapped(self, phase: Phase) -> DistributedDataParallel:
         # A reducer serves the parameters that trained when it was made, so unfreezing one calls for another.

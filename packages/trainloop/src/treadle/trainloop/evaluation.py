@@ -27,6 +27,7 @@ def validate(
     means = {variant: Metrics(run.ranks) for variant in variants}
     with _apart_from_training(run), _collecting(run, means[None]), closing(feed.one_pass()) as draws:
         run.fire("on_validation_start")
+        index = -1
         for index, draw in enumerate(itertools.islice(draws, limit)):
             if run.ranks.maximum([give_up()])[0]:
                 return None
@@ -44,6 +45,8 @@ def validate(
             if draw.real and (plain := results.pop(None, None)) is not None:
                 plain.variants = {str(variant): result for variant, result in results.items()}
                 run.fire("on_validation_step_end", draw.batch, plain)
+    if index < 0:
+        raise ValueError("The validation data gave no batches. It is empty, or an iterator that was read before.")
     return {
         f"{'val' if variant is None else f'val_{variant}'}/{name}": value
         for variant in variants

@@ -1,13 +1,14 @@
 """Turns any kind of data into one stream of batches: on the device, in step on all ranks, each with its position."""
 
 import itertools
+import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from treadle.trainloop import generators, workers
 from treadle.trainloop.batches import map_tensors
@@ -80,6 +81,13 @@ class Feed:
 
     def one_pass(self) -> Draws:
         """The first epoch, for validation."""
+        sampler = getattr(self._data, "sampler", None)
+        if isinstance(sampler, DistributedSampler) and sampler.total_size != len(sampler.dataset):  # type: ignore[arg-type]
+            warnings.warn(
+                "DistributedSampler repeats or drops samples to even out the ranks, which biases the result. "
+                "Loader counts each sample once.",
+                stacklevel=2,
+            )
         return self._on_device(self._shared(self._first, 1) if self.shared else self._own_epoch(self._first))
 
     def from_position(self, start: Position) -> Draws:
@@ -190,13 +198,18 @@ def _copied_ahead(draws: Iterator[Draw], device: torch.device) -> Iterator[Draw]
         moved.record_stream(main)
         return moved
 
-    held = None
-    for draw in draws:
-        main.wait_stream(side)  # For the held batch only: the next one's copy is queued after this.
-        draw.batch = map_tensors(copy, draw.batch)
-        if held is not None:
-            yield held
-        held = draw
+    held, failure = None, None
+    try:
+        for draw in draws:
+            main.wait_stream(side)  # For the held batch only: the next one's copy is queued after this.
+            draw.batch = map_tensors(copy, draw.batch)
+            if held is not None:
+                yield held
+            held = draw
+    except Exception as error:  # It belongs to the next batch, which the run may never ask for.
+        failure = error
     if held is not None:
         main.wait_stream(side)
         yield held
+    if failure is not None:
+        raise failure

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from treadle.trainloop import generators
 from treadle.trainloop.feed import Feed
 from treadle.trainloop.loader import Draw
-from treadle.trainloop.preemption import Preempted, Preemption
+from treadle.trainloop.preemption import Preempted
 from treadle.trainloop.run import Requests
 from treadle.trainloop.saving import Saver
 from treadle.trainloop.state import TrainingState
@@ -64,7 +64,7 @@ class Loop:
         self._feed, self._validate = feed, validate
         self._steps, self._epochs = (math.inf if budget is None else budget for budget in (steps, epochs))
         self._validate_every = plan.validate_every or (None if epochs is None else "epoch")
-        self._preemption = Preemption()
+        self._preemption = state.preemption
         self._draws = feed.from_position(state.data.position)
         self._has_stepped = False
 
@@ -87,6 +87,10 @@ class Loop:
             leaving.callback(lambda: self._draws.close())
             if self._saver is not None:
                 leaving.enter_context(self._saver.writing())
+            loaded = self._saver is not None and not state.settled and self._saver.load()
+            if self._beyond_budget():
+                return
+            run.resumed, state.settled = loaded or state.settled, False
             self._begin(new_data)
 
             while (requests := self._between_steps()) is None:
@@ -102,6 +106,7 @@ class Loop:
                         "Run it again to go on." if self._saver else "There is no checkpointer, so it is not saved."
                     )
                     log.warning("Stopped at step %d, before the end of the run. %s", run.step, advice)
+                self._preemption.signalled = False
                 raise Preempted(run.step)
             run.fire("on_fit_end")
 
@@ -127,7 +132,7 @@ class Loop:
             if self._saver is not None:
                 self._saver.after_step()
         if window[-1].last:
-            run.epoch += 1
+            run.epoch, state.epoch_began = run.epoch + 1, run.step
             self._advance_schedulers("epoch")
             run.fire("on_epoch_end")
             state.owes_validation |= self._validate_every == "epoch"
@@ -159,8 +164,6 @@ class Loop:
 
     def _begin(self, new_data: bool) -> None:
         run, state = self._run, self._state
-        loaded = self._saver is not None and not state.settled and self._saver.load()
-        run.resumed, state.settled = loaded or state.settled, False
         state.adopt(self._feed.settings(), self._feed.batch_size, new_data)
         if run.is_main and run.resumed:
             log.info("Going on from step %d.", run.step)
@@ -213,6 +216,11 @@ class Loop:
     def _finished(self) -> bool:
         return self._run.step >= self._steps or self._run.epoch >= self._epochs
 
+    def _beyond_budget(self) -> bool:
+        """Whether a later call of `fit`, perhaps with other data, has taken the run past the end of this one."""
+        run = self._run
+        return run.step > self._steps or (run.epoch, run.step) > (self._epochs, self._state.epoch_began)
+
     def _cut_short(self, requests: Requests) -> bool:
         return bool(requests.unfinished) and (not self._finished() or self._validation_is_due())
 
@@ -234,8 +242,8 @@ class Loop:
             if isinstance(phase.scheduler, ReduceLROnPlateau) and state.owes_validation and run.step > phase.start:
                 phase.scheduler.step(metrics[phase.monitor])
         state.validated, state.owes_validation = run.step, False
-        if self._saver is not None:
-            self._saver.saved_step = None
+        if self._saver is not None and self._saver.saved_step == run.step:
+            run.request_checkpoint()  # The one that exists lacks these metrics, which retention may rank it by.
         run.log(metrics)
         run.fire("on_validation_end", metrics)
 

@@ -38,6 +38,13 @@ def widen(value: Tensor) -> Tensor:
     return value.detach().to(widest_float(value.device))
 
 
+def weighted(value: float | Tensor, weight: float | Tensor) -> float | Tensor:
+    """Their product. The mean over a batch with nothing in it is NaN, and must count for nothing."""
+    if isinstance(weight, Tensor):
+        return torch.where(weight != 0, value * weight, 0.0)
+    return value * weight if weight else 0.0
+
+
 class Metrics:
     """Running means of one rank. Adding never waits for the device or for other ranks."""
 
@@ -63,14 +70,8 @@ class Metrics:
             value = widen(value).reshape(())
         if isinstance(weight, Tensor):
             weight = widen(weight).reshape(())
-            # The mean over a batch with nothing in it is NaN, and must count for nothing.
-            weighted: float | Tensor = torch.where(weight != 0, value * weight, 0.0)
-        elif weight:
-            weighted = value * weight
-        else:
-            return
         totals = self._means.setdefault(name, [0.0, 0.0])
-        totals[0] = totals[0] + weighted
+        totals[0] = totals[0] + weighted(value, weight)
         totals[1] = totals[1] + weight
 
     def _add_binned(self, name: str, binned: Binned) -> None:

@@ -62,14 +62,17 @@ def mixed_precision(
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Choose deterministic kernels. torch warns of each operation that has none."""
+    """Choose deterministic kernels. An operation that has none raises, unless the user has asked torch only to warn.
+
+    Warning is not the default, because attention then keeps its faster backward pass, which does not repeat.
+    """
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     enabled, warn_only = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    torch.use_deterministic_algorithms(True, warn_only=warn_only or not enabled)
+    torch.use_deterministic_algorithms(True, warn_only=enabled and warn_only)
     try:
         yield
     finally:

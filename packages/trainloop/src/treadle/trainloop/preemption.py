@@ -18,14 +18,16 @@ class Preempted(SystemExit):
 
 
 class Preemption:
-    """While entered, notes the signals instead of dying of them. Python allows that on the main thread only."""
+    """While entered, notes the signals instead of dying of them. Python allows that on the main thread only.
+
+    `signalled` stays set until it is acted on, so a signal in the last step of one `fit` stops the next.
+    """
 
     def __init__(self) -> None:
         self.signalled = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        self.signalled = False
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
         return self

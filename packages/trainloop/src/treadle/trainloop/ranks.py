@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import time
+import uuid
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -100,13 +102,35 @@ def choose_device(wanted: str | torch.device = "auto") -> torch.device:
 
 def _join(device: torch.device, timeout: timedelta) -> None:
     store, rank, world_size = next(rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and with it the addresses of the ranks that died.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    attempt = _name_this_attempt(store, rank, world_size, timeout)
     store = dist.PrefixStore(f"treadle/{attempt}", store)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     failures.watch(store, rank)
     atexit.register(_leave)
+
+
+def _name_this_attempt(store: Any, rank: int, world_size: int, timeout: timedelta) -> str:
+    """A fresh name that the living ranks agree on.
+
+    torchrun's store outlives a restart, and with it the addresses of the ranks that died. Its restart count will not
+    do for a name, since it differs between nodes. So each rank asks under a name of its own, which no old answer fits.
+    """
+    own = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"treadle/asks/{rank}", own)
+        attempt = str(store.get(f"treadle/answer/{own}"), "ascii")
+        store.set(f"treadle/{attempt}/heard/{rank}", "")
+        return attempt
+    waiting, deadline = list(range(1, world_size)), time.monotonic() + timeout.total_seconds()
+    while waiting := [other for other in waiting if not store.check([f"treadle/{own}/heard/{other}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Ranks {waiting} did not join within {timeout.total_seconds():g} s.")
+        for other in waiting:
+            if store.check([f"treadle/asks/{other}"]):
+                store.set(f"treadle/answer/{str(store.get(f'treadle/asks/{other}'), 'ascii')}", own)
+        time.sleep(0.01)
+    return own
 
 
 def _leave() -> None:

@@ -161,7 +161,7 @@ class Run:
 
     def full_weights(self, weights: str | None = None) -> dict[str, Tensor]:
         """A CPU copy of the model's whole state dict, or of a variant's. Under FSDP every rank must call it."""
-        with self._holding(weights):
+        with self._engine.scattered(), self._holding(weights):
             return self._engine.full_weights()
 
     # For the loop that drives the run.

@@ -21,8 +21,8 @@ class Sharded(Engine):
 
     def __init__(self, model: nn.Module, ranks: Ranks, phases: Sequence[Phase], blocks: Sequence[nn.Module]) -> None:
         super().__init__(model, ranks)
-        self._has_blocks, self._gathered = bool(blocks), False
-        self.lockstep = self._has_blocks or is_synced(model)
+        self._gathered = False
+        self.lockstep = bool(blocks) or is_synced(model)
         self._buffers = stored_buffers(model)
         broadcast([*model.parameters(), *model.buffers()])
 
@@ -35,6 +35,8 @@ class Sharded(Engine):
         # Ranks that use different parameters need this. With a torch that lacks it, they must use the same.
         if hasattr(self._root, "set_reduce_scatter_unused_params"):
             self._root.set_reduce_scatter_unused_params(True)
+        else:
+            self.lockstep = True
         shards = dict(model.named_parameters())
         for optimizer in {phase.optimizer for phase in phases}:
             _rebind(optimizer, lambda parameter: shards[names[parameter]])
@@ -45,16 +47,8 @@ class Sharded(Engine):
         self._reshard()
 
     def backward(self, phase: Phase, forward: Forward, sync: bool) -> None:
-        def checked() -> Tensor | None:
-            if (loss := forward()) is None and self._has_blocks:
-                raise ValueError(
-                    "Under FSDP with shard=, the other ranks wait inside the model, so a step cannot return None. "
-                    "Run the model, and return a NaN loss to skip the update or weight=0 to ignore the batch."
-                )
-            return loss
-
         self._root.set_requires_gradient_sync(sync)
-        self._caller(checked).backward()
+        self._caller(forward).backward()
 
     def freeze_others(self, phase: Phase) -> Sequence[Tensor]:
         # FSDP keeps its own record of what trains. The other phases' gradients are computed, and then dropped.

@@ -9,11 +9,12 @@ from torch.amp.grad_scaler import GradScaler
 
 from treadle.trainloop.generators import GlobalGenerators
 from treadle.trainloop.loader import Position
+from treadle.trainloop.preemption import Preemption
 from treadle.trainloop.run import Run
 from treadle.trainloop.update import Updater
 
 _VERSION = 1
-_STORED = ("fixed", "free", "windows", "dropped", "validated", "owes_validation")
+_STORED = ("fixed", "free", "windows", "epoch_began", "dropped", "validated", "owes_validation")
 
 
 class DataPosition:
@@ -42,6 +43,7 @@ class TrainingState:
         fixed: Settings that the data position depends on.
         free: Settings that may change, at the price of exactness.
         windows: Windows of batches drawn so far, dropped ones included.
+        epoch_began: The step count at the start of the current epoch.
         dropped: The numbers of the windows that rollbacks have ruled out.
         validated: The last step that was validated.
         owes_validation: Whether a preemption put off the validation that was due at this step.
@@ -56,11 +58,16 @@ class TrainingState:
         extra: Mapping[str, Any],
         settings: Mapping[str, Any],
     ) -> None:
-        self.run, self.updaters, self.scaler, self._settings = run, updaters, scaler, settings
+        self.run, self.updaters, self.scaler, self._settings = run, updaters, scaler, dict(settings)
+        groups = [group for updater in updaters for group in updater.phase.optimizer.param_groups]
+        for key in ("lr", "weight_decay"):
+            values = [float(group.get(f"initial_{key}", group.get(key)) or 0) for group in groups]
+            self._settings[f"{key} (which is kept as the checkpoint has it)"] = values
+        self.preemption = Preemption()
         self.data, self.generators = DataPosition(), GlobalGenerators(run.device)
         self.fixed: dict[str, Any] = {}
         self.free: dict[str, Any] = {}
-        self.windows, self.validated = 0, -1
+        self.windows, self.epoch_began, self.validated = 0, 0, -1
         self.dropped: list[int] = []
         self.owes_validation = self.settled = False
 

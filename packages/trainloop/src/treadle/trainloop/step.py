@@ -101,7 +101,9 @@ def bind(
     """Turn a user's function into one of the batch alone, under autocast to `dtype` and compiled, if asked."""
     model, wants_run = run.model, takes_run(function)
     if compile is not False:
-        function = torch.compile(function, **({} if compile is True else compile))
+        # torch turns to dynamic shapes once it has seen two, so the graph in use would depend on the last restart.
+        options: dict[str, Any] = {"dynamic": False, **({} if compile is True else compile)}
+        function = torch.compile(function, **options)
     bound: Callable[[Any], Any] = (lambda batch: function(model, batch, run)) if wants_run else partial(function, model)
     if dtype is None:
         return bound

@@ -1,5 +1,6 @@
 """`Trainer`: gathers the parts of a run, and offers `fit`, `validate` and `predict`."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, Self
@@ -99,6 +100,8 @@ class Trainer:
             raise ValueError("checkpoint_every needs a checkpointer to save to: pass checkpointer=Checkpointer(...).")
         if device == "auto":
             device = next((each.device for each in model.parameters() if not each.is_cpu), "auto")
+            if isinstance(device, torch.device) and "LOCAL_RANK" in os.environ:
+                device = device.type  # A script written for one GPU has put every rank's model on the first.
         ranks = Ranks(device, timeout_s=timeout_s)
 
         self.run = run = Run(model, callbacks=callbacks, log_every=log_every, seed=seed, ranks=ranks)

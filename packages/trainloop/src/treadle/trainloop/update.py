@@ -14,7 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from treadle.trainloop.batches import batch_size
 from treadle.trainloop.engines import stored_buffers
 from treadle.trainloop.loader import Draw
-from treadle.trainloop.metrics import widen, widest_float
+from treadle.trainloop.metrics import weighted, widen, widest_float
 from treadle.trainloop.run import Run
 from treadle.trainloop.step import Phase, StepResult, as_result
 
@@ -31,7 +31,7 @@ class _Tally:
     It is `pooled` if it spans several batches or ranks. Otherwise the one batch's loss and weight are the totals.
     """
 
-    __slots__ = ("batches", "declined", "loss", "pooled", "results", "samples", "weight")
+    __slots__ = ("batches", "declined", "loss", "pooled", "results", "samples", "weight", "weightless")
 
     def __init__(self, batches: int, pooled: bool) -> None:
         self.batches, self.pooled = batches, pooled
@@ -40,6 +40,7 @@ class _Tally:
         self.weight: Any = 0
         self.samples: Any = 0
         self.declined: Any = 0
+        self.weightless: Any = 0
 
     def count(self, result: StepResult | None, size: int) -> Any:
         """Take in a batch of `size` samples, and return its weight."""
@@ -130,7 +131,12 @@ class Updater:
             weights = self._run.ranks.gather(float(weight))
             usual = sum(weights) / len(weights) * tally.batches
             self.usual_weight = usual if 0 < usual < math.inf else 1.0
-        if result is None:
+        if result is None and self._run._engine.lockstep:
+            raise ValueError(
+                "A step cannot return None here, because the other ranks wait for this one inside the model (FSDP or "
+                "synced batch norm). Run the model, and return a NaN loss to skip the update."
+            )
+        if result is None or (tally.pooled and not self._run._engine.lockstep and _is_plainly_zero(weight)):
             return None
         loss = result.loss * (weight / self.usual_weight) if tally.pooled else result.loss
         return loss if self._scaler is None else self._scaler.scale(loss)
@@ -138,13 +144,14 @@ class Updater:
     def _pool(self, tally: _Tally) -> None:
         """Sum the tally over batches and ranks, and make the gradients those of the mean. Nothing waits for a GPU."""
         run = self._run
-        loss = sum(widen(result.loss) * weight for result, weight in tally.results)
-        totals = [loss, sum(weight for _, weight in tally.results), tally.samples, tally.declined]
+        loss = sum(weighted(widen(result.loss), weight) for result, weight in tally.results)
+        weights = [weight for _, weight in tally.results]
+        totals = [loss, sum(weights), tally.samples, tally.declined, sum(weight == 0 for weight in weights)]
         if run.world_size > 1:
             stacked = torch.stack([self._on_device(total) for total in totals])
             dist.all_reduce(stacked)
             totals = list(stacked)
-        loss, tally.weight, tally.samples, tally.declined = totals
+        loss, tally.weight, tally.samples, tally.declined, tally.weightless = totals
         tally.loss = self._on_device(loss) / tally.weight
 
         if gradients := self._gradients():
@@ -169,20 +176,28 @@ class Updater:
 
     def _unscale(self, scaler: GradScaler) -> Tensor:
         """Returns the size of the largest gradient, which shows an overflow without the scaler's own sync."""
-        if gradients := self._gradients():
+        if self._gradients():
+            # A scaler sets itself up in its first scale(), which a rank that had no batch has not called.
+            scaler.scale(torch.zeros((), device=self._run.device))
             scaler.unscale_(self.phase.optimizer)
             self.unscaled = True
-        filled = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        return self._largest_gradient()
+
+    def _largest_gradient(self) -> Tensor:
+        filled = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in self._gradients()]
         return torch.nn.utils.get_total_norm([each for each in filled if each.numel()], math.inf)
 
     def _check(self, tally: _Tally, overflow: Tensor | None) -> str | None:
         """Read the tally in the step's one sync with the device. Returns why not to update, if anything."""
         run, passed, overflowed = self._run, True, False
         if tally.pooled or overflow is not None or run._checks or type(tally.weight) is not int or tally.declined:
-            totals = [tally.loss, tally.weight, tally.samples, tally.declined]
-            (tally.loss, tally.weight, samples, tally.declined, largest), checks = run._read(totals, overflow)
+            totals = [tally.loss, tally.weight, tally.samples, tally.declined, tally.weightless]
+            (tally.loss, tally.weight, samples, tally.declined, empty, largest), checks = run._read(totals, overflow)
             tally.samples, overflowed = round(samples), not math.isfinite(largest)
             passed = overflowed or bool(tally.declined) or not tally.weight or run._judge(checks)
+            # The mean over a batch of no weight may be 0/0. The loss leaves it out, but the gradients might not.
+            if empty and passed and not math.isfinite(run._read([], self._largest_gradient())[0][0]):
+                return "a batch of no weight gave gradients that are not finite"
         else:
             tally.loss = tally.loss.tolist()  # As item(), without the dispatcher's cost.
         if tally.declined or not tally.weight:
@@ -212,3 +227,8 @@ class Updater:
             self.skips_in_a_row += 1
         if self.skips_in_a_row > self._max_skips:
             raise FloatingPointError(f"{where}: {problem}, for more than max_skips={self._max_skips} steps in a row.")
+
+
+def _is_plainly_zero(weight: float | Tensor) -> bool:
+    """Whether the weight is zero, where that can be told without waiting for a device."""
+    return (not isinstance(weight, Tensor) or weight.is_cpu) and bool(weight == 0)
