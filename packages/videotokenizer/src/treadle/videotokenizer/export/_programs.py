@@ -58,7 +58,7 @@ def write_programs(model: Autoencoder, folder: Path, pixels: Tensor, formats: Co
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
             warnings.filterwarnings("ignore", r".*LeafSpec|The given buffer is not writable")
-            warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+            warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)  # type: ignore[attr-defined]
             if "pt2" in formats:
                 path = folder / f"{name}.pt2"
                 exported = torch.export.export(program, (example,), strict=strict)
