@@ -241,3 +241,10 @@ def test_a_changed_learning_rate_is_named(tmp_path):
     plain_trainer(tmp_path).fit(Loader(Noisy(), 4), steps=1)
     with pytest.warns(UserWarning, match=r"lr \(which is kept .* was \[0.1\] and is now \[0.001\]"):
         assert plain_trainer(tmp_path, 0.001).fit(Loader(Noisy(), 4), steps=2).logged["lr"] == 0.1
+
+
+def test_a_rollback_to_the_best_checkpoint_keeps_it_the_best(tmp_path):
+    once = hooks(on_step_end=lambda run, *unused: (run.step, run.rollbacks) == (5, 0) and run.request_rollback())
+    trainer = plain_trainer(tmp_path, callbacks=[once], keep_last=1, keep_best=1, best_metric="val/loss")
+    assert trainer.fit(Loader(Noisy(), 4), Loader(Noisy(1)), steps=8).rollbacks == 1
+    assert list_steps(tmp_path) == [4, 8]

@@ -87,6 +87,7 @@ class Checkpointer:
         self._listeners: list[object] = []
         self._buffers: dict[str, dict[str, Buffer]] = {CHECKPOINT: {}, SNAPSHOT: {}}
         self._jobs: list[Job] = []
+        self._loaded_metrics: dict[int, Mapping[str, float]] = {}
         weakref.finalize(self, _abandon, self._writer, self._jobs, os.getpid())
 
     @property
@@ -97,11 +98,15 @@ class Checkpointer:
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None:
         """Copy `state`, and write it in the background. A checkpoint of the same step is replaced.
 
-        This first waits for the save before it, and raises if that one failed.
+        This first waits for the save before it, and raises if that one failed. Saving the step that was just loaded,
+        without `metrics`, keeps those that it had.
         """
         step = _whole("step", step)
         # A snapshot of this same step has buffers of its own, so there is no need to wait for it.
         self._finish(lambda job: job.kind == CHECKPOINT or job.step != step)
+        if metrics is None:
+            metrics = self._loaded_metrics.get(step)
+        self._loaded_metrics = {}
         values = {str(name): float(value) for name, value in (metrics or {}).items()}
         self._start(Job(CHECKPOINT, step, values, replace(self._retention, steps=frozenset(self.keep_steps))), state)
 
@@ -158,6 +163,7 @@ class Checkpointer:
         ranks.on_all(adapt)
         restoring.warn_of_skipped(fetched, ranks)
         restoring.apply(entries, fetched.states, fetched.regrouped, ranks)
+        self._loaded_metrics = {loaded: fetched.stored.manifest.metrics}
         self._tell("on_load", loaded)
         return loaded
 

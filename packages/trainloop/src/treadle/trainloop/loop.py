@@ -241,6 +241,7 @@ class Loop:
                 raise ValueError(f"The scheduler follows {phase.monitor!r}, but validation gives {list(metrics)}.")
             if isinstance(phase.scheduler, ReduceLROnPlateau) and state.owes_validation and run.step > phase.start:
                 phase.scheduler.step(metrics[phase.monitor])
+        run.closing_validation = not state.owes_validation
         state.validated, state.owes_validation = run.step, False
         if self._saver is not None and self._saver.saved_step == run.step:
             run.request_checkpoint()  # The one that exists lacks these metrics, which retention may rank it by.

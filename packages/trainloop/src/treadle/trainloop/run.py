@@ -7,22 +7,20 @@ from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle.trainloop import generators
 from treadle.trainloop.batches import batch_size
 from treadle.trainloop.callback import Callback, Media, overrides, unique_names
+from treadle.trainloop.checks import Checks
 from treadle.trainloop.engines import Engine
-from treadle.trainloop.metrics import Metrics, to_host, widen
+from treadle.trainloop.metrics import Metrics
 from treadle.trainloop.ranks import Ranks
 from treadle.trainloop.step import StepResult
 
 _PART_OF_THE_STEP = ("on_batch", "before_update")
 _COUNTERS = ("step", "epoch", "samples", "rollbacks")
-
-Check = tuple[float, Callable[[float], None] | None]
 
 
 class Requests(NamedTuple):
@@ -64,6 +62,8 @@ class Run:
         rollbacks: How many there were. A rollback does not undo the count.
         can_checkpoint: Whether `request_checkpoint` and `request_rollback` have a checkpointer to act on.
         can_validate: Whether validation runs at intervals during training.
+        closing_validation: Whether the latest validation was made only because the run ended. Ignore it in what
+            steers training, as the run may be extended.
         data_wait_s: Seconds that this process has waited for training data.
         checkpoint_stall_s: Seconds that this process has waited for saves.
     """
@@ -95,6 +95,7 @@ class Run:
         self.phase = "main"
         self.loss = math.nan
         self.skipped = self.fitting = self.resumed = self.can_checkpoint = self.can_validate = False
+        self.closing_validation = False
         self.data_wait_s = self.checkpoint_stall_s = 0.0
         self.metrics = Metrics(self.ranks)
         self.logged: dict[str, float] = {}
@@ -102,7 +103,7 @@ class Run:
 
         self._engine = Engine(model, self.ranks)
         self._hooks: dict[str, tuple[list[Callable[..., None]], bool]] = {}
-        self._checks: list[tuple[Tensor, Callable[[float], None] | None]] = []
+        self._checks = Checks(self.ranks)
         self._requests = NO_REQUESTS
         self._logged_at: dict[str, int] = {}
         self._held: str | None = None
@@ -141,7 +142,7 @@ class Run:
         It is read in the step's one sync with the device. `then` gets its mean over the ranks, and may raise. It is
         not called after an fp16 overflow, which the scaler handles.
         """
-        self._checks.append((value, then))
+        self._checks.pending.append((value, then))
 
     @contextmanager
     def evaluating(self, weights: str | None = None) -> Iterator[None]:
@@ -209,8 +210,8 @@ class Run:
     def approve_update(self, loss: Tensor) -> bool:
         """Call after `backward`, on every rank. Step the optimizer only if it returns True."""
         self.fire("before_update", self.optimizers[self.phase])
-        (self.loss,), checks = self._read([], loss)
-        self.skipped = not (self._judge(checks) and math.isfinite(self.loss))
+        (self.loss,) = self._checks.read([], loss)
+        self.skipped = not (self._checks.judge() and math.isfinite(self.loss))
         return not self.skipped
 
     def end_step(self, batch: Any, result: StepResult) -> None:
@@ -291,30 +292,6 @@ class Run:
                 name = prefix if len(optimizer.param_groups) == 1 else f"{prefix}/{group.get('name', index)}"
                 scalars[name] = group["lr"]
         self.log(scalars)
-
-    def _read(self, agreed: Sequence[float | Tensor], own: Tensor | None) -> tuple[list[float], list[Check]]:
-        """The step's one sync: `agreed` as it is, then the mean over ranks of `own` (or 0), and of each check."""
-        checks, self._checks = self._checks, []
-        shared: list[float | Tensor] = [0.0 if own is None else own, *(value for value, _ in checks)]
-        if self.world_size > 1 and (checks or own is not None):
-            tensors = [value if isinstance(value, Tensor) else torch.zeros(()) for value in shared]
-            stacked = torch.stack([widen(value.to(self.device, non_blocking=True)).reshape(()) for value in tensors])
-            dist.all_reduce(stacked)
-            shared = list(stacked / self.world_size)
-        values = [*agreed, *shared]
-        read = iter(to_host([widen(value) for value in values if isinstance(value, Tensor)]))
-        numbers = [next(read) if isinstance(value, Tensor) else value for value in values]
-        count = len(agreed) + 1
-        return numbers[:count], [(number, then) for number, (_, then) in zip(numbers[count:], checks, strict=True)]
-
-    @staticmethod
-    def _judge(checks: Sequence[Check]) -> bool:
-        passed = True
-        for number, then in checks:
-            passed = passed and math.isfinite(number)
-            if then is not None:
-                then(number)
-        return passed
 
 
 @contextmanager

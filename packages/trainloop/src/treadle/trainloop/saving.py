@@ -77,8 +77,8 @@ class Saver:
         """Returns once the state is copied. What was logged at this step is what a checkpointer can rank it by."""
         run, began = self._run, time.monotonic()
         run.fire("on_checkpoint_start")
-        metrics = {name: value for name, value in run.logged.items() if run._logged_at[name] == run.step}
-        self.checkpoints.save(run.step, self._entries, metrics=metrics)
+        metrics = {name: value for name, value in run.logged.items() if run._logged_at.get(name) == run.step}
+        self.checkpoints.save(run.step, self._entries, metrics=metrics or None)
         self.saved_step, self._saved_at = run.step, time.monotonic()
         run.checkpoint_stall_s += self._saved_at - began
 
@@ -91,6 +91,7 @@ class Saver:
                 "Keep more of them, with keep_last."
             )
         self.checkpoints.rewind(last_good)
+        self._run._logged_at.clear()
         self.load()
 
     def on_save_success(self, step: int) -> None:

@@ -189,14 +189,14 @@ class Updater:
 
     def _check(self, tally: _Tally, overflow: Tensor | None) -> str | None:
         """Read the tally in the step's one sync with the device. Returns why not to update, if anything."""
-        run, passed, overflowed = self._run, True, False
-        if tally.pooled or overflow is not None or run._checks or type(tally.weight) is not int or tally.declined:
+        checks, passed, overflowed = self._run._checks, True, False
+        if tally.pooled or overflow is not None or checks.pending or type(tally.weight) is not int or tally.declined:
             totals = [tally.loss, tally.weight, tally.samples, tally.declined, tally.weightless]
-            (tally.loss, tally.weight, samples, tally.declined, empty, largest), checks = run._read(totals, overflow)
+            tally.loss, tally.weight, samples, tally.declined, empty, largest = checks.read(totals, overflow)
             tally.samples, overflowed = round(samples), not math.isfinite(largest)
-            passed = overflowed or bool(tally.declined) or not tally.weight or run._judge(checks)
+            passed = overflowed or bool(tally.declined) or not tally.weight or checks.judge()
             # The mean over a batch of no weight may be 0/0. The loss leaves it out, but the gradients might not.
-            if empty and passed and not math.isfinite(run._read([], self._largest_gradient())[0][0]):
+            if empty and passed and not math.isfinite(checks.read([], self._largest_gradient())[0]):
                 return "a batch of no weight gave gradients that are not finite"
         else:
             tally.loss = tally.loss.tolist()  # As item(), without the dispatcher's cost.
