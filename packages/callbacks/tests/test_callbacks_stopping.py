@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from callbacks_parts import Clock, fit, hooks, network, pairs, trainer_for
+from callbacks_parts import Clock, fit, hooks, network, pairs, regress, trainer_for
 
 from treadle.callbacks import EarlyStopping, SpikeRollback, TimeLimit, stopping
 from treadle.trainloop import Loader, Run, StepResult
@@ -39,6 +39,17 @@ def test_validating_on_the_side_spends_no_patience_and_a_stopped_run_stays_stopp
     assert [trainer.fit(data, data, steps=9).step for _ in range(2)] == [4, 4]
 
 
+@pytest.mark.parametrize(("first_budget", "odd_score"), [(3, 9), (3, 0), (4, 9)])
+def test_an_extended_run_stops_where_an_unbroken_one_does(first_budget, odd_score):
+    def stop(*budgets):
+        scores = [odd_score, 5, odd_score, 6, odd_score, 4, *[7] * 9]
+        callback, data = EarlyStopping(patience=2), Loader(pairs(), 4)
+        trainer = trainer_for([callback], validation_step=scoring(scores), validate_every=2)
+        return [trainer.fit(data, data, steps=steps).step for steps in budgets][-1], callback.best_step
+
+    assert stop(first_budget, 15) == stop(15) == (10, 6)
+
+
 def test_the_best_of_another_metric_is_forgotten():
     first = fit([EarlyStopping()], 1, validate_every=1).callbacks["early_stopping"]
     second = EarlyStopping("val/accuracy", mode="max")
@@ -58,6 +69,9 @@ def test_mistakes_show_early():
             fit([callback], 1, step=lambda model, batch: pytest.fail("It trained."), **options)
     with pytest.raises(ValueError, match=r"'val/psnr', but validation gives \['val/loss'\]"):
         fit([EarlyStopping("val/psnr")], 5, validate_every=1)
+    with pytest.raises(ValueError, match="'val/psnr'"):
+        options = {"validate_every": 1000, "validate_first": True, "validation_step": regress}
+        fit([EarlyStopping("val/psnr")], 5, step=lambda model, batch: pytest.fail("It trained."), **options)
     with pytest.raises(ValueError, match="time limit"):
         TimeLimit()
 

@@ -15,8 +15,12 @@ log = logging.getLogger("treadle.callbacks")
 class EarlyStopping(Callback):
     """Ends the run when a validation metric has stopped improving. Started again, the run stays ended.
 
+    A validation that is made only because the budget ends between two regular ones counts for nothing, so an extended
+    run stops where an unbroken one does.
+
     Args:
-        monitor: Such as "val/loss" or "val_ema/psnr".
+        monitor: Such as "val/loss" or "val_ema/psnr". What follows the slash can be checked only by a validation: the
+            trainer's `validate_first=True` makes one before step 1.
         patience: Stop at this many validations in a row without improvement. Raise it to let a stopped run go on.
         min_delta: An improvement must beat the best value by more than this. A NaN never does.
         mode: Whether lower ("min") or higher ("max") is better.
@@ -58,6 +62,8 @@ class EarlyStopping(Callback):
             return
         if self._monitor not in metrics:
             raise ValueError(f"EarlyStopping follows {self._monitor!r}, but validation gives {list(metrics)}.")
+        if run.closing_validation:
+            return
         value = metrics[self._monitor]
         if not math.isnan(value) and (self.best is None or self._sign * (self.best - value) > self._min_delta):
             self.best, self.best_step, self._waited = value, run.step, 0
