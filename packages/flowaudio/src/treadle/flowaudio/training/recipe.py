@@ -1,5 +1,6 @@
 """`flowaudio train`: the parts of a run, put together. The loop itself is trainloop's."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -67,6 +68,8 @@ def build_trainer(config: TrainConfig, network: FlowNetwork, callbacks: Sequence
         milestones=settings.milestones,
         gamma=settings.gamma,
     )
+    # The last joint block hands two streams on untouched. FSDP fears in-place changes to them, and there are none.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPJointBlock\) returned a view")
     objective = Objective(config.objective, config.model.min_sigma)
     compile = False if config.compile is None else {"backend": _backend(config.compile)}
     return Trainer(
