@@ -37,7 +37,9 @@ def main(run=RUN):
         joins[
             [window.new_start - 1 for window in plan_windows(total, range(total), length=length, overlap=overlap)[1:]]
         ] = True
-        for name, points in (("at joins", joins), ("elsewhere", ~joins)):
+        # The quarter of a second in which a window lets go of the last one: a jump must not merely move there.
+        before = torch.stack([joins.roll(-shift) for shift in range(1, 9)]).any(0)
+        for name, points in (("at joins", joins), ("before", before), ("elsewhere", ~joins & ~before)):
             print(
                 f"overlap {overlap_s:.2f} s, {name:9}: level changes {change_db[:, points].mean():.2f} dB, "
                 f"relative step {click[:, points].mean():.2f} ({len(PROMPTS) * points.sum()} points)"

@@ -10,7 +10,7 @@ from treadle.flowaudio import Audio
 from treadle.flowaudio.cli import main
 from treadle.flowaudio.job_list import Job, read_jobs
 from treadle.flowaudio.request import Request
-from treadle.videotokenizer.video import probe, sample_clips
+from treadle.videotokenizer.video import VideoWriter, probe, sample_clips
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +34,15 @@ def generate(model, tmp_path, monkeypatch, capsys):
 
 def same_sound(path, audio):
     return torch.allclose(Audio.load(path).samples, audio.samples, atol=2**-15)
+
+
+def test_no_input_is_overwritten_under_another_name(generate):
+    Path("CLIP.MKV").hardlink_to("clip.mkv")  # As on a file system that ignores letter case.
+    assert "is an input too" in generate("--video CLIP.MKV -o clip.mkv")[2]
+    with VideoWriter("frames", rate=25) as writer:
+        writer.write(probe("clip.mkv").clip(0, 3))
+    sound = min(Path("frames").glob("*.png")).with_suffix(".wav")
+    assert "is an input too" in generate(f"--video frames -o {sound} --spectrogram")[2]
 
 
 def test_a_video_and_a_prompt_give_a_video_with_that_sound(generate, model):

@@ -1,6 +1,7 @@
 """What `FlowAudio.generate`, `variations` and `regenerate` promise."""
 
 import copy
+from itertools import count
 
 import numpy as np
 import pytest
@@ -150,10 +151,24 @@ def test_a_long_video_has_even_sound_to_its_end_from_windows_of_one_size(model, 
 def test_each_window_continues_the_latents_of_the_last(model, solves):
     model.generate(duration_s=3.5, overlap_s=0.5, steps=2)
     first, second = solves[:2]
-    known, mask = second["known"]
-    assert mask.tolist() == [True] * 16 + [False] * 47
+    known, hold = second["known"]
+    assert hold.tolist() == pytest.approx([1] * 8 + [share / 9 for share in range(8, 0, -1)] + [0] * 47)
     assert torch.equal(known[:, :16], first["result"][:, -16:])
-    assert torch.equal(second["result"][:, :16], known[:, :16])
+    assert torch.equal(second["result"][:, :8], known[:, :8])
+
+
+def test_windows_that_disagree_on_the_level_meet_without_a_jump(monkeypatch):
+    model, decoded, evaluations = small_model(), [], count()
+
+    def velocity(x, t, conditions):  # Straight to 0 in the first window and to 1 in the second, whatever is held.
+        return (next(evaluations) // 4 - x) / (1 - t[:, None, None])
+
+    monkeypatch.setattr(model.network, "velocity", velocity)
+    monkeypatch.setattr(model.parts.codec, "decode", lambda latents: decoded.append(latents) or torch.zeros(1, 9))
+    model.generate(duration_s=3.52, steps=4)
+    level = model.network.normalize(decoded[0])[0].mean(1)
+    assert level[[0, 54, 63, -1]].tolist() == pytest.approx([0, 0, 1, 1], abs=1e-4)
+    assert level.diff().abs().max() < 0.3
 
 
 def test_new_latents_depend_on_the_known_ones(model):

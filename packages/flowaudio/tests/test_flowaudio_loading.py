@@ -112,6 +112,13 @@ def test_video_features_are_the_same_in_any_batch_size(files):
 
 
 @torch.no_grad()
+def test_a_copy_of_the_published_clip_uses_quick_gelu_whatever_its_config_says(files, tmp_path):
+    config = shutil.copytree(files, tmp_path / "copy") / CLIP / "config.json"
+    assert "quick_gelu" in config.read_text()
+    config.write_text(config.read_text().replace("quick_gelu", "gelu"))
+    assert torch.equal(load(tmp_path / "copy").parts.text.encode(["rain"]), load(files).parts.text.encode(["rain"]))
+
+
 def test_clip_features_are_those_of_the_specification(files):
     from transformers import CLIPModel
 

@@ -1,6 +1,7 @@
 """The networks and codecs, beyond their golden outputs."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,7 +111,7 @@ def test_the_vocoder_in_pieces_equals_the_vocoder_whole():
     vocoder = Vocoder.from_state_dict(weights(name), preset=name)
     margin, size = vocoder.context_frames, 58
     mel = noise("mel", (1, vocoder.shape.mel_bands, size + 2 * margin + 1), mean=-2)
-    assert distance(in_pieces(vocoder, mel, size=size, margin=margin), vocoder(mel)) < 1e-4
+    assert distance(in_pieces(vocoder, mel, size=size, margin=margin, equal=True), vocoder(mel)) < 1e-4
 
 
 @pytest.mark.skipif(not X86, reason="Winograd's convolutions are used on x86 only")
@@ -137,9 +138,20 @@ def test_wide_networks_use_winograd_for_inference_and_agree(monkeypatch):
     plain = Sampler(steps=2).sample(network, **inputs)
     with torch.no_grad():
         fast = Sampler(steps=2).sample(network, **inputs, velocity=fast_velocity(network))
-    assert len(calls) == 2 * 11  # Four in each of two blocks, and three in the stem.
+    assert len(calls) == 1 + 2 * 11  # A trial; then, each step, four in each of two blocks and three in the stem.
     assert distance(network.normalize(fast), network.normalize(plain)) < 1e-4
     assert not any(isinstance(layer, WinogradConv) for layer in network.modules())
+
+
+@pytest.mark.parametrize("operator", [None, lambda: None, lambda *args: torch.zeros(2, 112, 1, 2)])
+@torch.no_grad()
+def test_a_torch_with_other_private_operators_gets_the_plain_convolutions(monkeypatch, operator):
+    operators = SimpleNamespace(_reorder_convolution_weight=lambda weight, *args: weight)
+    if operator:
+        operators._convolution_pointwise = operator
+    monkeypatch.setattr(torch.ops, "mkldnn", operators)
+    network = small_model(width=128).network
+    assert fast_velocity(network) == network.velocity
 
 
 @pytest.mark.parametrize("length", [1, 16, 17, 18, 19, 35])
@@ -163,6 +175,19 @@ def test_griffin_lim_in_pieces_equals_griffin_lim_whole():
     front_end = LogMel(16_000)
     mel = front_end(noise("hiss", (1, 256 * 1300), std=0.1))
     assert distance(front_end.invert(mel, iterations=4), front_end._griffin_lim(mel, 4)) < 1e-3
+
+
+@pytest.mark.parametrize("size", [1, 3, 10])
+def test_equal_pieces_have_one_length_and_give_the_whole_result(size):
+    def smoothed(piece):
+        lengths.append(len(piece))
+        return torch.nn.functional.pad(piece, (2, 2)).unfold(0, 5, 1).sum(1).repeat_interleave(2)
+
+    for length in range(1, 60):
+        x, lengths = torch.arange(float(length)) ** 2, []
+        result = in_pieces(smoothed, x, size=size, margin=2, equal=True)
+        assert min(lengths) == max(lengths) <= size + 4
+        assert torch.equal(result, smoothed(x))
 
 
 def test_pieces_that_disagree_are_blended():

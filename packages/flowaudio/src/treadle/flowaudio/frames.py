@@ -1,5 +1,7 @@
 """From a video file to the encoders' tokens, for any number of spans, in one pass over the file."""
 
+import math
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -67,12 +69,21 @@ def span_frames(
         span, k = next(places[view]).tolist()
         if span not in frames:
             shapes = [(count, 3, form.size, form.size) for count, form in zip(counts[span], formats, strict=True)]
-            frames[span] = [torch.empty(shape, dtype=torch.uint8) for shape in shapes]
+            frames[span] = [_mapped(shape) for shape in shapes]
         frames[span][view].numpy()[k] = _centre(picture, formats[view].size)
         missing[span] -= 1
         while current < len(spans) and not missing[current]:
             yield frames.pop(current)
             current += 1
+
+
+def _mapped(shape: tuple[int, ...]) -> Tensor:
+    """A uint8 tensor whose memory goes back to the system with it.
+
+    The C allocator keeps freed blocks of a window's size, and cuts them up, so a long video would pile up several.
+    """
+    pages = mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=torch.uint8).view(shape)
 
 
 def _centre(picture: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:

@@ -164,7 +164,9 @@ def _check_files(jobs: list[Job], args: argparse.Namespace) -> None:
     """Find now what would otherwise fail after minutes of work, or overwrite an input."""
     from treadle.videotokenizer.video import check_add_sound, probe
 
-    inputs = {Path(path).resolve() for path in (args.audio, *(job.request.video for job in jobs)) if path}
+    sources = {Path(path) for path in (args.audio, *(job.request.video for job in jobs)) if path}
+    frames = (frame for source in sources if source.is_dir() for frame in source.glob("*.png") if args.spectrogram)
+    inputs = {_identity(path) for path in (*sources, *frames) if path.exists()}
     written = set()
     for job in jobs:
         suffix, video = job.output.suffix.lower(), probe(job.request.video) if job.request.video else None
@@ -180,12 +182,18 @@ def _check_files(jobs: list[Job], args: argparse.Namespace) -> None:
         for seed, output in _outputs(job, args.variations).items():
             check_seed(seed)
             for path in (output, output.with_suffix(".png")) if args.spectrogram else (output,):
-                if path.resolve() in inputs:
+                if path.exists() and _identity(path) in inputs:
                     raise ValueError(f"{path} is an input too, and would be lost. Choose another output.")
                 if path.resolve() in written:
                     raise ValueError(f"Two rows would both write {path}. Give each an output of its own.")
                 _check_writable(path)
                 written.add(path.resolve())
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """The same for every name of a file. On macOS, clip.mov is a name of clip.MOV."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def _check_writable(path: Path) -> None:

@@ -25,6 +25,7 @@ from treadle.videotokenizer.video import Video, probe
 
 _LOG = logging.getLogger(__name__)
 _FADE_S = 0.02
+_RELEASE_S = 0.25
 
 
 @dataclass
@@ -117,6 +118,7 @@ class Generation:
         if (late_s := max(self.request.prompts)) >= duration_s:
             _LOG.warning("A prompt starts at %g s, after the sound has ended at %.2f s.", late_s, duration_s)
         overlap = min(length - 1, round(self.overlap_s * self.latents_per_s))
+        release = min(overlap // 2, round(_RELEASE_S * self.latents_per_s))
         windows = plan_windows(latents.shape[1], new, length=length, overlap=overlap, cuts=prompts)
         features = self._video_features([(window.start / self.latents_per_s, span_s) for window in windows])
         encode_text = lru_cache(maxsize=8)(self._text_features)
@@ -130,8 +132,12 @@ class Generation:
         with _progress(len(windows) * len(groups), self.request.steps, show=self.request.progress) as report:
             for number, (window, (clip, sync)) in enumerate(zip(windows, features, strict=False)):
                 index = torch.arange(window.start, window.start + length, device=self.device)
-                finished = (index < window.new_start) | (index >= new.stop)
-                prompt = prompts[max(start for start in prompts if start <= window.new_start)]
+                prompt_start = max(start for start in prompts if start <= window.new_start)
+                # A network sees held latents through noise, so it meets them only roughly. Letting go of the last few
+                # by degrees closes the gap. Those of another prompt, or of the user's own sound, stay as they are.
+                first = max(window.new_start - release, prompt_start, new.start, window.start)
+                hold = ((window.new_start - index) / (window.new_start - first + 1)).clamp(0, 1)
+                hold = hold.masked_fill(index >= new.stop, 1)
                 for done, items in enumerate(groups, number * len(groups)):
                     seen = latents[items, window.start : window.start + length]
                     noise = torch.stack([torch.randn(seen.shape[1:], generator=g) for g in generators[items]])
@@ -140,13 +146,13 @@ class Generation:
                         noise.to(self.device),
                         clip=clip[None],
                         sync=sync[None],
-                        text=encode_text(prompt),
+                        text=encode_text(prompts[prompt_start]),
                         negative=encode_text(self.request.negative_prompt),
-                        known=(seen.to(self.device), finished),
+                        known=(seen.to(self.device), hold),
                         velocity=velocity,
                         on_time=partial(report, done),
                     )
-                    kept = slice(window.new_start - window.start, window.new_stop - window.start)
+                    kept = slice(first - window.start, window.new_stop - window.start)
                     seen[:, kept] = sampled[:, kept].cpu()
 
     def _video_features(self, spans: list[tuple[float, float]]) -> Iterator[VideoFeatures]:

@@ -1,24 +1,26 @@
 """Running a function over a long sequence piece by piece, so that its working memory does not grow."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 
-def in_pieces(function: Callable[[Tensor], Tensor], x: Tensor, *, size: int, margin: int, fade: int = 0) -> Tensor:
+def in_pieces(
+    function: Callable[[Tensor], Tensor], x: Tensor, *, size: int, margin: int, fade: int = 0, equal: bool = False
+) -> Tensor:
     """Apply `function`, which scales the length of the last axis, to `size` positions at a time.
 
     Each piece is given `margin` more positions on either side. If no output depends on an input further away
     than that, the result is that of one whole call. Otherwise `fade` blends each piece's first outputs, for that
-    many input positions, with those of the piece before.
+    many input positions, with those of the piece before. With `equal`, all pieces have one length, margins included.
     """
     length = x.shape[-1]
     if length <= size + 2 * margin:
         return function(x)
     result = None
-    for start in range(0, length, size):
-        low, high = max(0, start - margin), min(length, start + size + margin)
+    for low, start, high in (_equal_bounds if equal else _bounds)(length, size, margin):
         piece = function(x[..., low:high])
 
         def scaled(position: int, outputs: int = piece.shape[-1], inputs: int = high - low) -> int:
@@ -34,3 +36,17 @@ def in_pieces(function: Callable[[Tensor], Tensor], x: Tensor, *, size: int, mar
         place[..., blended:] = piece[..., blended:]
     assert result is not None
     return result
+
+
+def _bounds(length: int, size: int, margin: int) -> Iterator[tuple[int, int, int]]:
+    """Where each piece begins, where its outputs begin to be used, and where it ends."""
+    for start in range(0, length, size):
+        yield max(0, start - margin), start, min(length, start + size + margin)
+
+
+def _equal_bounds(length: int, size: int, margin: int) -> Iterator[tuple[int, int, int]]:
+    inner = length - 2 * margin
+    size = math.ceil(inner / math.ceil(inner / size))
+    for offset in range(0, inner, size):
+        low = min(offset, inner - size)
+        yield low, offset + margin if offset else 0, low + size + 2 * margin

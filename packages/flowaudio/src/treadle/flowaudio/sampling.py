@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle.flowaudio import flow_matching
 from treadle.flowaudio.networks.flow import Conditions, FlowNetwork
 from treadle.flowaudio.networks.flow_layers import SequenceConv
-from treadle.flowaudio.networks.winograd import WinogradConv, pays_off
+from treadle.flowaudio.networks.winograd import WinogradConv, is_supported, pays_off
 
 Velocity = Callable[[Tensor, Tensor, Conditions], Tensor]
 
@@ -54,7 +54,8 @@ class Sampler:
         Args:
             clip: (batch, tokens, dim), or (1, tokens, dim) for all items. So are `sync`, `text` and `negative`.
             negative: The text that guidance steers away from; by default the empty one.
-            known: Latents shaped as the result, and a (latents,) mask of those that the result must keep.
+            known: Latents shaped as the result, and how firmly each is held, (latents,): 1 keeps it exactly, 0 ignores
+                it, and a share between mixes that much of its own velocity into the network's.
             velocity: A stand-in for `network.velocity`, such as a compiled one.
             on_time: Told the time of each evaluation.
         """
@@ -75,7 +76,7 @@ class Sampler:
         predict = velocity or network.velocity
         if known is not None:
             # Known latents move along their own straight paths, so the network sees them as noisy as the rest.
-            kept = known[1][:, None]
+            hold = known[1][:, None].float()
             kept_velocity = flow_matching.target_velocity(noise, network.normalize(known[0]), min_sigma=self.min_sigma)
 
         def field(x: Tensor, t: float) -> Tensor:
@@ -84,7 +85,7 @@ class Sampler:
             out = predict(x.repeat(len(branches), 1, 1), times, conditions).to(torch.float32, copy=True)
             if len(branches) == 2:
                 out = flow_matching.guide(out[:batch], out[batch:], self.guidance)
-            return out if known is None else torch.where(kept, kept_velocity, out)
+            return out if known is None else torch.lerp(out, kept_velocity, hold)
 
         tolerance = _ADAPTIVE_TOLERANCE[conditions.clip.dtype]
         end = 1.0 if self.solver == "adaptive" else 1 - self.min_sigma
@@ -92,7 +93,7 @@ class Sampler:
             field, noise.float(), solver=self.solver, steps=self.steps, end=end, rtol=tolerance, atol=tolerance
         )
         latents = network.denormalize(x)
-        return latents if known is None else torch.where(kept, known[0], latents)
+        return latents if known is None else torch.where(hold == 1, known[0], latents)
 
 
 def compiled_velocity(network: FlowNetwork) -> Velocity:
@@ -114,9 +115,9 @@ def fast_velocity(network: FlowNetwork) -> Velocity:
     """
     blocks = [*network.fused_blocks, *network.joint_blocks, network.audio_input_proj]
     convs = [layer for block in blocks for layer in block.modules() if type(layer) is SequenceConv and pays_off(layer)]
+    if not convs or not is_supported():
+        return network.velocity
     sizes = accumulate(2 * conv.weight.nbytes for conv in convs)
     swapped = {id(conv): WinogradConv(conv) for conv, size in zip(convs, sizes, strict=True) if size <= _WINOGRAD_BYTES}
-    if not swapped:
-        return network.velocity
     shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
     return copy.deepcopy(network, {**shared, **swapped}).velocity

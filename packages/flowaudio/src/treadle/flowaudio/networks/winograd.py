@@ -26,6 +26,18 @@ def pays_off(conv: nn.Conv1d) -> bool:
     )
 
 
+def is_supported() -> bool:
+    """Try a `WinogradConv` against the plain one: it uses private operators, which a torch build may lack or change."""
+    generator = torch.Generator().manual_seed(0)
+    conv = nn.Conv1d(16, 16, 7, padding=3, bias=False, device="meta")
+    weight, x = torch.randn(2, 16, 16, 7, generator=generator, dtype=torch.float32, device="cpu")
+    conv.weight = nn.Parameter(weight, requires_grad=False)
+    try:
+        return torch.allclose(WinogradConv(conv)(x.mT), conv(x).mT, rtol=0, atol=1e-3)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
 def _powers(points: int, terms: int) -> Tensor:
     """The matrix that evaluates a polynomial of `terms` coefficients. At infinity, that is taking the last one."""
     finite = torch.tensor(_POINTS[: points - 1], dtype=torch.float64)[:, None] ** torch.arange(terms)

@@ -50,7 +50,7 @@ class _Tower(Part[EncoderConfig]):
             raise ValueError(f"{self.config.source} is a {whole.model_type} model, not CLIP's {self._side} tower.")
         settings = getattr(whole, f"{self._side}_config", whole)
         settings.projection_dim = whole.projection_dim  # A tower's own copy is often left at the default.
-        if self.config.source in (None, PUBLISHED):
+        if Path(self.config.source or PUBLISHED).name == Path(PUBLISHED).name:
             settings.hidden_act = "quick_gelu"  # What the weights were trained with, whatever the config says.
         return settings
 
@@ -87,7 +87,7 @@ class ClipFrameEncoder(_Tower, VideoEncoder):
         mean, std = (torch.tensor(values, device=self.device)[:, None, None] for values in (_MEAN, _STD))
         tokens = []
         for batch in frames[..., :size, :size].split(batch_size):
-            pixels = (batch.to(self.device) / 255 - mean) / std
+            pixels = (batch.to(self.device) / 255).sub_(mean).div_(std)
             tokens.append(self._model(pixel_values=pixels.to(self.dtype)).image_embeds)
         return F.normalize(torch.cat(tokens).float(), dim=-1)
 

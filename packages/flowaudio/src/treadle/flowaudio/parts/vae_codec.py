@@ -55,8 +55,9 @@ class VAECodec(Codec):
         # Pieces are blended as log-mel, which has no phase to cancel. The vocoder's pieces meet exactly.
         latents = latents.to(self.device).transpose(1, 2)
         mel = in_pieces(self._decoder.decode, latents, size=self._vae_piece, margin=_VAE_MARGIN, fade=_VAE_MARGIN // 2)
-        margin = self._vocoder.context_frames
-        return in_pieces(self._vocoder, mel, size=2 * self.latent_count(8.0), margin=margin)[:, 0].float()
+        # Of equal length, because torch's CPU convolutions keep about 100 MB of kernels for each length they meet.
+        size, margin = 2 * self.latent_count(8.0), self._vocoder.context_frames
+        return in_pieces(self._vocoder, mel, size=size, margin=margin, equal=True)[:, 0].float()
 
     def preload(self) -> None:
         _ = self._decoder, self._vocoder
