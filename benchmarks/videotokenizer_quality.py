@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from treadle.checkpointing import list_steps
 from treadle.videotokenizer import Tokenizer
 from treadle.videotokenizer.training import TrainConfig, train
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_frames, to_tensor
@@ -132,9 +133,11 @@ def main():
     runs = {name: args.work / name for name in RUNS}
     for name, folder in runs.items():
         settings = [f"data={listing}", f"val_data={videos / HELD_OUT[0]}", f"run_dir={folder}"]
-        began = time.perf_counter()
-        summary = train(TrainConfig.from_arguments(*RUNS[name], *settings, *[f"steps={args.steps}"] * bool(args.steps)))
-        print(f"{name}: at step {summary['step']} after {time.perf_counter() - began:.0f} s", flush=True)
+        config = TrainConfig.from_arguments(*RUNS[name], *settings, *[f"steps={args.steps}"] * bool(args.steps))
+        if config.steps not in list_steps(folder / "checkpoints"):
+            began = time.perf_counter()
+            train(config)
+            print(f"{name}: at step {config.steps} after {time.perf_counter() - began:.0f} s", flush=True)
     models = {name: Tokenizer.from_pretrained(folder) for name, folder in runs.items()}
     draw_curves(runs, args.work / "curves.svg")
     draw_picture(models, args.work / "frames.jpg")
