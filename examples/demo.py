@@ -30,7 +30,7 @@ def main(folder="runs/demo"):
     tokenizer, audio = folder / "tokenizer", folder / "audio"
     reconstruction, with_sound = folder / "reconstruction.mp4", folder / "with_sound.mp4"
 
-    psnr = command("videotokenizer", "train", f"run_dir={tokenizer}", "steps=300")
+    psnr = command("videotokenizer", "train", f"run_dir={tokenizer}", "steps=200")
     command("videotokenizer", "reconstruct", rabbit, "-o", reconstruction, "--side-by-side", "--model", tokenizer)
     loss = command("flowaudio", "train", f"run_dir={audio}", "steps=400")
     command("flowaudio", "generate", "--video", rabbit, "--prompt", PROMPT, "-o", with_sound, "--model", audio)
