@@ -147,7 +147,8 @@ def pytest(session: nox.Session, *arguments: str) -> None:
 
 def install(session: nox.Session, packages: Iterable[str], others: Sequence[str] = ()) -> None:
     """Install fresh wheels of the packages and of the siblings that they declare."""
-    share_torch(session)
+    if not share_torch(session):
+        return
     wheels = [str(wheel(session, name)) for name in sorted(with_siblings(packages))]
     if session.virtualenv._reused:  # pip would keep an older build of the same version.
         pip_install(session, "--force-reinstall", "--no-deps", *wheels)
@@ -176,18 +177,24 @@ def wheel(session: nox.Session, name: str) -> Path:
         shutil.rmtree(output, ignore_errors=True)
         with session.chdir(ROOT / "packages" / name):
             command = ["python", "-m", "hatchling", "build", "--target", "wheel", "--directory", str(output)]
-            session.run(*command, env={"PYTHONPATH": str(backend)}, silent=True, log=False)
+            session.run_install(*command, env={"PYTHONPATH": str(backend)}, silent=True, log=False)
         (_wheels[name],) = output.glob("*.whl")
     return _wheels[name]
 
 
-def share_torch(session: nox.Session) -> None:
-    """Put the one installation of torch on the session's path. Without a GPU, a CPU build if pip finds one."""
+def share_torch(session: nox.Session) -> bool:
+    """Put the one installation of torch on the session's path. Without a GPU, a CPU build if pip finds one.
+
+    Returns False if nox was told to install nothing.
+    """
+    code = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    if (site := session.run_install("python", "-c", code, silent=True, log=False)) is None:
+        return False
     (pinned,) = group(TOOLS, "torch")
     name = f"_{pinned.replace('==', '-')}-{'gpu' if HAS_GPU else 'cpu'}"
     folder = shared_folder(session, name, *([[pinned]] if HAS_GPU else [[f"{pinned}+cpu"], [pinned]]))
-    site = session.run("python", "-c", "import sysconfig; print(sysconfig.get_path('purelib'))", silent=True, log=False)
     (Path(str(site).strip()) / "shared_torch.pth").write_text(f"{folder}\n")
+    return True
 
 
 def shared_folder(session: nox.Session, name: str, *choices: Sequence[str]) -> Path:
