@@ -16,7 +16,9 @@ from treadle.flowaudio import Audio, FlowAudio, FlowNetwork
 from treadle.flowaudio.evaluation.embedders import LogMelEmbedder
 from treadle.flowaudio.model_config import PRESETS
 from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.small import SmallTextEncoder
 from treadle.flowaudio.training.objective import Objective
+from treadle.trainloop.config import read_config
 from treadle.videotokenizer.video import probe
 
 
@@ -130,6 +132,22 @@ def test_a_resume_with_another_model_is_refused_and_changes_nothing(run, media, 
     line = refusal(capsys, "train", *QUICK, "model.min_sigma=0.1", f"data={media}", f"run_dir={run}")
     assert "another model.min_sigma" in line
     assert contents(run) == before
+
+
+def test_a_run_past_its_steps_says_so_and_names_a_model_that_exists(run, tmp_path, capsys):
+    killed = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("model", "summary.json"))
+    flowaudio("train", run / "config.yaml", f"run_dir={killed}", "steps=5")
+    out = capsys.readouterr().out
+    assert "already at step 12, past steps=5" in out and f"Model: {killed}\n" in out
+    assert not changed(weights(killed), weights(run))
+    assert (killed / "config.yaml").read_text() == (run / "config.yaml").read_text()
+
+
+def test_a_resume_keeps_the_optimizer_s_settings_and_its_config_says_so(run, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "run")
+    flowaudio("train", run / "config.yaml", f"run_dir={copy}", "optimizer.lr=0.5", "optimizer.rates={final_layer: 1}")
+    assert "keeps its optimizer.lr=0.01, optimizer.rates={}" in capsys.readouterr().err
+    assert read_config(copy / "config.yaml")["optimizer"] == read_config(run / "config.yaml")["optimizer"]
 
 
 def test_a_resume_notices_a_changed_caption_but_not_a_moved_folder(tmp_path, capsys):
@@ -311,8 +329,19 @@ def test_evaluate_writes_av_benchmark_s_layout_and_caches_the_real_clips(run, me
     assert evaluated(capsys, *command, "--videos", 0) == scores
     assert len(calls) == 8
     assert not (tmp_path / "out" / "videos").exists()
+    (tmp_path / "out" / "generated" / "cache").mkdir()
+    assert "cache was not written by evaluate" in refusal(capsys, "evaluate", *command)
     (tmp_path / "out" / "mine.txt").touch()
     assert "did not write" in refusal(capsys, "evaluate", *command)
+
+
+def test_evaluate_in_16_bits_takes_a_store_and_keeps_its_real_clips_apart(run, tmp_path, capsys, monkeypatch):
+    name = SmallTextEncoder.identity  # Rounding to float16 changes the digest of an encoder that has weights.
+    monkeypatch.setattr(SmallTextEncoder, "identity", property(lambda self: name + "'" * (self.dtype != torch.float32)))
+    for precision in ("fp16", "fp32"):
+        options = ["--cache", tmp_path, "--limit", 1, "--precision", precision]
+        assert evaluated(capsys, *run.glob("cache/store_*"), "--model", run, *options)["clips"] == 1
+    assert len(list(tmp_path.glob("real_*"))) == 2
 
 
 def test_evaluate_over_a_store_needs_no_media_and_gives_the_run_s_own_sounds(run, tmp_path, capsys):

@@ -143,7 +143,8 @@ class Inference:
         return scores
 
     def _real(self, clips: Clips, index: int) -> tuple[Audio, Embedding]:
-        key = digest([clips.store.key, bool(clips.files), self.sounds.codec.identity, self.embedder.identity])
+        codec = self.sounds.codec
+        key = digest([clips.store.key, bool(clips.files), codec.identity, str(codec.dtype), self.embedder.identity])
         path = self.cache / f"real_{key}" / f"{clips.rows[index]}.safetensors"
         if not path.is_file():
             audio = self.sounds.real(clips, index)
@@ -153,7 +154,7 @@ class Inference:
                     safetensors.torch.save({k: x.contiguous() for k, x in arrays.items() if x is not None})
                 )
         cached = safetensors.torch.load(path.read_bytes())
-        audio = Audio(cached["samples"], self.sounds.codec.sample_rate)
+        audio = Audio(cached["samples"], codec.sample_rate)
         return audio, Embedding(cached["features"], cached.get("logits"))
 
 

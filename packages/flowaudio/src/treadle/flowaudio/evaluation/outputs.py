@@ -18,6 +18,7 @@ from treadle.trainloop import Ranks
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, VideoWriter, add_sound, probe
 
 _OWN_NAMES = {"generated", "real", "videos", "captions.csv", "scores.json"}
+_OWN_SUFFIXES = {"generated": ".flac", "real": ".flac", "videos": ".mp4"}
 _VIDEO_SHORT_SIDE = 360
 
 
@@ -42,6 +43,14 @@ def check_output(path: Path) -> None:
     found = {each.name for each in path.iterdir()} - {".DS_Store"} if path.is_dir() else set()
     if path.is_file() or (found and not ("scores.json" in found and found <= _OWN_NAMES)):
         raise FileExistsError(f"{path} holds files that evaluate did not write. Choose a new folder.")
+
+
+def check_nothing_added(path: Path) -> None:
+    """Raise if something has been put among an earlier output's sounds, which replacing the output would delete."""
+    for name, suffix in _OWN_SUFFIXES.items():
+        for each in (path / name).glob("[!.]*"):
+            if each.suffix != suffix:
+                raise FileExistsError(f"{each} was not written by evaluate. Move it, or choose a new folder.")
 
 
 @contextmanager

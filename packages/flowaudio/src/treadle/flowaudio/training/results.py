@@ -50,10 +50,13 @@ class Results(Callback):
 
     def describe(self, run: Run) -> str:
         """The outcome, for stdout."""
-        return (
+        # A run that is past `steps` writes nothing, so its `model` may be missing or older than its checkpoint.
+        past = run.step > self._config.steps
+        note = f"The run is already at step {run.step}, past steps={self._config.steps}, so nothing was trained.\n"
+        return (note if past else "") + (
             f"Validation loss: {self._losses['before']:.4f} before, {self._losses['after']:.4f} after {run.step} steps "
             f"({self._losses['after_ema']:.4f} with the averaged weights)\n"
-            f"Model: {self._folder / 'model'}\n"
+            f"Model: {self._folder if past else self._folder / 'model'}\n"
             f"Logs: {self._folder / 'tensorboard'}"
         )
 

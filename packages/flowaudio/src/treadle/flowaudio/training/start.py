@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _SIZES = ("version", "width", "heads", "joint_blocks", "fused_blocks")
 _ROLES = ("codec", "clip", "sync", "text")
+_IN_OPTIMIZER_STATE = ("lr", "betas", "eps", "weight_decay", "rates")
 
 
 class Trained(NamedTuple):
@@ -60,7 +61,19 @@ def resolve(arguments: Sequence[str]) -> tuple[TrainConfig, Trained | None]:
     if trained and (changed := _differences(trained.config, model, _SIZES)):
         key = changed[0]
         raise ValueError(f"model.{key} is {getattr(model, key)}, but init_from has {getattr(trained.config, key)}.")
-    return config, trained
+    return _with_saved_optimizer(config, saved) if saved else config, trained
+
+
+def _with_saved_optimizer(config: TrainConfig, saved: TrainConfig) -> TrainConfig:
+    """A checkpoint restores these settings with the optimizer, so the config must not claim others."""
+    kept = {
+        key: getattr(saved.optimizer, key)
+        for key in _differences(saved.optimizer, config.optimizer, _IN_OPTIMIZER_STATE)
+    }
+    if kept:
+        settings = ", ".join(f"optimizer.{key}={value}" for key, value in kept.items())
+        log.warning("A resumed run keeps its %s. To change that, start a new run_dir with init_from.", settings)
+    return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, **kept))
 
 
 def _saved_config(run_dir: Path) -> TrainConfig | None:
