@@ -166,6 +166,38 @@ def test_delayed_compile_reaches_the_network_and_the_losses(data, tmp_path):
     assert seen == {1: set(), 2: {"Encoder", "Decoder", "FlowLoss", "PatchDiscriminator"}}
 
 
+def test_validation_compiles_nothing(data, tmp_path):
+    graphs = []
+
+    @torch._dynamo.register_backend
+    def counting_graphs(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    settings = ("compile_after=0", "compile_backend=counting_graphs", "init=random", "steps=0")
+    assert len(run(data, tmp_path, *settings)["before"]["files"]) == 2
+    assert len(graphs) == 0
+
+
+def test_fewer_steps_than_the_run_has_done_change_nothing_and_say_so(data, tmp_path, caplog):
+    summary = run(data, tmp_path, "init=random")
+    config, before = (tmp_path / "config.yaml").read_text(), tensors(tmp_path)
+    assert run(data, tmp_path, "init=random", "steps=1") == summary
+    assert "at step 2, past steps=1" in caplog.text
+    assert (tmp_path / "config.yaml").read_text() == config
+    assert_same_bits(before, tensors(tmp_path))
+
+
+def test_a_run_trains_and_validates_with_the_real_resnet(data, tmp_path, device):
+    settings = ("losses.backbone=microsoft/resnet-50", "losses.perceptual.weight=0.1", "losses.gram.weight=0.06")
+    settings += ("init=random", "steps=1", "clips.held_out_files=1", "clips.held_out_frames=1", "debug=true")
+    assert run(data, tmp_path, *settings, f"device={device.type}")["after"]["perceptual"] > 0
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    logged = {name: value for line in lines for name, value in json.loads(line).items()}
+    terms = logged["train/rms"], 0.1 * logged["train/perceptual"], 0.06 * logged["train/gram"]
+    assert min(terms) > 0 and logged["train/loss"] == pytest.approx(sum(terms))
+
+
 def test_a_file_that_fails_during_training_is_named_once(tmp_path, caplog):
     class Delete(Callback):
         def on_fit_start(self, run):
@@ -190,6 +222,8 @@ def test_ready_configs_load_and_can_be_shown_as_a_config(name, tmp_path):
     [
         ("clips.crops=9", "clips.crop"),
         ("losses.rms.weight=0", "none of losses.colour"),
+        ("losses.rms={weight: 0, start: 5, later: {0: 1}}", "At step 5, none of"),
+        ("export={formats: [folder], device: gpu}", "export.device cannot be used"),
         ("losses.consistency.weight=1", "losses.window_frames"),
         ("optimizer.lr=nan", "optimizer.lr is nan"),
         ("freeze=encodr", "nearest is 'encoder'"),

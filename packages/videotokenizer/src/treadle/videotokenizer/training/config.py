@@ -100,7 +100,7 @@ class LossConfig:
         if self.expand_mask % 2 == 0:
             raise ConfigError(f"losses.expand_mask is {self.expand_mask}; it must be odd, and 1 turns it off.")
         pixel_terms = (self.colour, self.rms, self.perceptual)
-        changes = {0, *(step for term in pixel_terms for step in term.later)}
+        changes = {0, *(step for term in pixel_terms for step in (term.start, *term.later))}
         if idle := [step for step in changes if not any(term.at(step) for term in pixel_terms)]:
             raise ConfigError(f"At step {min(idle)}, none of losses.colour, losses.rms and losses.perceptual is on.")
 

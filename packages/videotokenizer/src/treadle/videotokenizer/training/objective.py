@@ -59,9 +59,11 @@ class Objective(nn.Module):
     def validation_step(self, model: Tokenizer, batch: Batch) -> StepResult:
         """Score one file on all its pixels. The loss is the masked L1, which no schedule changes."""
         target = batch["video"]
-        output = model(target)
         scores = FileScores(None if self.perceptual is None else self.perceptual.distance)
-        scores.add(output.video[0], target[0])
+        # Each file's size would be compiled anew, and use up the few variants that torch allows the training step.
+        with torch.compiler.set_stance("force_eager"):
+            output = model(target)
+            scores.add(output.video[0], target[0])
         result = scores.result()
         loss = masked_mean((output.video - target).abs(), batch["loss_mask"])
         metrics = result | {f"psnr/{batch['name'][0]}": result["psnr"]}

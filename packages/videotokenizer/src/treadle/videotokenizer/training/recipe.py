@@ -1,5 +1,6 @@
 """Puts a training run together from the loop, the callbacks and the checkpointer."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,8 @@ from .losses.flow import FlowEstimator
 from .objective import DISCRIMINATOR, Objective
 from .optimizers import build_optimizer
 from .results import ExportCheckpoints, Results
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -78,6 +81,9 @@ def train(
         )
         validation = Loader(corpus.validation_set(), collate_fn=collate) if corpus.validation else None
         run = trainer.fit(training, validation, steps=config.steps, new_data=config.new_data)
+    if run.step > config.steps and ranks.is_main:
+        message = "The run is at step %d, past steps=%d, so nothing was done. The scores are of its last validation."
+        log.warning(message, run.step, config.steps)
     return results.summary(run.step)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from treadle.checkpointing import atomic_output
-from treadle.trainloop import Callback, Run, StepResult
+from treadle.trainloop import Callback, Run, StepResult, choose_device
 from treadle.trainloop.config import save_config
 
 from ..architecture import LatentStats
@@ -109,7 +109,12 @@ class ExportCheckpoints(Callback):
         from ..export import BackgroundExporter
         from ..export._export import checked_shape
 
-        checked_shape(config.model, config.export.formats, config.export.shape)  # Now, not at the first checkpoint.
+        # A mistake shows now, not after the first checkpoint.
+        checked_shape(config.model, config.export.formats, config.export.shape)
+        try:
+            choose_device(config.export.device)
+        except ValueError as error:
+            raise ValueError(f"export.device cannot be used: {error}") from None
         self._config, self._results, self._exporter = config, results, BackgroundExporter()
         self._step: int | None = None
 
