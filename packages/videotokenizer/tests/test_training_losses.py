@@ -1,6 +1,5 @@
 """Each loss falls as the fault that it targets is removed, and sees nothing outside the mask."""
 
-import os
 from itertools import pairwise
 
 import pytest
@@ -15,7 +14,7 @@ from treadle.videotokenizer.training import ExpandLossMask, TrainConfig
 from treadle.videotokenizer.training.config import LossConfig, Weight
 from treadle.videotokenizer.training.losses.adversarial import PatchDiscriminator, discriminator_loss, generator_loss
 from treadle.videotokenizer.training.losses.consistency import Windows
-from treadle.videotokenizer.training.losses.flow import FlowLoss, LucasKanade
+from treadle.videotokenizer.training.losses.flow import FlowLoss, LucasKanade, _warp
 from treadle.videotokenizer.training.losses.masks import latent_mask, masked_mean
 from treadle.videotokenizer.training.losses.perceptual import VGG16Features, load_perceptual
 from treadle.videotokenizer.training.losses.pixels import rms_loss
@@ -91,7 +90,12 @@ def test_a_transformers_folder_serves_as_backbone(tmp_path):
     assert_falls_to_zero(lambda *clips: loss(*clips, gram=False)[0], blurred(target), target)
 
 
-@pytest.mark.skipif(not os.environ.get("TREADLE_DOWNLOAD"), reason="set TREADLE_DOWNLOAD=1 to fetch ResNet-50")
+@pytest.mark.parametrize("source", ["./vgg", "~/no-such-vgg", "models/old/vgg"])
+def test_a_missing_backbone_folder_is_not_taken_for_a_hub_id(source):
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        load_perceptual(source)
+
+
 def test_real_features_mind_blur_more_than_an_equal_change_of_brightness():
     loss, target = load_perceptual("microsoft/resnet-50"), clip(frames=1, size=(96, 160))
     for term in (0, 1):
@@ -109,6 +113,29 @@ def test_the_default_estimator_finds_a_known_motion(device):
     frames = blurred(pan(3)).to(device)
     flow = LucasKanade()(frames[:, :, 0], frames[:, :, 1])[0, :, 16:-16, 16:-16]
     assert flow.flatten(1).median(1).values.tolist() == pytest.approx([3, 0], abs=0.4)
+
+
+def test_warping_and_its_gradients_are_those_of_grid_sample():
+    torch.manual_seed(0)
+    image = torch.rand(2, 1, 5, 7, dtype=torch.float64, requires_grad=True)
+    flow = (3 * torch.randn(2, 2, 5, 7, dtype=torch.float64)).requires_grad_()
+    x, y = (torch.arange(7) + 0.5 + flow[:, 0]) / 7, (torch.arange(5)[:, None] + 0.5 + flow[:, 1]) / 5
+    expected = F.grid_sample(image, 2 * torch.stack([x, y], dim=3) - 1, padding_mode="border", align_corners=False)
+    ours, theirs = (
+        (each, *torch.autograd.grad(each.square().sum(), (image, flow))) for each in (_warp(image, flow), expected)
+    )
+    torch.testing.assert_close(ours, theirs)
+    assert _warp(image, flow * torch.nan).isnan().all()
+
+
+def test_flow_loss_has_a_gradient_with_deterministic_kernels(device):
+    made, target = pan(2).to(device).requires_grad_(), pan(4).to(device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        FlowLoss()(made, target, ones(target)).backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert 0 < made.grad.abs().sum() < torch.inf
 
 
 def test_flow_loss_falls_as_the_speed_comes_right():

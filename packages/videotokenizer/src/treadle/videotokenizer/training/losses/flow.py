@@ -50,11 +50,21 @@ class LucasKanade(nn.Module):
 
 
 def _warp(image: Tensor, flow: Tensor) -> Tensor:
-    """Read `image` at each pixel's own position plus its flow."""
+    """Read a one-channel `image` at each pixel's own position plus its flow, bilinearly and within its edges.
+
+    `grid_sample` does the same, but has no deterministic backward pass on CUDA.
+    """
     height, width = image.shape[2:]
-    x = (torch.arange(width, device=flow.device) + 0.5 + flow[:, 0]) / width
-    y = (torch.arange(height, device=flow.device)[:, None] + 0.5 + flow[:, 1]) / height
-    return F.grid_sample(image, 2 * torch.stack([x, y], dim=3) - 1, padding_mode="border", align_corners=False)
+    x = (torch.arange(width, device=flow.device) + flow[:, :1]).clamp(0, width - 1)
+    y = (torch.arange(height, device=flow.device)[:, None] + flow[:, 1:]).clamp(0, height - 1)
+    left, top = x.long(), y.long()
+
+    def pixels(row: Tensor, column: Tensor) -> Tensor:
+        index = row.clamp(0, height - 1) * width + column.clamp(0, width - 1)  # A NaN becomes any integer.
+        return image.flatten(2).gather(2, index.flatten(2)).view(image.shape)
+
+    upper, lower = (pixels(row, left).lerp(pixels(row, left + 1), x - left) for row in (top, top + 1))
+    return upper.lerp(lower, y - top)
 
 
 class FlowLoss(nn.Module):
@@ -75,7 +85,8 @@ class FlowLoss(nn.Module):
         return masked_mean(error, shrink(pairs, error).repeat(2, 1, 1, 1))
 
     def _both_ways(self, video: Tensor) -> Tensor:
-        small = F.avg_pool3d(video.float(), (1, 2, 2))
+        # Frame by frame, as avg_pool3d has no deterministic backward pass on CUDA.
+        small = F.avg_pool2d(video.float().flatten(1, 2), 2).unflatten(1, (3, -1))
         earlier, later = as_frames(small[:, :, :-1]), as_frames(small[:, :, 1:])
         flow = self.estimator(torch.cat([earlier, later]), torch.cat([later, earlier]))
         return flow if isinstance(flow, Tensor) else flow[-1]

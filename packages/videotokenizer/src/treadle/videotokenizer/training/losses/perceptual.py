@@ -151,6 +151,8 @@ def _vgg_file(source: str) -> Path | None:
             if (path / name).is_file():
                 return path / name
         raise FileNotFoundError(f"{source} holds neither {' nor '.join(_WEIGHT_FILES)}.")
+    if path.is_absolute() or source.startswith(".") or source.count("/") > 1:  # No hub id looks so.
+        raise FileNotFoundError(f"The backbone {source} does not exist.")
     if not source.startswith("timm/vgg16."):
         return None
     from huggingface_hub import hf_hub_download
