@@ -1,8 +1,11 @@
 """`encode`, `decode` and `reconstruct` on real files, and the token files between them."""
 
+import io
+import platform
 import shutil
 import subprocess
 import sys
+from contextlib import chdir, redirect_stdout
 from dataclasses import replace
 from fractions import Fraction
 
@@ -14,7 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tokenizer_fixtures import DATA, assert_same_tokens, command, seeded, tiny
 
-from treadle.videotokenizer import Architecture, TokenFile
+from treadle.videotokenizer import Architecture, TokenFile, Tokenizer, coding_commands, heap
 from treadle.videotokenizer.token_file import fingerprint
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_frames, to_tensor
 
@@ -220,15 +223,66 @@ def test_a_batch_skips_what_is_done_and_names_what_is_bad(run, tmp_path):
     assert "input itself" in run("reconstruct media/deep -o media/deep", fails="input itself").err
 
 
-def test_two_ranks_share_a_folder(models, tmp_path):
+def test_no_output_replaces_another_input_or_the_model(run, tmp_path):
+    write_clip("media/a.mp4", 1)
+    write_clip("media/deep/a.mp4", 2)
+    seeded(SHALLOW).save_pretrained("own")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    run("reconstruct media/a.mp4 media/deep/a.mp4 -o media/deep", fails="would replace the input media/deep/a.mp4")
+    run("encode media/a.mp4 -o own/model.safetensors", tmp_path / "own", fails="the model itself")
+    run("export -o own --formats folder --precision bf16", tmp_path / "own", fails="the model itself")
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_running_out_of_memory_says_what_to_lower(run, tmp_path, monkeypatch):
+    def exhaust(*unused):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    write_clip("in.mkv", 1)
+    monkeypatch.setattr(Tokenizer, "_to_latents", exhaust)
+    run("encode in.mkv -o t.safetensors", fails="in.mkv ran out of memory. Lower --chunk-frames")
+    assert [path.name for path in tmp_path.iterdir()] == ["in.mkv"]
+
+
+FREED_BELOW_A_LIVE_BLOCK = """
+import os, runpy, sys
+def resident():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+runpy.run_path(sys.argv[1])["return_large_blocks"]()
+size = 16 << 20
+b"x" * size  # Freeing one is what makes glibc put the next on its heap.
+activation, past = b"x" * size, b"x" * size
+before = resident()
+del activation
+print((before - resident()) / size)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The setting is glibc's.")
+def test_a_freed_activation_goes_back_to_the_system(run, monkeypatch):
+    # A new process, as a used heap has holes that would take the blocks.
+    assert float(subprocess.check_output([sys.executable, "-c", FREED_BELOW_A_LIVE_BLOCK, heap.__file__])) > 0.9
+    calls = []
+    monkeypatch.setattr(coding_commands, "return_large_blocks", lambda: calls.append(1))
+    write_clip("in.mkv", 1)
+    run("encode in.mkv -o t.safetensors")
+    assert calls
+
+
+def encode_in(folder, model):
+    with chdir(folder), redirect_stdout(io.StringIO()) as printed:
+        return command("encode", "media", "-o", "tokens", "--model", model, "--device", "cpu"), printed.getvalue()
+
+
+def test_two_ranks_share_a_folder(models, tmp_path, launch):
     clips = {frames: write_clip(tmp_path / f"media/{frames}.mkv", frames) for frames in (2, 3, 4)}
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = ["--no-python", sys.executable, "-c", "from treadle.videotokenizer.cli import main; exit(main())"]
-    line = ["encode", "media", "-o", "tokens", "--model", models / "continuous", "--device", "cpu"]
-    done = subprocess.run([*launch, "--nproc-per-node=2", *script, *line], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.split()) == [f"tokens/{frames}.mkv.safetensors" for frames in clips]
-    assert "already encoded" not in done.stderr
+    job = launch(encode_in, tmp_path, models / "continuous", ranks=2)
+    statuses, printed = zip(*job.results(), strict=True)
+    assert statuses == (0, 0), job.stderr()
+    assert all(printed)
+    assert sorted("".join(printed).split()) == [f"tokens/{frames}.mkv.safetensors" for frames in clips]
+    assert "already encoded" not in job.stderr()
     for frames, clip in clips.items():
         found = TokenFile.open(tmp_path / f"tokens/{frames}.mkv.safetensors").read()
         assert_same_tokens(found, seeded(SHALLOW).encode(clip))

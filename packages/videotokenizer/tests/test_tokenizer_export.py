@@ -1,8 +1,6 @@
 """Exports run with torch alone, equal the model, and leave it as it was."""
 
 import copy
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -11,6 +9,7 @@ from tokenizer_fixtures import assert_same_model, assert_same_tokens, command, e
 
 from treadle.videotokenizer import Architecture, LatentStats, Tokenizer
 from treadle.videotokenizer.export import BackgroundExporter, _programs, export
+from treadle.videotokenizer.networks import coders
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
@@ -19,9 +18,12 @@ VIDEO = Architecture(spatial_compression=4, channels=4, channels_mult=(1,), late
 IMAGE = replace(VIDEO, media="image")
 
 WITH_TORCH_ALONE = """
-import sys
+import os, sys, warnings
+assert not any(name.startswith("treadle") for name in sys.modules)
 sys.modules["treadle"] = None
 import torch
+os.chdir(folder)
+warnings.simplefilter("ignore")
 pixels, results = torch.load("pixels.pt"), {}
 for suffix, load in (("jit", torch.jit.load), ("pt2", lambda path: torch.export.load(path).module())):
     whole, encoder, decoder = (load(f"out/tokenizer_{name}.{suffix}") for name in ("ema", "enc", "dec"))
@@ -30,12 +32,24 @@ torch.save(results, "results.pt")
 """
 
 
-def test_programs_run_with_torch_alone_and_repeat_themselves(tmp_path):
+@pytest.fixture
+def one_block(monkeypatch):
+    """The smallest architecture still runs seven equal residual blocks. This leaves one in each half, and attention."""
+
+    def stages(groups):
+        return [
+            stage for group in groups if isinstance(group, coders.Middle) for stage in (group.block_1, group.attn_1)
+        ]
+
+    monkeypatch.setattr(coders, "_stages", stages)
+
+
+def test_programs_run_with_torch_alone_and_repeat_themselves(tmp_path, launch, one_block):
     model, pixels = seeded(replace(VIDEO, bottleneck="fsq")), noise("clip", (2, 3, 5, 8, 12))
     model.save_pretrained(tmp_path / "model")
     assert command("export", "--model", tmp_path / "model", "-o", tmp_path / "out", "--shape", "2x3x5x8x12") == 0
     torch.save(pixels, tmp_path / "pixels.pt")
-    subprocess.run([sys.executable, "-W", "ignore", "-c", WITH_TORCH_ALONE], cwd=tmp_path, check=True)
+    launch(exec, WITH_TORCH_ALONE, {"folder": tmp_path}).results()
     for first, *later in torch.load(tmp_path / "results.pt").values():
         assert_same_tokens(first[0], model.encode(pixels))
         assert max(error(decoded, model(pixels).video) for decoded in first[1:]) < 1e-5
@@ -54,7 +68,7 @@ def test_torchscript_takes_other_sizes(tmp_path):
 
 
 @pytest.mark.parametrize("bottleneck", ["vae", "residual_fsq", "lfq", "vq"])
-def test_the_live_model_is_left_as_it_was(bottleneck, tmp_path, device):
+def test_the_live_model_is_left_as_it_was(bottleneck, tmp_path, device, one_block):
     original = seeded(replace(IMAGE, bottleneck=bottleneck, codebook_size=32))
     live, pixels = copy.deepcopy(original).train(), noise("still", (1, 3, 8, 8)).to(device, torch.bfloat16)
     average = {key: value * 0.9 for key, value in live.state_dict().items()}
@@ -68,7 +82,7 @@ def test_the_live_model_is_left_as_it_was(bottleneck, tmp_path, device):
     assert error(torch.jit.load(tmp_path / "tokenizer_ema.jit")(pixels), expected(pixels).video) < 2e-2
 
 
-def test_a_wrong_program_is_caught_and_the_earlier_export_stays(tmp_path, monkeypatch):
+def test_a_wrong_program_is_caught_and_the_earlier_export_stays(tmp_path, monkeypatch, one_block):
     model, forward = seeded(IMAGE), _programs.Program.forward
     export(model, tmp_path / "out", formats=["folder"])
     monkeypatch.setattr(_programs.Program, "forward", lambda self, x: forward(self, x) + 0.01 * torch.jit.is_tracing())

@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlparse
 
 import pytest
+import torch
 from huggingface_hub import constants
-from tokenizer_fixtures import assert_same_model, tiny
+from tokenizer_fixtures import assert_same_model, tiny, write_archive
 
 from treadle.videotokenizer import Tokenizer
 
@@ -85,6 +86,17 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
     hub.asked.clear()
     assert_same_model(Tokenizer.from_pretrained("lab/tiny"), tiny("tiny-CI"))
     assert not hub.asked
+
+
+def test_cached_archives_do_not_stand_in_for_raw_weights(hub, tmp_path):
+    raw, average = tiny("tiny-CI"), tiny("tiny-CI", "average")
+    write_archive(tmp_path / "autoencoder.jit", average.state_dict(), groups=2, nested=False)
+    torch.save({"model": {f"network.{key}": value for key, value in raw.state_dict().items()}}, tmp_path / "model.pt")
+    hub.repos["lab/both"] = {name: (tmp_path / name).read_bytes() for name in ("autoencoder.jit", "model.pt")}
+    assert torch.equal(
+        Tokenizer.from_pretrained("lab/both").quant_conv.bias.cpu(), average.quant_conv.bias.bfloat16().float()
+    )
+    assert_same_model(Tokenizer.from_pretrained("lab/both", ema=False), raw)
 
 
 @pytest.mark.parametrize(

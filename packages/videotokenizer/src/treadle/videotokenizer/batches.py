@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -48,6 +49,10 @@ def batch_jobs(
         if output in jobs:
             raise ValueError(f"{jobs[output].source} and {found} would both become {output}. Rename one.")
         jobs[output] = single_job(found, output)
+    files = {path.resolve() for path in sources}
+    for job in jobs.values():
+        if job.output.resolve() in files:
+            raise ValueError(f"The output of {job.source} would replace the input {job.output}. Choose another folder.")
     return list(jobs.values())
 
 
@@ -92,6 +97,9 @@ class Worker:
 
     def _do(self, job: Job, work: Callable[[Job], None], label: str) -> None:
         self._progress.reset(self._task, description=label)
-        with self._progress:
-            work(job)
+        try:
+            with self._progress:
+                work(job)
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise OSError(f"{job.source} ran out of memory. Lower --chunk-frames, or pass --tile 512.") from error
         print(job.output, flush=True)

@@ -167,6 +167,9 @@ def _add_export(commands: argparse._SubParsersAction[Any]) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
+    source = _path(args.model)
+    if source.exists() and source.resolve().is_relative_to(args.output.resolve()):
+        raise ValueError(f"An export replaces {args.output}, which holds the model itself. Choose another output.")
     from .export import export
 
     options = {name: getattr(args, name) for name in ("formats", "shape", "device", "strict")}

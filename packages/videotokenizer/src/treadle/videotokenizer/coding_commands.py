@@ -11,6 +11,9 @@ from .batches import Job, Worker, batch_jobs, single_job
 from .coding import Plan
 from .coding_cli import load_model
 from .file_coding import FileCoder, source_digest
+from .heap import return_large_blocks
+from .loading.layouts import OURS
+from .networks import winograd
 from .token_file import TokenFile, fingerprint
 from .video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
 
@@ -25,6 +28,9 @@ def encode(args: Namespace) -> None:
     jobs: Job | list[Job]
     if args.output.suffix.lower() == TOKEN_SUFFIX:
         jobs = single_job(_only_input(args), args.output)
+        model_path = Path(args.model).expanduser().resolve()
+        if args.output.resolve() in (model_path, *(model_path / name for name in OURS)):
+            raise ValueError(f"{args.output} is the model itself. Choose another output.")
     elif _names_a_file(args.output) or (args.output.suffix and _is_one_file(args.inputs) and not args.output.is_dir()):
         raise ValueError(f"The output {args.output} must end in {TOKEN_SUFFIX}, or be a folder for a batch.")
     else:
@@ -96,6 +102,9 @@ def _start(args: Namespace, plan: Plan) -> tuple[Worker, FileCoder]:
     ranks = Ranks(args.device, timeout_s=_RANK_TIMEOUT_S)
     tokenizer = load_model(args, ranks.device)
     plan.check(tokenizer.config)
+    # Beside a wide model the heap's holes are small, and Winograd's temporaries are fast only while they are reused.
+    if ranks.device.type == "cpu" and tokenizer.config.channels < winograd.MIN_CHANNELS:
+        return_large_blocks()
     if args.compile:
         tokenizer.compile()
     worker = Worker(ranks)

@@ -127,6 +127,7 @@ class FileCoder:
         for chunk in chunks:
             yield chunk
             self.report(done := done + len(chunk), total)
+            del chunk  # It would stay while the next is made.
 
 
 def _tensors(chunks: Iterable[Frames]) -> Iterator[Tensor]:
@@ -146,6 +147,7 @@ def _write_behind(writer: VideoWriter, chunks: Iterable[Frames]) -> None:
             if writing:
                 writing.result()
             writing = thread.submit(writer.write, chunk)
+            del chunk  # It goes as soon as it is written.
         if writing:
             writing.result()
 

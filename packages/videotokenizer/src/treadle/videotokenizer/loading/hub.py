@@ -15,7 +15,8 @@ def fetch(repo: str, part: str | None, *, ema: bool, revision: str | None) -> li
         found = try_to_load_from_cache(repo, name, revision=revision)
         return Path(found) if isinstance(found, str) else None
 
-    if names := pick_files(lambda name: cached(name) is not None, part, ema=ema):
+    # Archives hold averaged weights. That they are in the cache must not hide the repo's raw ones.
+    if names := pick_files(lambda name: cached(name) is not None and (ema or not name.endswith(".jit")), part, ema=ema):
         return [path for path in map(cached, names) if path]
     api = HfApi()
     try:
