@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tokenizer_fixtures import assert_same_model, assert_same_tokens, command, error, noise, seeded
+from tokenizer_fixtures import assert_same_model, assert_same_tokens, command, error, noise, run_one_block, seeded
 
 from treadle.videotokenizer import Architecture, LatentStats, Tokenizer
 from treadle.videotokenizer.export import BackgroundExporter, _programs, export
-from treadle.videotokenizer.networks import coders
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
@@ -34,14 +33,7 @@ torch.save(results, "results.pt")
 
 @pytest.fixture
 def one_block(monkeypatch):
-    """The smallest architecture still runs seven equal residual blocks. This leaves one in each half, and attention."""
-
-    def stages(groups):
-        return [
-            stage for group in groups if isinstance(group, coders.Middle) for stage in (group.block_1, group.attn_1)
-        ]
-
-    monkeypatch.setattr(coders, "_stages", stages)
+    run_one_block(monkeypatch)
 
 
 def test_programs_run_with_torch_alone_and_repeat_themselves(tmp_path, launch, one_block):
@@ -58,7 +50,7 @@ def test_programs_run_with_torch_alone_and_repeat_themselves(tmp_path, launch, o
         assert_same_model(Tokenizer.from_pretrained(tmp_path / source), model)
 
 
-def test_torchscript_takes_other_sizes(tmp_path):
+def test_torchscript_takes_other_sizes(tmp_path, one_block):
     plan = {"spatial_compression": 8, "temporal_compression": 8, "channels_mult": (1, 1), "legacy_mode": True}
     model, pixels = seeded(replace(VIDEO, **plan)), noise("clip", (2, 3, 25, 8, 24))
     export(model, tmp_path, formats=["jit"], shape=(1, 3, 9, 16, 16))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizer_fixtures import BOTTLENECKS, TINY, error, narrow, noise, seeded, tiny, with_bottleneck
+from tokenizer_fixtures import BOTTLENECKS, TINY, error, narrow, noise, run_one_block, seeded, tiny, with_bottleneck
 from torch.testing import assert_close
 
 from treadle.videotokenizer import Architecture, Tokenizer
@@ -264,7 +264,8 @@ def test_indices_stored_in_16_bits_decode():
     assert torch.equal(tiny("tiny-DV").decode(indices.to(torch.uint16)), tiny("tiny-DV").decode(indices))
 
 
-def test_a_compiled_encoder_is_one_graph_and_streams():
+def test_a_compiled_encoder_is_one_graph_and_streams(monkeypatch):
+    run_one_block(monkeypatch)
     plain = seeded(replace(narrow("0.1-CV4x8x8"), channels_mult=(1, 1)))
     model, clip, graphs = copy.deepcopy(plain), noise("clip", (1, 3, 9, 16, 16)), []
     model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True, dynamic=False)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from treadle.videotokenizer import PRESETS, Tokenizer, cli
+from treadle.videotokenizer.networks import coders
 
 DATA = Path(__file__).parent / "data"
 TINY = [name for name in PRESETS if name.startswith("tiny")]
@@ -61,6 +62,18 @@ def narrow(name):
 def with_bottleneck(bottleneck, media="video"):
     config = replace(narrow("CV4x8x8-360p"), media=media, bottleneck=bottleneck, latent_channels=6, codebook_size=64)
     return seeded(config)
+
+
+def run_one_block(monkeypatch):
+    """Tracing takes time by the layer. Of a model of one width, run every kind of stage, but one residual block."""
+
+    def stages(groups):
+        for group in groups:
+            for name, child in group.named_children():
+                if name not in ("block", "block_2"):
+                    yield child
+
+    monkeypatch.setattr(coders, "_stages", stages)
 
 
 def error(found, expected):
