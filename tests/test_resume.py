@@ -241,6 +241,8 @@ def test_a_changed_learning_rate_is_named(tmp_path):
     plain_trainer(tmp_path).fit(Loader(Noisy(), 4), steps=1)
     with pytest.warns(UserWarning, match=r"lr \(which is kept .* was \[0.1\] and is now \[0.001\]"):
         assert plain_trainer(tmp_path, 0.001).fit(Loader(Noisy(), 4), steps=2).logged["lr"] == 0.1
+    with warnings.catch_warnings(action="error"):
+        plain_trainer(tmp_path).fit(Loader(Noisy(), 4), steps=3)
 
 
 def test_a_rollback_to_the_best_checkpoint_keeps_it_the_best(tmp_path):

@@ -14,6 +14,7 @@ from treadle.trainloop.run import Run
 from treadle.trainloop.update import Updater
 
 _VERSION = 1
+_KEPT = "(which is kept as the checkpoint has it)"
 _STORED = ("fixed", "free", "windows", "epoch_began", "dropped", "validated", "owes_validation")
 
 
@@ -62,7 +63,7 @@ class TrainingState:
         groups = [group for updater in updaters for group in updater.phase.optimizer.param_groups]
         for key in ("lr", "weight_decay"):
             values = [float(group.get(f"initial_{key}", group.get(key)) or 0) for group in groups]
-            self._settings[f"{key} (which is kept as the checkpoint has it)"] = values
+            self._settings[f"{key} {_KEPT}"] = values
         self.preemption = Preemption()
         self.data, self.generators = DataPosition(), GlobalGenerators(run.device)
         self.fixed: dict[str, Any] = {}
@@ -98,7 +99,8 @@ class TrainingState:
             warnings.warn(f"The run goes on from step {run.step}, but {'; '.join(changes)}.", stacklevel=5)
         if breaking:
             self.data.position = Position(self.data.position.epoch + 1)
-        self.fixed, self.free = fixed, free
+        self.fixed = fixed
+        self.free = free | {name: value for name, value in self.free.items() if name.endswith(_KEPT)}
 
     def last_windows(self, count: int) -> list[int]:
         """The numbers of the last `count` windows that were trained on."""
