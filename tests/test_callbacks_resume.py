@@ -160,3 +160,11 @@ def test_the_count_of_rollbacks_outlasts_a_restart(tmp_path):
     assert run.rollbacks == 1
     with pytest.raises(FloatingPointError, match="max_rollbacks=1"):
         fit(tmp_path, [SpikeRollback(max_rollbacks=1)], 50, step=poisoned(25, 40))
+
+
+@pytest.mark.parametrize(("keep_last", "warnings_given"), [(1, 1), (2, 1), (3, 0), (None, 0)])
+def test_too_few_checkpoints_for_a_rollback_are_named_before_step_1(tmp_path, recwarn, keep_last, warnings_given):
+    model, checkpointer = torch.nn.Linear(3, 1), Checkpointer(tmp_path, keep_last=keep_last)
+    options = {"callbacks": [SpikeRollback()], "checkpointer": checkpointer, "checkpoint_every": 4}
+    Trainer(model, torch.optim.SGD(model.parameters()), poisoned(), **options).fit(Loader(DATA, 4), steps=0)
+    assert sum("SpikeRollback goes back 6 steps" in str(each.message) for each in recwarn) == warnings_given

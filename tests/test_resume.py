@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -250,3 +252,12 @@ def test_a_rollback_to_the_best_checkpoint_keeps_it_the_best(tmp_path):
     trainer = plain_trainer(tmp_path, callbacks=[once], keep_last=1, keep_best=1, best_metric="val/loss")
     assert trainer.fit(Loader(Noisy(), 4), Loader(Noisy(1)), steps=8).rollbacks == 1
     assert list_steps(tmp_path) == [4, 8]
+
+
+def test_a_stored_run_of_the_first_release_goes_on(tmp_path):
+    """`stored/run-v1` is `fit(build(folder, chancy=False), 4)`. It must never be made again: users have such runs."""
+    shutil.copytree(Path(__file__).parent / "stored" / "run-v1", tmp_path / "old")
+    resumed, unbroken = (fit(build(tmp_path / name, chancy=False), 9) for name in ("old", "new"))
+    assert (resumed["seen"], resumed["counters"]) == (unbroken["seen"], unbroken["counters"])
+    # Another processor rounds the first four steps differently.
+    torch.testing.assert_close([resumed["weights"], resumed["ema"]], [unbroken["weights"], unbroken["ema"]])

@@ -68,9 +68,7 @@ def test_mistakes_show_early():
         with pytest.raises(ValueError, match=message):
             fit([callback], 1, step=lambda model, batch: pytest.fail("It trained."), **options)
     with pytest.raises(ValueError, match=r"'val/psnr', but validation gives \['val/loss'\]"):
-        fit([EarlyStopping("val/psnr")], 5, validate_every=1)
-    with pytest.raises(ValueError, match="'val/psnr'"):
-        options = {"validate_every": 1000, "validate_first": True, "validation_step": regress}
+        options = {"validate_every": 1000, "validation_step": regress}
         fit([EarlyStopping("val/psnr")], 5, step=lambda model, batch: pytest.fail("It trained."), **options)
     with pytest.raises(ValueError, match="time limit"):
         TimeLimit()

@@ -3,6 +3,7 @@
 import logging
 import math
 import statistics
+import warnings
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -57,6 +58,12 @@ class SpikeRollback(Callback):
     def on_fit_start(self, run: Run) -> None:
         if not run.can_checkpoint:
             raise ValueError("SpikeRollback needs checkpoints to go back to. Give the trainer a checkpointer.")
+        if (needed := self._patience + self._lookback) > run.rollback_reach and run.is_main:
+            warnings.warn(
+                f"SpikeRollback goes back {needed} steps, but the checkpoints that are kept may reach back only "
+                f"{run.rollback_reach:g}, and a spike would then end the run. Raise the checkpointer's keep_last.",
+                stacklevel=2,
+            )
         if not run.resumed:
             run.request_checkpoint()
 

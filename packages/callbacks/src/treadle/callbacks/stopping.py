@@ -19,8 +19,8 @@ class EarlyStopping(Callback):
     run stops where an unbroken one does.
 
     Args:
-        monitor: Such as "val/loss" or "val_ema/psnr". What follows the slash can be checked only by a validation: the
-            trainer's `validate_first=True` makes one before step 1.
+        monitor: Such as "val/loss" or "val_ema/psnr". Only a validation can tell whether a name other than the loss's
+            exists, so for those there is one before step 1. It sets no best value.
         patience: Stop at this many validations in a row without improvement. Raise it to let a stopped run go on.
         min_delta: An improvement must beat the best value by more than this. A NaN never does.
         mode: Whether lower ("min") or higher ("max") is better.
@@ -55,6 +55,8 @@ class EarlyStopping(Callback):
         prefixes = ("val/", *(f"val_{variant}/" for variant in run.weight_variants))
         if not self._monitor.startswith(prefixes):
             raise ValueError(f"monitor is {self._monitor!r}, but validation's names begin with one of {prefixes}.")
+        if run.step == 0 and self._monitor.partition("/")[2] != "loss":
+            run.request_validation()
         self._stop_if_spent(run)
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
@@ -62,7 +64,7 @@ class EarlyStopping(Callback):
             return
         if self._monitor not in metrics:
             raise ValueError(f"EarlyStopping follows {self._monitor!r}, but validation gives {list(metrics)}.")
-        if run.closing_validation:
+        if run.closing_validation or run.step == 0:
             return
         value = metrics[self._monitor]
         if not math.isnan(value) and (self.best is None or self._sign * (self.best - value) > self._min_delta):

@@ -95,6 +95,11 @@ class Checkpointer:
         """The absolute path, or the URL."""
         return self._storage.locate()
 
+    @property
+    def keep_last(self) -> int | None:
+        """As it was given."""
+        return self._retention.last
+
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None:
         """Copy `state`, and write it in the background. A checkpoint of the same step is replaced.
 

@@ -144,6 +144,8 @@ class Loop:
         """
         run = self._run
         requests = self._agree()
+        if requests.validation:
+            self._state.owes_validation = True
         if self._validate is not None and not requests.rollback and self._validation_is_due():
             if not requests.unfinished:
                 self._validate_now()

@@ -30,6 +30,7 @@ class Requests(NamedTuple):
     stop: int = 0
     unfinished: int = 0
     rollback: int = 0
+    validation: int = 0
 
 
 NO_REQUESTS = Requests()
@@ -61,6 +62,7 @@ class Run:
         resumed: Whether steps or logs came before this call of `fit`.
         rollbacks: How many there were. A rollback does not undo the count.
         can_checkpoint: Whether `request_checkpoint` and `request_rollback` have a checkpointer to act on.
+        rollback_reach: How many bad steps the checkpoints that are kept on schedule are sure to reach behind.
         can_validate: Whether validation runs at intervals during training.
         closing_validation: Whether the latest validation was made only because the run ended. Ignore it in what
             steers training, as the run may be extended.
@@ -96,6 +98,7 @@ class Run:
         self.loss = math.nan
         self.skipped = self.fitting = self.resumed = self.can_checkpoint = self.can_validate = False
         self.closing_validation = False
+        self.rollback_reach = math.inf
         self.data_wait_s = self.checkpoint_stall_s = 0.0
         self.metrics = Metrics(self.ranks)
         self.logged: dict[str, float] = {}
@@ -125,6 +128,10 @@ class Run:
     def request_checkpoint(self) -> None:
         """Save before the next step."""
         self._requests = self._requests._replace(checkpoint=1)
+
+    def request_validation(self) -> None:
+        """Validate before the next step, if there is validation data and this step has not been validated."""
+        self._requests = self._requests._replace(validation=1)
 
     def request_stop(self, *, unfinished: bool = False) -> None:
         """Save and stop before the next step. `fit` then returns, or raises `Preempted` if the run is unfinished."""

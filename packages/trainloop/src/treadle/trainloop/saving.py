@@ -1,5 +1,6 @@
 """The loop's side of checkpointing: what it needs of a checkpointer, and when it saves."""
 
+import math
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ class Checkpoints(Protocol):
 
     @property
     def keep_steps(self) -> Collection[int]: ...
+    @property
+    def keep_last(self) -> int | None: ...
     def claim(self) -> None: ...
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None: ...
     def snapshot(self, step: int, state: Mapping[str, Any]) -> None: ...
@@ -38,6 +41,10 @@ class Saver:
         self._every, self._minutes = every, minutes
         self._saved_at = time.monotonic()
         self.saved_step: int | None = None
+        if checkpoints.keep_last is not None:
+            run.rollback_reach = (
+                1 if checkpoints.keep_last == 1 else 1 + (checkpoints.keep_last - 1) * (every or math.inf)
+            )
 
     @contextmanager
     def writing(self) -> Iterator[None]:
