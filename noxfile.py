@@ -147,6 +147,7 @@ def pytest(session: nox.Session, *arguments: str) -> None:
 
 def install(session: nox.Session, packages: Iterable[str], others: Sequence[str] = ()) -> None:
     """Install fresh wheels of the packages and of the siblings that they declare."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Where that is set, every process would compile torch anew.
     if not share_torch(session):
         return
     wheels = [str(wheel(session, name)) for name in sorted(with_siblings(packages))]
