@@ -14,6 +14,7 @@ SHARED = ROOT / ".nox"
 TOOLS = nox.project.load_toml(ROOT / "pyproject.toml")
 PACKAGES = {path.parent.name: nox.project.load_toml(path) for path in sorted(ROOT.glob("packages/*/pyproject.toml"))}
 HAS_GPU = shutil.which("nvidia-smi") is not None
+GPU_TESTS = "gpu and not parity and not published"
 
 nox.options.sessions = ["lint", "types", *(f"tests({name}, cpu)" for name in PACKAGES), "integration"]
 
@@ -50,7 +51,7 @@ def tests(session: nox.Session, package: str, device: str) -> None:
     # Before the test tools arrive with dependencies of their own, which could hide an undeclared import.
     session.run("python", "tests/import_everything.py", f"treadle.{package}")
     pip_install(session, *group(TOOLS, "test"), *group(PACKAGES[package], "test"))
-    pytest(session, f"packages/{package}/tests", *(["-m", "gpu"] if device == "gpu" else []))
+    pytest(session, f"packages/{package}/tests", *(["-m", GPU_TESTS] if device == "gpu" else []))
 
 
 @nox.session(tags=["cpu"])
@@ -65,7 +66,7 @@ def gpu(session: nox.Session) -> None:
     """Run every test that needs a GPU: those across packages, then each package's."""
     require_gpu(session)
     install(session, PACKAGES, group(TOOLS, "test", "integration"))
-    pytest(session, "tests", "-m", "gpu")
+    pytest(session, "tests", "-m", GPU_TESTS)
     for name in PACKAGES:
         session.notify(f"tests({name}, gpu)")
 
@@ -78,7 +79,7 @@ def parity(session: nox.Session) -> None:
     install(
         session, PACKAGES, [*group(TOOLS, "test"), *(each for one in PACKAGES.values() for each in group(one, "test"))]
     )
-    session.run("pytest", "-m", "parity", "packages", *session.posargs)
+    session.run("pytest", "-m", "parity" if HAS_GPU else "parity and not gpu", "packages", *session.posargs)
 
 
 @nox.session
