@@ -144,7 +144,7 @@ def _add_running_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chunk-frames",
         type=_count,
-        default=16,
+        default=8,
         metavar="N",
         help="frames per pass: fewer take less memory, for the same result (default: %(default)s)",
     )
