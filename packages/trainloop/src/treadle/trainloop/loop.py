@@ -146,7 +146,7 @@ class Loop:
         requests = self._agree()
         if requests.validation:
             self._state.owes_validation = True
-        if self._validate is not None and not requests.rollback and self._validation_is_due():
+        if not requests.rollback and self._validation_is_due():
             if not requests.unfinished:
                 self._validate_now()
             requests = Requests(*map(max, requests, self._agree()))
@@ -175,8 +175,8 @@ class Loop:
             run.model.train()
         self._take_up_state()
         run.start()
-        if self._plan.validate_first and run.step == 0 and state.validated < 0:
-            state.owes_validation = True
+        if self._plan.validate_first and run.step == 0:
+            run.request_validation()
 
     def _take_up_state(self) -> None:
         run, state = self._run, self._state
