@@ -5,7 +5,7 @@ import torch
 from callbacks_parts import fit, follow, hooks, network, pairs, regress, same_bits, trainer_for
 from torch import nn
 
-from treadle.callbacks import EMA, GradClip, _average
+from treadle.callbacks import EMA, GradClip, average
 from treadle.trainloop import Loader, Run, StepResult
 
 ROWS = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)).cumsum(0)
@@ -46,7 +46,7 @@ def test_half_precision_weights_are_widened_in_pieces_with_the_same_result(monke
         )
 
     whole = train()
-    monkeypatch.setattr(_average, "_WIDEN_AT_ONCE", 4)
+    monkeypatch.setattr(average, "_WIDEN_AT_ONCE", 4)
     same_bits(train(), whole)
 
 

@@ -8,8 +8,8 @@ import torch
 from callbacks_parts import follow, same_bits
 from safetensors.torch import save_file
 
-from treadle.callbacks import EMA, PostHocEMA, _snapshots
-from treadle.callbacks._average import power_exponent
+from treadle.callbacks import EMA, PostHocEMA, snapshots
+from treadle.callbacks.average import power_exponent
 
 # What the nitrous-ema library makes of ROWS, a random walk with steps of unit variance.
 GOLDEN = np.load(Path(__file__).parent / "golden" / "posthoc_ema.npz")
@@ -74,7 +74,7 @@ def test_snapshots_of_lost_steps_are_set_aside(tmp_path):
 
 def test_one_snapshot_is_open_at_a_time(tmp_path, monkeypatch):
     follow([PostHocEMA(tmp_path, snapshot_every=10)], ROWS[:40])
-    real, open_now, most = _snapshots.safe_open, [], []
+    real, open_now, most = snapshots.safe_open, [], []
 
     class Counting:
         def __init__(self, path, framework):
@@ -89,7 +89,7 @@ def test_one_snapshot_is_open_at_a_time(tmp_path, monkeypatch):
             open_now.remove(self)
             return self.file.__exit__(*error)
 
-    monkeypatch.setattr(_snapshots, "safe_open", Counting)
+    monkeypatch.setattr(snapshots, "safe_open", Counting)
     PostHocEMA(tmp_path).synthesize(0.08)
     assert max(most) == 1
 

@@ -8,7 +8,7 @@ import torch
 from tokenizer_fixtures import assert_same_model, assert_same_tokens, command, error, noise, run_one_block, seeded
 
 from treadle.videotokenizer import Architecture, LatentStats, Tokenizer
-from treadle.videotokenizer.export import BackgroundExporter, _programs, export
+from treadle.videotokenizer.export import BackgroundExporter, export, programs
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
@@ -75,14 +75,14 @@ def test_the_live_model_is_left_as_it_was(bottleneck, tmp_path, device, one_bloc
 
 
 def test_a_wrong_program_is_caught_and_the_earlier_export_stays(tmp_path, monkeypatch, one_block):
-    model, forward = seeded(IMAGE), _programs.Program.forward
+    model, forward = seeded(IMAGE), programs.Program.forward
     export(model, tmp_path / "out", formats=["folder"])
-    monkeypatch.setattr(_programs.Program, "forward", lambda self, x: forward(self, x) + 0.01 * torch.jit.is_tracing())
+    monkeypatch.setattr(programs.Program, "forward", lambda self, x: forward(self, x) + 0.01 * torch.jit.is_tracing())
     with pytest.raises(ValueError, match=r"tokenizer_ema\.jit differs from the model"):
         export(model, tmp_path / "out", formats=["folder", "jit"], shape=(1, 3, 8, 8))
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["config.json", "model.safetensors", "out"]
     with pytest.raises(ValueError, match="when called again"):
-        _programs.check(lambda x: x + 1e-5 * torch.rand(100), torch.ones(100), torch.ones(100), "noisy")
+        programs.check(lambda x: x + 1e-5 * torch.rand(100), torch.ones(100), torch.ones(100), "noisy")
 
 
 def test_an_export_deletes_nothing_else_and_checks_its_options(tmp_path):

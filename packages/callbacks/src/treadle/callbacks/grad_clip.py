@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.callbacks._checks import listed, one_of, positive, whole
-from treadle.callbacks._tensors import elements, norms, with_gradients
+from treadle.callbacks.checks import listed, one_of, positive, whole
+from treadle.callbacks.tensors import elements, norms, with_gradients
 from treadle.trainloop import Callback, Run
 
 log = logging.getLogger("treadle.callbacks")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.callbacks._checks import listed, whole
-from treadle.callbacks._tensors import norms, with_gradients
+from treadle.callbacks.checks import listed, whole
+from treadle.callbacks.tensors import norms, with_gradients
 from treadle.trainloop import Callback, Run, StepResult
 
 log = logging.getLogger("treadle.callbacks")

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.callbacks import _snapshots
-from treadle.callbacks._average import Average, power_decay, power_exponent
-from treadle.callbacks._checks import whole
-from treadle.callbacks._stored import VERSION, check_version
-from treadle.callbacks._tensors import gathered
+from treadle.callbacks import snapshots
+from treadle.callbacks.average import Average, power_decay, power_exponent
+from treadle.callbacks.checks import whole
+from treadle.callbacks.stored import VERSION, check_version
+from treadle.callbacks.tensors import gathered
 from treadle.trainloop import Callback, Run, StepResult
 
 log = logging.getLogger("treadle.callbacks")
@@ -69,7 +69,7 @@ class PostHocEMA(Callback):
 
         The CPU tensors cover what was averaged: load them into the trained model with `strict=False`.
         """
-        return _snapshots.synthesize(self._folder, sigma_rel, step)
+        return snapshots.synthesize(self._folder, sigma_rel, step)
 
     def sweep(
         self, sigma_rels: Iterable[float], score: Callable[[dict[str, Tensor]], Score], *, step: int | None = None
@@ -102,7 +102,7 @@ class PostHocEMA(Callback):
 
     def _set_aside_later_snapshots(self, step: int) -> None:
         """They belong to steps that were lost or rolled back, or to another run, and would spoil the blend."""
-        later = [each.path for each in _snapshots.find(self._folder) if each.step > step or not self._updates]
+        later = [each.path for each in snapshots.find(self._folder) if each.step > step or not self._updates]
         for path in later:
             path.replace(f"{path}.abandoned")
         if later:
@@ -110,7 +110,7 @@ class PostHocEMA(Callback):
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         if not self._has_stepped and run.is_main:  # A run that is extended ends as if it had never stopped.
-            for snapshot in _snapshots.find(self._folder, _snapshots.FINAL):
+            for snapshot in snapshots.find(self._folder, snapshots.FINAL):
                 snapshot.path.unlink()
         self._step, self._has_stepped = run.step, True
         if run.step > self._start and not run.skipped:
@@ -132,7 +132,7 @@ class PostHocEMA(Callback):
 
     def on_fit_end(self, run: Run) -> None:
         if run.step % self._snapshot_every:
-            self._snapshot(run, _snapshots.FINAL)
+            self._snapshot(run, snapshots.FINAL)
 
     def _snapshot(self, run: Run, prefix: str) -> None:
         """It is durable before the step's checkpoint begins, so no resume finds one missing."""
@@ -145,7 +145,7 @@ class PostHocEMA(Callback):
                 if run.is_main:
                     weights[key] = full.to("cpu", copy=True, memory_format=torch.contiguous_format)
             if run.is_main:
-                _snapshots.write(self._folder, prefix, weights, run.step, self._updates, sigma_rel)
+                snapshots.write(self._folder, prefix, weights, run.step, self._updates, sigma_rel)
         run.ranks.barrier()
 
     def state_dict(self) -> dict[str, Any]:

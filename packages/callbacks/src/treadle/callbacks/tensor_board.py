@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
 from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 
-from treadle.callbacks import _event_file
-from treadle.callbacks._summaries import summarize
+from treadle.callbacks import event_file
 from treadle.callbacks.logger import Logger, move_tail
+from treadle.callbacks.summaries import summarize
 from treadle.trainloop import Media
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".treadle"
@@ -63,7 +63,7 @@ class TensorBoard(Logger):
     def _cut_after(self, path: Path, step: int) -> bool:
         """Note the tags that `step` already has, and drop what follows it. Returns whether the file has older steps."""
         offset, has_older = 0, False
-        for event, end in _event_file.read(path):
+        for event, end in event_file.read(path):
             if event.HasField("summary"):
                 if event.step > step:
                     break
@@ -85,7 +85,7 @@ class TensorBoard(Logger):
             self._write(step=step, summary=Summary(value=new))
 
     def _write(self, **fields: Any) -> None:
-        self._file.write(_event_file.encode(Event(wall_time=time.time(), **fields)))
+        self._file.write(event_file.encode(Event(wall_time=time.time(), **fields)))
         self._file.flush()
 
     def flush(self) -> None:

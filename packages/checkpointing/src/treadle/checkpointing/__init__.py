@@ -4,14 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .atomic import atomic_output
-    from .catalog import list_steps
-    from .checkpointer import Checkpointer
-    from .entries import PerRank
-    from .errors import CheckpointError, CheckpointWarning, DamagedCheckpointError, FolderInUseError, NewerFormatError
-    from .model_folder import is_model_folder, read_model_config, read_model_weights, save_model_folder
-    from .reading import Checkpoint, LoadReport, load_weights, read_checkpoint
-    from .weights import Weights, read_weights
+    from treadle.checkpointing.atomic import atomic_output
+    from treadle.checkpointing.catalog import list_steps
+    from treadle.checkpointing.checkpointer import Checkpointer
+    from treadle.checkpointing.entries import PerRank
+    from treadle.checkpointing.errors import (
+        CheckpointError,
+        CheckpointWarning,
+        DamagedCheckpointError,
+        FolderInUseError,
+        NewerFormatError,
+    )
+    from treadle.checkpointing.model_folder import (
+        is_model_folder,
+        read_model_config,
+        read_model_weights,
+        save_model_folder,
+    )
+    from treadle.checkpointing.reading import Checkpoint, LoadReport, load_weights, read_checkpoint
+    from treadle.checkpointing.weights import Weights, read_weights
 
 __all__ = [
     "Checkpoint",
@@ -35,28 +46,35 @@ __all__ = [
     "save_model_folder",
 ]
 
-_EXPORTS = {
-    "atomic": ["atomic_output"],
-    "catalog": ["list_steps"],
-    "checkpointer": ["Checkpointer"],
-    "entries": ["PerRank"],
-    "errors": [
-        "CheckpointError",
-        "CheckpointWarning",
-        "DamagedCheckpointError",
-        "FolderInUseError",
-        "NewerFormatError",
-    ],
-    "model_folder": ["is_model_folder", "read_model_config", "read_model_weights", "save_model_folder"],
-    "reading": ["Checkpoint", "LoadReport", "load_weights", "read_checkpoint"],
-    "weights": ["Weights", "read_weights"],
+_MODULES = {
+    "Checkpoint": "reading",
+    "CheckpointError": "errors",
+    "CheckpointWarning": "errors",
+    "Checkpointer": "checkpointer",
+    "DamagedCheckpointError": "errors",
+    "FolderInUseError": "errors",
+    "LoadReport": "reading",
+    "NewerFormatError": "errors",
+    "PerRank": "entries",
+    "Weights": "weights",
+    "atomic_output": "atomic",
+    "is_model_folder": "model_folder",
+    "list_steps": "catalog",
+    "load_weights": "reading",
+    "read_checkpoint": "reading",
+    "read_model_config": "model_folder",
+    "read_model_weights": "model_folder",
+    "read_weights": "weights",
+    "save_model_folder": "model_folder",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Import on first use, so that `--help` does not wait for torch."""
-        for module, names in _EXPORTS.items():
-            if name in names:
-                return getattr(import_module(f".{module}", __name__), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        """Import on first use, so that a command's `--help` does not wait for torch."""
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__]

@@ -14,19 +14,19 @@ from typing import Any, Literal, Self
 
 import torch
 
-from . import restoring, saving
-from .catalog import CHECKPOINT, NAME, SNAPSHOT, folder_name, published_steps
-from .codec import map_leaves
-from .entries import Entry
-from .errors import CheckpointWarning
-from .loading import collector_paused, missing_entry, read_newest, shard_like
-from .ranks import World
-from .reading import names_in
-from .retention import Retention
-from .saving import Job, Writer
-from .staging import Buffer
-from .storage import Location, open_storage
-from .stored import StoredCheckpoint
+from treadle.checkpointing import restoring, saving
+from treadle.checkpointing.catalog import CHECKPOINT, NAME, SNAPSHOT, folder_name, published_steps
+from treadle.checkpointing.codec import map_leaves
+from treadle.checkpointing.entries import Entry
+from treadle.checkpointing.errors import CheckpointWarning
+from treadle.checkpointing.loading import collector_paused, missing_entry, read_newest, shard_like
+from treadle.checkpointing.ranks import World
+from treadle.checkpointing.reading import names_in
+from treadle.checkpointing.retention import Retention
+from treadle.checkpointing.saving import Job, Writer
+from treadle.checkpointing.staging import Buffer
+from treadle.checkpointing.storage import Location, open_storage
+from treadle.checkpointing.stored import StoredCheckpoint
 
 
 class Checkpointer:

@@ -10,11 +10,19 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .catalog import CHECKPOINT, NAME, SNAPSHOT, folder_name, is_published, open_location, published_steps
-from .errors import CheckpointError, DamagedCheckpointError, NewerFormatError
-from .manifest import json_metrics
-from .storage import LocalStorage, Storage
-from .stored import StoredCheckpoint, watch
+from treadle.checkpointing.catalog import (
+    CHECKPOINT,
+    NAME,
+    SNAPSHOT,
+    folder_name,
+    is_published,
+    open_location,
+    published_steps,
+)
+from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
+from treadle.checkpointing.manifest import json_metrics
+from treadle.checkpointing.storage import LocalStorage, Storage
+from treadle.checkpointing.stored import StoredCheckpoint, watch
 
 Report = dict[str, Any]
 
@@ -156,7 +164,7 @@ def _tensor_nodes(node: Any) -> Iterator[Report]:
 
 
 def _convert(args: argparse.Namespace) -> Report:
-    from .convert import convert
+    from treadle.checkpointing.convert import convert
 
     return convert(args.path, args.output, entries=args.entry or (), step=args.step)
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import shards
-from .errors import UnstorableError
-from .tensor_file import DTYPE_NAMES, DTYPES
+from treadle.checkpointing import shards
+from treadle.checkpointing.errors import UnstorableError
+from treadle.checkpointing.tensor_file import DTYPE_NAMES, DTYPES
 
 TAG = "$"
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import shards, wrappers
-from .codec import leaves, map_leaves
+from treadle.checkpointing import shards, wrappers
+from treadle.checkpointing.codec import leaves, map_leaves
 
 _STATE_METHODS = (
     "state_dict",

@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import shards
-from .catalog import CHECKPOINT, folder_name, is_published, published_steps
-from .codec import Derived, Stored, decode, map_leaves
-from .errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
-from .manifest import FORMAT, MANIFEST, Part
-from .ranks import Ranks
-from .shards import Box
-from .storage import Storage
-from .stored import Span, StoredCheckpoint, watch
-from .tensor_file import bytes_of
+from treadle.checkpointing import shards
+from treadle.checkpointing.catalog import CHECKPOINT, folder_name, is_published, published_steps
+from treadle.checkpointing.codec import Derived, Stored, decode, map_leaves
+from treadle.checkpointing.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
+from treadle.checkpointing.manifest import FORMAT, MANIFEST, Part
+from treadle.checkpointing.ranks import Ranks
+from treadle.checkpointing.shards import Box
+from treadle.checkpointing.storage import Storage
+from treadle.checkpointing.stored import Span, StoredCheckpoint, watch
+from treadle.checkpointing.tensor_file import bytes_of
 
 T = TypeVar("T")
 _ATTEMPTS = 100

@@ -20,8 +20,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from .errors import FolderInUseError
-from .storage import LocalStorage, Storage
+from treadle.checkpointing.errors import FolderInUseError
+from treadle.checkpointing.storage import LocalStorage, Storage
 
 LOCK = ".lock"
 BEAT_S = 2.0

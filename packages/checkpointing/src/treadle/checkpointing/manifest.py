@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from .errors import DamagedCheckpointError, NewerFormatError
+from treadle.checkpointing.errors import DamagedCheckpointError, NewerFormatError
 
 FORMAT = "treadle-checkpoint"
 VERSION = 1

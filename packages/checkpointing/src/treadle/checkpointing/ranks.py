@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from . import errors
-from .errors import CheckpointError
+from treadle.checkpointing import errors
+from treadle.checkpointing.errors import CheckpointError
 
 T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=30)

@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from . import wrappers
-from .catalog import CHECKPOINT, folder_name, open_location
-from .codec import Stored
-from .entries import Entry
-from .errors import CheckpointError
-from .loading import EntryReader, collector_paused, missing_entry, read_newest
-from .ranks import Ranks
-from .storage import Location
-from .stored import StoredCheckpoint
+from treadle.checkpointing import wrappers
+from treadle.checkpointing.catalog import CHECKPOINT, folder_name, open_location
+from treadle.checkpointing.codec import Stored
+from treadle.checkpointing.entries import Entry
+from treadle.checkpointing.errors import CheckpointError
+from treadle.checkpointing.loading import EntryReader, collector_paused, missing_entry, read_newest
+from treadle.checkpointing.ranks import Ranks
+from treadle.checkpointing.storage import Location
+from treadle.checkpointing.stored import StoredCheckpoint
 
 T = TypeVar("T")
 

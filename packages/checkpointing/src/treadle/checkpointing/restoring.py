@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .entries import Entry
-from .errors import CheckpointWarning
-from .loading import EntryReader
-from .ranks import Ranks
-from .stored import StoredCheckpoint
+from treadle.checkpointing.entries import Entry
+from treadle.checkpointing.errors import CheckpointWarning
+from treadle.checkpointing.loading import EntryReader
+from treadle.checkpointing.ranks import Ranks
+from treadle.checkpointing.stored import StoredCheckpoint
 
 
 @dataclass

@@ -14,18 +14,24 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from . import publishing
-from .catalog import folder_name, published_steps
-from .codec import Encoder
-from .entries import Entry
-from .errors import CheckpointError, DamagedCheckpointError, FolderInUseError, NewerFormatError, UnstorableError
-from .lock import FolderLock
-from .manifest import Manifest, Part, StoredEntry, checksum
-from .ranks import Ranks
-from .retention import Retention
-from .staging import Buffer, StagedPart
-from .storage import Storage
-from .stored import StoredCheckpoint
+from treadle.checkpointing import publishing
+from treadle.checkpointing.catalog import folder_name, published_steps
+from treadle.checkpointing.codec import Encoder
+from treadle.checkpointing.entries import Entry
+from treadle.checkpointing.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    FolderInUseError,
+    NewerFormatError,
+    UnstorableError,
+)
+from treadle.checkpointing.lock import FolderLock
+from treadle.checkpointing.manifest import Manifest, Part, StoredEntry, checksum
+from treadle.checkpointing.ranks import Ranks
+from treadle.checkpointing.retention import Retention
+from treadle.checkpointing.staging import Buffer, StagedPart
+from treadle.checkpointing.storage import Storage
+from treadle.checkpointing.stored import StoredCheckpoint
 
 _PLAIN_NAME = re.compile(r"(?!manifest$)[a-z0-9_][a-z0-9_-]{0,39}(\.(?!v\d|rank\d)[a-z0-9_-]{1,40}){0,3}")
 

@@ -15,12 +15,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .codec import Piece
-from .manifest import Part, checksum
-from .publishing import file_names
-from .storage import Bytes, Storage
-from .stored import PIECE_BYTES
-from .tensor_file import DTYPE_NAMES, Slot, Spec, lay_out
+from treadle.checkpointing.codec import Piece
+from treadle.checkpointing.manifest import Part, checksum
+from treadle.checkpointing.publishing import file_names
+from treadle.checkpointing.storage import Bytes, Storage
+from treadle.checkpointing.stored import PIECE_BYTES
+from treadle.checkpointing.tensor_file import DTYPE_NAMES, Slot, Spec, lay_out
 
 _MADV_WIPEONFORK = 18
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from .atomic import flush
-from .errors import CheckpointError
+from treadle.checkpointing.atomic import flush
+from treadle.checkpointing.errors import CheckpointError
 
 Location = str | os.PathLike[str]
 Bytes = bytes | memoryview

@@ -12,9 +12,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from . import tensor_file
-from .foreign import Interpreter
-from .unpickle import Archive
+from treadle.checkpointing import tensor_file
+from treadle.checkpointing.foreign import Interpreter
+from treadle.checkpointing.unpickle import Archive
 
 
 @dataclass(frozen=True)

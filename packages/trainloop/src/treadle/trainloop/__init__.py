@@ -54,9 +54,13 @@ _MODULES = {
     "schedule": "schedules",
 }
 
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> object:
-    # Names load on first use, so that a command's --help does not wait for torch.
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that a command's `--help` does not wait for torch."""
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__]

@@ -4,25 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .architecture import Architecture, LatentStats
-    from .networks.autoencoder import Reconstruction
-    from .presets import PRESETS
-    from .token_file import TokenFile
-    from .tokenizer import Tokenizer
+    from treadle.videotokenizer.architecture import Architecture, LatentStats
+    from treadle.videotokenizer.networks.autoencoder import Reconstruction
+    from treadle.videotokenizer.presets import PRESETS
+    from treadle.videotokenizer.token_file import TokenFile
+    from treadle.videotokenizer.tokenizer import Tokenizer
 
 __all__ = ["PRESETS", "Architecture", "LatentStats", "Reconstruction", "TokenFile", "Tokenizer"]
 
-_HOMES = {
-    "PRESETS": "presets",
+_MODULES = {
     "Architecture": "architecture",
-    "Reconstruction": "networks.autoencoder",
     "LatentStats": "architecture",
+    "PRESETS": "presets",
+    "Reconstruction": "networks.autoencoder",
     "TokenFile": "token_file",
     "Tokenizer": "tokenizer",
 }
 
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that a command's `--help` does not wait for torch."""
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__]

@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.trainloop.cli import CommandParser, run_command
-
-from . import coding_cli
+from treadle.videotokenizer import coding_cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,13 +46,13 @@ def _add_train(commands: argparse._SubParsersAction[Any]) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from .training.config import TrainConfig
+    from treadle.videotokenizer.training.config import TrainConfig
 
     config = TrainConfig.from_arguments(*args.settings)
     if args.show_config:
         print(config.to_yaml(), end="")
         return
-    from .training.recipe import train
+    from treadle.videotokenizer.training.recipe import train
 
     summary = train(config)
     if os.environ.get("RANK", "0") != "0":
@@ -98,11 +97,11 @@ def _add_evaluate(commands: argparse._SubParsersAction[Any]) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from .training.index import media_files
+    from treadle.videotokenizer.training.index import media_files
 
     files = media_files(args.data)
-    from .evaluation import evaluate, measured_stats
-    from .training.losses.perceptual import load_perceptual
+    from treadle.videotokenizer.evaluation import evaluate, measured_stats
+    from treadle.videotokenizer.training.losses.perceptual import load_perceptual
 
     tokenizer = coding_cli.load_model(args)
     device = next(tokenizer.parameters()).device

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import windows
-from .architecture import Architecture
-from .chunks import FRAMES, regroup
-from .networks.autoencoder import Autoencoder, pad_clip
-from .networks.stream import Stream
-from .tiles import Tiled
-from .windows import Shape
+from treadle.videotokenizer import windows
+from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.chunks import FRAMES, regroup
+from treadle.videotokenizer.networks.autoencoder import Autoencoder, pad_clip
+from treadle.videotokenizer.networks.stream import Stream
+from treadle.videotokenizer.tiles import Tiled
+from treadle.videotokenizer.windows import Shape
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .architecture import CONTEXT_FRAMES
+from treadle.videotokenizer.architecture import CONTEXT_FRAMES
 
 if TYPE_CHECKING:
     import torch
 
-    from .tokenizer import Tokenizer
+    from treadle.videotokenizer.tokenizer import Tokenizer
 
 _MODEL = "--model nvidia/Cosmos-Tokenize1-CV8x8x8-720p"
 _MEDIA_HELP = "a video, a still or a folder of frames; for a batch: several files, a folder, a glob or a list file"
@@ -72,7 +72,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace, device: str | torch.device | None = None) -> Tokenizer:
-    from .tokenizer import Tokenizer
+    from treadle.videotokenizer.tokenizer import Tokenizer
 
     return Tokenizer.from_pretrained(args.model, ema=args.ema, device=device or args.device, dtype=_dtype(args))
 
@@ -170,7 +170,7 @@ def _export(args: argparse.Namespace) -> None:
     source = _path(args.model)
     if source.exists() and source.resolve().is_relative_to(args.output.resolve()):
         raise ValueError(f"An export replaces {args.output}, which holds the model itself. Choose another output.")
-    from .export import export
+    from treadle.videotokenizer.export import export
 
     options = {name: getattr(args, name) for name in ("formats", "shape", "device", "strict")}
     export(load_model(args, "cpu"), args.output, dtype=_dtype(args), **options)

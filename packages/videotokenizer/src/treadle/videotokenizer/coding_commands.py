@@ -6,16 +6,15 @@ from pathlib import Path
 
 from treadle.checkpointing import NewerFormatError
 from treadle.trainloop import Ranks
-
-from .batches import Job, Worker, batch_jobs, single_job
-from .coding import Plan
-from .coding_cli import load_model
-from .file_coding import FileCoder, source_digest
-from .heap import return_large_blocks
-from .loading.layouts import OURS
-from .networks import winograd
-from .token_file import TokenFile, fingerprint
-from .video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
+from treadle.videotokenizer.batches import Job, Worker, batch_jobs, single_job
+from treadle.videotokenizer.coding import Plan
+from treadle.videotokenizer.coding_cli import load_model
+from treadle.videotokenizer.file_coding import FileCoder, source_digest
+from treadle.videotokenizer.heap import return_large_blocks
+from treadle.videotokenizer.loading.layouts import OURS
+from treadle.videotokenizer.networks import winograd
+from treadle.videotokenizer.token_file import TokenFile, fingerprint
+from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
 
 logger = logging.getLogger(__name__)
 

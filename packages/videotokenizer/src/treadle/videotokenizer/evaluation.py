@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from .architecture import CONTEXT_FRAMES, LatentStats
-from .metrics import Distance, FileScores, TokenStats, mean_scores
-from .tokenizer import Tokenizer
-from .video import Video, probe, to_tensor
+from treadle.videotokenizer.architecture import CONTEXT_FRAMES, LatentStats
+from treadle.videotokenizer.metrics import Distance, FileScores, TokenStats, mean_scores
+from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.video import Video, probe, to_tensor
 
 log = logging.getLogger(__name__)
 

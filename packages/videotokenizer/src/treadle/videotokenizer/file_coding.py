@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import windows
-from .chunks import regroup
-from .coding import Plan
-from .token_file import TokenFile, write_tokens
-from .tokenizer import Tokenizer
-from .video import Video, VideoWriter, to_frames, to_tensor
-from .windows import Shape
+from treadle.videotokenizer import windows
+from treadle.videotokenizer.chunks import regroup
+from treadle.videotokenizer.coding import Plan
+from treadle.videotokenizer.token_file import TokenFile, write_tokens
+from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.video import Video, VideoWriter, to_frames, to_tensor
+from treadle.videotokenizer.windows import Shape
 
 Frames = NDArray[np.uint8]
 _DIGEST_BYTES = 1 << 16

@@ -4,7 +4,7 @@ import difflib
 from dataclasses import replace
 from typing import Any
 
-from .architecture import Architecture
+from treadle.videotokenizer.architecture import Architecture
 
 
 def _cosmos(family: str, time: int, space: int, *, patch: int, **changes: Any) -> Architecture:

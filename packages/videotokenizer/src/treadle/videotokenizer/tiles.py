@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .networks.stream import Stream
+from treadle.videotokenizer.networks.stream import Stream
 
 
 def spans(size: int, tile: int) -> list[slice]:

@@ -17,10 +17,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.checkpointing import NewerFormatError, atomic_output
-
-from .chunks import FRAMES
-from .networks.autoencoder import Autoencoder
-from .video import MAX_PIXELS
+from treadle.videotokenizer.chunks import FRAMES
+from treadle.videotokenizer.networks.autoencoder import Autoencoder
+from treadle.videotokenizer.video import MAX_PIXELS
 
 FORMAT = "treadle-tokens"
 VERSION = 1

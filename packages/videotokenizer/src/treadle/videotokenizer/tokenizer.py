@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from treadle.trainloop import choose_device
-
-from . import coding
-from .architecture import CONTEXT_FRAMES, Architecture, LatentStats
-from .chunks import FRAMES, join
-from .coding import Plan
-from .loading import keys, model_folder, sources
-from .loading.stored import PARTS, Stored
-from .networks.autoencoder import Autoencoder
-from .presets import preset as preset_named
-from .windows import Shape
+from treadle.videotokenizer import coding
+from treadle.videotokenizer.architecture import CONTEXT_FRAMES, Architecture, LatentStats
+from treadle.videotokenizer.chunks import FRAMES, join
+from treadle.videotokenizer.coding import Plan
+from treadle.videotokenizer.loading import keys, model_folder, sources
+from treadle.videotokenizer.loading.stored import PARTS, Stored
+from treadle.videotokenizer.networks.autoencoder import Autoencoder
+from treadle.videotokenizer.presets import preset as preset_named
+from treadle.videotokenizer.windows import Shape
 
 Part = Literal["encoder", "decoder"]
 

@@ -1,6 +1,6 @@
 """Write a tokenizer as a model folder, and as programs that run with torch alone."""
 
-from ._background import BackgroundExporter
-from ._export import export
+from treadle.videotokenizer.export.background import BackgroundExporter
+from treadle.videotokenizer.export.exporting import export
 
 __all__ = ["BackgroundExporter", "export"]

@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 
 from treadle.checkpointing import read_weights
-
-from ..architecture import Architecture
-from .model_folder import read_json
-from .stored import Stored, prefixes
+from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.loading.model_folder import read_json
+from treadle.videotokenizer.loading.stored import Stored, prefixes
 
 _RENAMES = (
     (r"mid_block\.resnets\.0", "mid.block_1"),

@@ -5,7 +5,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from .layouts import EXPECTED, pick_files
+from treadle.videotokenizer.loading.layouts import EXPECTED, pick_files
 
 
 def fetch(repo: str, part: str | None, *, ema: bool, revision: str | None) -> list[Path]:

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from treadle.checkpointing import read_checkpoint, read_model_config, read_model_weights, save_model_folder
 from treadle.trainloop.config import from_mapping, read_config
-
-from ..architecture import Architecture, LatentStats
-from .stored import Stored, part_held, prefixes
+from treadle.videotokenizer.architecture import Architecture, LatentStats
+from treadle.videotokenizer.loading.stored import Stored, part_held, prefixes
 
 KIND = "videotokenizer"
 

@@ -11,11 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from treadle.checkpointing import read_weights
-
-from ..architecture import Architecture
-from . import keys
-from .model_folder import parse_architecture
-from .stored import Stored, part_held
+from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.loading import keys
+from treadle.videotokenizer.loading.model_folder import parse_architecture
+from treadle.videotokenizer.loading.stored import Stored, part_held
 
 # Our own TorchScript exports carry their architecture as this extra file.
 ARCHITECTURE_FILE = "architecture.json"

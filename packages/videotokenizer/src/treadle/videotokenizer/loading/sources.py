@@ -5,11 +5,10 @@ import re
 from pathlib import Path
 
 from treadle.checkpointing import is_model_folder
-
-from ..presets import hub_id
-from . import diffusers, model_folder, nvidia
-from .layouts import EXPECTED, OURS, pick_files
-from .stored import Stored
+from treadle.videotokenizer.loading import diffusers, model_folder, nvidia
+from treadle.videotokenizer.loading.layouts import EXPECTED, OURS, pick_files
+from treadle.videotokenizer.loading.stored import Stored
+from treadle.videotokenizer.presets import hub_id
 
 _WEIGHT_SUFFIXES = (".jit", ".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
@@ -25,7 +24,7 @@ def read(source: str | os.PathLike[str], *, part: str | None, ema: bool, revisio
             return model_folder.read_run(run, path, part, ema=ema)
         files = _files_in(path, part, ema=ema)
     else:
-        from .hub import fetch  # Its library is slow to import.
+        from treadle.videotokenizer.loading.hub import fetch  # Its library is slow to import.
 
         files = fetch(_repo(source), part, ema=ema, revision=revision)
     return _read_files(files, part, ema=ema)

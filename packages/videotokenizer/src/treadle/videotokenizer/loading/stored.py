@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..architecture import Architecture, LatentStats
-from ..networks.autoencoder import Autoencoder
-from ..presets import PRESETS
-from . import keys
+from treadle.videotokenizer.architecture import Architecture, LatentStats
+from treadle.videotokenizer.loading import keys
+from treadle.videotokenizer.networks.autoencoder import Autoencoder
+from treadle.videotokenizer.presets import PRESETS
 
 # The children that belong to one half only. A quantizer belongs to both.
 PARTS = {"encoder": ("encoder", "quant_conv"), "decoder": ("post_quant_conv", "decoder")}

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import Layers, SpatialConv
-from .stream import Stream
+from treadle.videotokenizer.networks.layers import Layers, SpatialConv
+from treadle.videotokenizer.networks.stream import Stream
 
 
 class SpatialAttention(nn.Module):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..architecture import Architecture
-from .coders import Coder, Decoder, Encoder
-from .layers import Layers
-from .quantizers import build_quantizer
-from .stream import Stream
+from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.networks.coders import Coder, Decoder, Encoder
+from treadle.videotokenizer.networks.layers import Layers
+from treadle.videotokenizer.networks.quantizers import build_quantizer
+from treadle.videotokenizer.networks.stream import Stream
 
 
 class Reconstruction(NamedTuple):

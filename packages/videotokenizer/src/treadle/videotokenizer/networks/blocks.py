@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import ImageConv, Layers, SpatialConv, TemporalConv, activate, add_skip
-from .stream import Stream, exchange_past, is_first_chunk
+from treadle.videotokenizer.networks.layers import ImageConv, Layers, SpatialConv, TemporalConv, activate, add_skip
+from treadle.videotokenizer.networks.stream import Stream, exchange_past, is_first_chunk
 
 
 def doubled(x: Tensor, *dims: int) -> Tensor:

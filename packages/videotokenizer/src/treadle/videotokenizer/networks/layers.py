@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import winograd
-from .stream import Stream, exchange_past, with_past
+from treadle.videotokenizer.networks import winograd
+from treadle.videotokenizer.networks.stream import Stream, exchange_past, with_past
 
 
 def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:

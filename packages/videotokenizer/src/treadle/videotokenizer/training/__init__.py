@@ -4,16 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .callbacks import ExpandLossMask
-    from .config import TrainConfig
-    from .recipe import train
+    from treadle.videotokenizer.training.callbacks import ExpandLossMask
+    from treadle.videotokenizer.training.config import TrainConfig
+    from treadle.videotokenizer.training.recipe import train
 
 __all__ = ["ExpandLossMask", "TrainConfig", "train"]
 
-_HOMES = {"ExpandLossMask": "callbacks", "TrainConfig": "config", "train": "recipe"}
+_MODULES = {
+    "ExpandLossMask": "callbacks",
+    "TrainConfig": "config",
+    "train": "recipe",
+}
 
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that a command's `--help` does not wait for torch."""
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__]

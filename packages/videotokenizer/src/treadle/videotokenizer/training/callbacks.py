@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.trainloop import Callback, Media, Run, StepResult
-
-from .data import Batch
-from .index import check_skipped
+from treadle.videotokenizer.training.data import Batch
+from treadle.videotokenizer.training.index import check_skipped
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,7 @@ from typing import Any
 import yaml
 
 from treadle.trainloop.config import ConfigError, RunConfig, load_config
-
-from ..architecture import Architecture
+from treadle.videotokenizer.architecture import Architecture
 
 READY_CONFIGS = Path(__file__).parent / "configs"
 

@@ -9,11 +9,10 @@ from pathlib import Path
 from torch import Tensor
 
 from treadle.trainloop import Mix, Ranks
-
-from ..video import sample_clips
-from .config import TrainConfig
-from .data import Clips, Frames, Span, Whole, collate, split, training_set
-from .index import Index, build_index
+from treadle.videotokenizer.training.config import TrainConfig
+from treadle.videotokenizer.training.data import Clips, Frames, Span, Whole, collate, split, training_set
+from treadle.videotokenizer.training.index import Index, build_index
+from treadle.videotokenizer.video import sample_clips
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.trainloop import Mix
-
-from ..video import Video
-from .config import ClipConfig
-from .index import Source
+from treadle.videotokenizer.training.config import ClipConfig
+from treadle.videotokenizer.training.index import Source
+from treadle.videotokenizer.video import Video
 
 Batch = dict[str, Any]
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpointing import atomic_output
-
-from ..video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
+from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
 
 log = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..networks.attention import SpatialAttention, TemporalAttention
-from ..networks.autoencoder import Autoencoder
-from ..networks.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp, doubled
-from ..networks.coders import Coder, Middle
-from ..networks.quantizers import VQ
+from treadle.videotokenizer.networks.attention import SpatialAttention, TemporalAttention
+from treadle.videotokenizer.networks.autoencoder import Autoencoder
+from treadle.videotokenizer.networks.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp, doubled
+from treadle.videotokenizer.networks.coders import Coder, Middle
+from treadle.videotokenizer.networks.quantizers import VQ
 
 _CONSTANT = 8.0
 _MOST_SIGNALS = 48  # More would not be fitted well by so few clips.

@@ -4,18 +4,17 @@ import torch
 from torch import Tensor, nn
 
 from treadle.trainloop import Run, StepResult
-
-from ..metrics import FileScores
-from ..networks.autoencoder import Reconstruction
-from ..tokenizer import Tokenizer
-from .config import LossConfig
-from .data import Batch
-from .losses.adversarial import discriminator_loss, generator_loss
-from .losses.consistency import Windows
-from .losses.flow import FlowEstimator, FlowLoss
-from .losses.masks import latent_mask, masked_mean
-from .losses.perceptual import load_perceptual
-from .losses.pixels import rms_loss
+from treadle.videotokenizer.metrics import FileScores
+from treadle.videotokenizer.networks.autoencoder import Reconstruction
+from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.training.config import LossConfig
+from treadle.videotokenizer.training.data import Batch
+from treadle.videotokenizer.training.losses.adversarial import discriminator_loss, generator_loss
+from treadle.videotokenizer.training.losses.consistency import Windows
+from treadle.videotokenizer.training.losses.flow import FlowEstimator, FlowLoss
+from treadle.videotokenizer.training.losses.masks import latent_mask, masked_mean
+from treadle.videotokenizer.training.losses.perceptual import load_perceptual
+from treadle.videotokenizer.training.losses.pixels import rms_loss
 
 DISCRIMINATOR = "discriminator"
 """The child of the tokenizer that holds it during training, so that it is saved and sharded with the rest."""

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.trainloop import schedule
-
-from .config import OptimizerConfig
+from treadle.videotokenizer.training.config import OptimizerConfig
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 4

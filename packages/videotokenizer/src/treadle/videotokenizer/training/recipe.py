@@ -14,21 +14,20 @@ from treadle.callbacks import EMA, Compile, GradClip, JSONLines, Progress, Tenso
 from treadle.checkpointing import Checkpointer, list_steps
 from treadle.trainloop import Callback, Loader, Phase, Ranks, Trainer, freeze
 from treadle.trainloop.config import from_mapping, read_config
-
-from ..architecture import Architecture
-from ..networks.blocks import ResBlock
-from ..presets import preset
-from ..tokenizer import Tokenizer
-from .callbacks import ExpandLossMask, ReconstructionGrid, SkippedFiles
-from .config import TrainConfig
-from .corpus import Corpus
-from .data import collate
-from .linear_start import fit_linear_start
-from .losses.adversarial import PatchDiscriminator
-from .losses.flow import FlowEstimator
-from .objective import DISCRIMINATOR, Objective
-from .optimizers import build_optimizer
-from .results import ExportCheckpoints, Results
+from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.networks.blocks import ResBlock
+from treadle.videotokenizer.presets import preset
+from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.training.callbacks import ExpandLossMask, ReconstructionGrid, SkippedFiles
+from treadle.videotokenizer.training.config import TrainConfig
+from treadle.videotokenizer.training.corpus import Corpus
+from treadle.videotokenizer.training.data import collate
+from treadle.videotokenizer.training.linear_start import fit_linear_start
+from treadle.videotokenizer.training.losses.adversarial import PatchDiscriminator
+from treadle.videotokenizer.training.losses.flow import FlowEstimator
+from treadle.videotokenizer.training.objective import DISCRIMINATOR, Objective
+from treadle.videotokenizer.training.optimizers import build_optimizer
+from treadle.videotokenizer.training.results import ExportCheckpoints, Results
 
 log = logging.getLogger(__name__)
 

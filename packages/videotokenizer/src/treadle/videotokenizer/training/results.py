@@ -10,12 +10,11 @@ import torch
 from treadle.checkpointing import atomic_output
 from treadle.trainloop import Callback, Run, StepResult, choose_device
 from treadle.trainloop.config import save_config
-
-from ..architecture import LatentStats
-from ..metrics import TokenStats
-from .config import TrainConfig
-from .data import Batch
-from .objective import DISCRIMINATOR
+from treadle.videotokenizer.architecture import LatentStats
+from treadle.videotokenizer.metrics import TokenStats
+from treadle.videotokenizer.training.config import TrainConfig
+from treadle.videotokenizer.training.data import Batch
+from treadle.videotokenizer.training.objective import DISCRIMINATOR
 
 _SUMMARY_VERSION = 1
 
@@ -106,8 +105,8 @@ class ExportCheckpoints(Callback):
     draws_random = False
 
     def __init__(self, config: TrainConfig, results: Results) -> None:
-        from ..export import BackgroundExporter
-        from ..export._export import checked_shape
+        from treadle.videotokenizer.export import BackgroundExporter
+        from treadle.videotokenizer.export.exporting import checked_shape
 
         # A mistake shows now, not after the first checkpoint.
         checked_shape(config.model, config.export.formats, config.export.shape)

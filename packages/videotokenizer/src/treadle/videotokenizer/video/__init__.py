@@ -5,13 +5,13 @@ This package imports no model code, and imports torch only inside `to_tensor`.
 
 from pathlib import Path
 
-from treadle.videotokenizer.video._decode import MAX_PIXELS
-from treadle.videotokenizer.video._files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_media
-from treadle.videotokenizer.video._mux import add_sound, check_add_sound
-from treadle.videotokenizer.video._probe import probe
-from treadle.videotokenizer.video._reader import Video
-from treadle.videotokenizer.video._tensors import to_frames, to_tensor
-from treadle.videotokenizer.video._writer import VideoWriter
+from treadle.videotokenizer.video.decoding import MAX_PIXELS
+from treadle.videotokenizer.video.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_media
+from treadle.videotokenizer.video.muxing import add_sound, check_add_sound
+from treadle.videotokenizer.video.probing import probe
+from treadle.videotokenizer.video.reader import Video
+from treadle.videotokenizer.video.tensors import to_frames, to_tensor
+from treadle.videotokenizer.video.writer import VideoWriter
 
 __all__ = [
     "IMAGE_SUFFIXES",

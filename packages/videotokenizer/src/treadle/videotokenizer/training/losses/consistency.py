@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .masks import masked_mean
+from treadle.videotokenizer.training.losses.masks import masked_mean
 
 
 @dataclass(frozen=True)

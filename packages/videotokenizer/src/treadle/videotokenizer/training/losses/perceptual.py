@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpointing import read_weights
-
-from .masks import as_frames, confine, masked_mean, shrink
+from treadle.videotokenizer.training.losses.masks import as_frames, confine, masked_mean, shrink
 
 VGG16 = "timm/vgg16.tv_in1k"
 _VGG_STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))

@@ -16,10 +16,10 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from treadle.checkpointing import atomic_output
-from treadle.videotokenizer.video._decode import Pixels, check_size
-from treadle.videotokenizer.video._output import open_output, video_format
-from treadle.videotokenizer.video._reader import Video
-from treadle.videotokenizer.video._sound import Interleaver, Packets, kept_track
+from treadle.videotokenizer.video.decoding import Pixels, check_size
+from treadle.videotokenizer.video.output import open_output, video_format
+from treadle.videotokenizer.video.reader import Video
+from treadle.videotokenizer.video.sound import Interleaver, Packets, kept_track
 
 # Suffix: codec, pixel format, options.
 _JPEG = ("mjpeg", "yuvj444p", {"qmin": "2", "qmax": "2"})

@@ -15,7 +15,7 @@ import av
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle.videotokenizer.video._decode import (
+from treadle.videotokenizer.video.decoding import (
     Converter,
     Orientation,
     Pixels,
@@ -26,7 +26,7 @@ from treadle.videotokenizer.video._decode import (
     orientation_of,
     upright_size,
 )
-from treadle.videotokenizer.video._seek import Timeline, frames_after_seek
+from treadle.videotokenizer.video.seeking import Timeline, frames_after_seek
 
 _SEEK_CHECK_FRAMES = 4
 _STAMP_ROUNDING_S = 1e-3  # Matroska rounds stamps to this, which must not cost a frame its turn.

@@ -10,11 +10,11 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
-from treadle.videotokenizer.video._decode import open_video
-from treadle.videotokenizer.video._output import open_output, video_format
-from treadle.videotokenizer.video._reader import Video
-from treadle.videotokenizer.video._sound import Interleaver, Packets, Samples, new_track
-from treadle.videotokenizer.video._writer import VideoWriter
+from treadle.videotokenizer.video.decoding import open_video
+from treadle.videotokenizer.video.output import open_output, video_format
+from treadle.videotokenizer.video.reader import Video
+from treadle.videotokenizer.video.sound import Interleaver, Packets, Samples, new_track
+from treadle.videotokenizer.video.writer import VideoWriter
 
 _LOG = logging.getLogger(__name__)
 

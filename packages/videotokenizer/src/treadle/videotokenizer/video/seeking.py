@@ -8,7 +8,7 @@ from pathlib import Path
 
 import av
 
-from treadle.videotokenizer.video._decode import open_video
+from treadle.videotokenizer.video.decoding import open_video
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from treadle.videotokenizer.video._decode import first_frame, open_video, orientation_of, upright_size
-from treadle.videotokenizer.video._files import frame_files
-from treadle.videotokenizer.video._reader import Video
-from treadle.videotokenizer.video._seek import Timeline
+from treadle.videotokenizer.video.decoding import first_frame, open_video, orientation_of, upright_size
+from treadle.videotokenizer.video.files import frame_files
+from treadle.videotokenizer.video.reader import Video
+from treadle.videotokenizer.video.seeking import Timeline
 
 _DEFAULT_RATE = Fraction(25)
 _FORMATS_WITH_A_STATED_LENGTH = {"mov", "matroska", "flv"}

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from treadle.checkpointing import atomic_output, is_model_folder
 from treadle.trainloop import choose_device
-
-from ..architecture import Architecture
-from ..loading.layouts import OURS
-from ..tokenizer import Tokenizer
-from ..video import MAX_PIXELS
-from ._programs import PROGRAMS, write_programs
+from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.export.programs import PROGRAMS, write_programs
+from treadle.videotokenizer.loading.layouts import OURS
+from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.video import MAX_PIXELS
 
 FORMATS = ("folder", "pt2", "jit")
 _FILES = {*OURS, *(f"{name}.{suffix}" for name in PROGRAMS for suffix in ("pt2", "jit"))}

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..architecture import Architecture, LatentStats
-from ..loading import model_folder
-from ..tokenizer import Tokenizer
-from ._export import FORMATS, check_replaceable, checked_shape, export
+from treadle.videotokenizer.architecture import Architecture, LatentStats
+from treadle.videotokenizer.export.exporting import FORMATS, check_replaceable, checked_shape, export
+from treadle.videotokenizer.loading import model_folder
+from treadle.videotokenizer.tokenizer import Tokenizer
 
-_CHILD = "from treadle.videotokenizer.export._background import main; main()"
+_CHILD = "from treadle.videotokenizer.export.background import main; main()"
 
 
 class BackgroundExporter:

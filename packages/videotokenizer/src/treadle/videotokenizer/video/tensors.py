@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from treadle.videotokenizer.video._decode import Pixels
+from treadle.videotokenizer.video.decoding import Pixels
 
 if TYPE_CHECKING:
     from torch import Tensor
