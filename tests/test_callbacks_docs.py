@@ -51,10 +51,10 @@ def test_the_weights_and_biases_example_sends_each_step_once(tmp_path, monkeypat
     audio = lambda samples, sample_rate: (samples.shape, sample_rate)  # noqa: E731
     monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init, Audio=audio))
     example = {}
-    exec(re.search(r"```python notest\n(import wandb.*?)```", PAGE, re.DOTALL)[1], example)
+    exec(re.search(r"```python\n(import wandb.*?)```", PAGE, re.DOTALL)[1], example)
 
     def fit(steps):
-        sound = EveryN(3, lambda run, *_: run.log_media("sound", Media("audio", torch.zeros(2, 5), 8000)))
+        sound = EveryN(3, lambda run, *_: run.log_media("sound", Media("audio", torch.zeros(2, 5), rate=8000)))
         callbacks = [sound, example["WeightsAndBiases"]("project", "a")]
         trainer(tmp_path, callbacks, checkpoint_every=2).fit([torch.ones(1, 1)], steps=steps)
 

@@ -1,4 +1,4 @@
-"""The examples and every Python block of the docs, each in a process of its own."""
+"""The examples, each in a process of its own."""
 
 import contextlib
 import io
@@ -12,8 +12,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("packages/*/README.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def numbers_printed_by(script, *arguments):
@@ -39,32 +37,6 @@ def test_fine_tuning_lowers_the_held_out_loss(launch, tmp_path):
     text.write_text("".join(f"{a} times {b} makes {a * b}.\n" for a in range(2, 12) for b in range(2, 12)))
     ((before, after),) = launch(numbers_printed_by, "finetune_gpt2.py", text, tmp_path / "run", 4).results()
     assert after < before - 0.1
-
-
-def run_blocks(page, folder):
-    os.chdir(folder)
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    script = folder / "page.py"
-    script.write_text("\n".join(BLOCK.findall(page.read_text(encoding="utf-8"))), encoding="utf-8")
-    runpy.run_path(str(script), run_name="__main__")
-
-
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))],
-    ids=lambda page: str(page.relative_to(ROOT)),
-)
-def test_the_code_on_a_page_runs(page, launch, tmp_path):
-    job = launch(run_blocks, page, tmp_path)
-    assert job.wait() == [0], job.stderr()
-
-
-def test_links_between_pages_lead_somewhere():
-    links = [
-        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
-    ]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
 def test_the_slurm_script_requeues_an_unfinished_run_only(tmp_path):

@@ -1,0 +1,95 @@
+"""What the manual's examples take for granted: a user's files, published models and a logging service, all tiny."""
+
+import dataclasses
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from docs_blocks import ROOT
+
+from treadle import videotokenizer
+from treadle.flowaudio.model_config import PRESETS
+from treadle.flowaudio.networks.flow import PRESETS as SHAPES
+from treadle.videotokenizer import video
+
+sys.path.append(str(ROOT / "packages/flowaudio/tests"))
+import flowaudio_standins
+import flowaudio_train_media
+
+TINY_NETWORKS = {"small_16k": "tiny_v1", "large_44k_v2": "tiny_v2"}
+WANDB = """
+from types import SimpleNamespace
+
+init = lambda **_: SimpleNamespace(starting_step=0, log=lambda data, step: None, finish=lambda: None)
+Audio = lambda samples, sample_rate: None
+"""
+
+
+def short_run(command, arguments):
+    """Settings that turn a `train` line into two tiny steps."""
+    from_scratch = not any(argument.startswith("init_from=") for argument in arguments)
+    if command == "videotokenizer":
+        model = ["model.channels=8", "model.z_channels=6"]
+        rest = ["clips.crop=16", "clips.frames=25", "clips.held_out_frames=9"]
+    else:
+        model = ["model.width=16", "model.heads=2", "model.joint_blocks=2", "model.fused_blocks=1"]
+        rest = ["model.duration_s=1", "sampling.steps=2"]
+    return ["steps=2", "global_batch=2", *rest, *(model if from_scratch else [])]
+
+
+def write_user_files(folder):
+    rabbit, city = (video.probe(video.sample_clips() / name) for name in ("rabbit.mp4", "city.mp4"))
+    for name, (clip, start) in {"rabbit": (rabbit, 0), "meadow": (rabbit, 40), "city": (city, 0)}.items():
+        with video.VideoWriter(folder / f"videos/{name}.mp4", rate=25) as writer:
+            writer.write(clip.clip(start, 35, size=(32, 48)))
+    bangs = flowaudio_train_media.bursts([0.2, 0.6], 1.0)
+    video.add_sound(video.probe(folder / "videos/rabbit.mp4"), folder / "clip.mp4", bangs.numpy(), 16_000)
+
+    captions = {}
+    for index in range(3):
+        flowaudio_train_media.write_video(folder / f"media/bang{index}.mkv", [0.2 + 0.2 * index], 1.0)
+        flowaudio_train_media.write_sound(folder / f"media/tone{index}.wav", flowaudio_train_media.tone(1, 300 + index))
+        captions |= {f"bang{index}.mkv": "a bang", f"tone{index}.wav": "a tone"}
+    (folder / "media/captions.csv").write_text(
+        "".join(f"{a},{b}\n" for a, b in [("file", "caption"), *captions.items()])
+    )
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    (folder / "wandb.py").write_text(WANDB)
+
+
+def write_hub_cache(cache):
+    """The published models' files, with tiny stand-in weights, as a download would leave them."""
+
+    def snapshot(repository):
+        root, commit = cache / f"models--{repository.replace('/', '--')}", "0" * 40
+        (root / "snapshots" / commit).mkdir(parents=True)
+        (root / "refs").mkdir()
+        (root / "refs/main").write_text(commit)
+        return root / "snapshots" / commit
+
+    narrow = dataclasses.replace(videotokenizer.PRESETS["CV8x8x8-720p"], channels=4, z_channels=5, num_res_blocks=1)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        videotokenizer.Tokenizer(narrow).save_pretrained(snapshot("nvidia/Cosmos-Tokenize1-CV8x8x8-720p"))
+
+    mmaudio = snapshot("hkchengrex/MMAudio")
+    for name in TINY_NETWORKS:
+        flowaudio_standins.write_mmaudio_files(mmaudio, name)
+    shutil.move(mmaudio / "ext_weights/bigvgan_generator.pt", snapshot("nvidia/bigvgan_v2_44khz_128band_512x"))
+    clip = snapshot("apple/DFN5B-CLIP-ViT-H-14-378")
+    for file in (mmaudio / "ext_weights/DFN5B-CLIP-ViT-H-14-378").iterdir():
+        shutil.move(file, clip)
+
+
+def enter(folder, cache):
+    """Make this process a user's, offline in `folder`."""
+    assert "huggingface_hub.constants" not in sys.modules, "It has read its settings already."
+    os.chdir(folder)
+    sys.path.insert(0, str(folder))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.update(HF_HUB_CACHE=str(cache), HF_HUB_OFFLINE="1", PATH=path)
+    for name, tiny in TINY_NETWORKS.items():
+        sizes = {key: getattr(SHAPES[tiny], key) for key in ("width", "heads", "joint_blocks", "fused_blocks")}
+        PRESETS[name] = dataclasses.replace(PRESETS[name], **sizes)
