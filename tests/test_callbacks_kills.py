@@ -60,7 +60,7 @@ def train(folder, options, kill=(), seconds=3600):
         c.Compile("3", start=9, backend=lambda graph, _: lambda *inputs: [1.01 * each for each in graph(*inputs)]),
         c.EMA(0.99),
         c.PostHocEMA(folder / "post_hoc", update_every=2, snapshot_every=3),
-        c.EveryN(3, sample, run_at_start=True, weights="ema"),
+        c.EveryN(3, sample, at_start=True, weights="ema"),
         c.EveryN(function=sample, every_s=3600),
         c.TensorBoard(folder / "board", strict=True),
         c.JSONLines(folder / "log.jsonl"),
@@ -82,13 +82,13 @@ def train(folder, options, kill=(), seconds=3600):
 
 def left_behind(folder):
     """The tensors of the last checkpoint, and everything else that does not depend on a clock."""
-    state = read_checkpoint(folder / "checkpoints", ["model", "optimizer", "ema", "post_hoc_ema"]).state
+    state = read_checkpoint(folder / "checkpoints", entries=["model", "optimizer", "ema", "post_hoc_ema"]).state
     state["optimizer"] = state["optimizer"]["state"]
     board = EventAccumulator(str(folder / "board"), {"images": 0}, purge_orphaned_data=False).Reload()
     curves = {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in board.Tags()["scalars"]}
     lines = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
     return state, {
-        "state": read_checkpoint(folder / "checkpoints", ["run", "early_stopping", "spike_rollback"]).state,
+        "state": read_checkpoint(folder / "checkpoints", entries=["run", "early_stopping", "spike_rollback"]).state,
         # As text, because a skipped step's gradient norm is NaN.
         "curves": {tag: repr(points) for tag, points in curves.items() if not tag.startswith("throughput")},
         "pictures": [(each.step, each.encoded_image_string) for each in board.Images("picture")],

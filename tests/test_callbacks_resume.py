@@ -56,7 +56,7 @@ def test_a_checkpoint_on_a_validating_step_stores_raw_and_averaged_weights_apart
     raw, averaged = both_weights(fit(tmp_path / "short", [EMA()], 10, device=device))
     assert not torch.equal(raw["0.weight"], averaged["0.weight"])
     fit(tmp_path, [EMA()], 20, crash_at=13, validate_every=10, device=device)
-    stored = read_checkpoint(tmp_path / "checkpoints", ["model", "ema"]).state
+    stored = read_checkpoint(tmp_path / "checkpoints", entries=["model", "ema"]).state
     same_bits((dict(stored["model"]), stored["ema"]["weights"]), (raw, averaged))
     resumed = fit(tmp_path, [EMA()], 20, validate_every=10, device=device)
     same_bits(resumed.full_weights(), fit(tmp_path / "plain", [], 20, device=device).full_weights())

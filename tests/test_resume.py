@@ -138,7 +138,7 @@ def test_checkpoints_by_the_clock_and_their_hooks(tmp_path):
         on_checkpoint_start=lambda run: events.append(("start", run.step)),
         on_checkpoint_saved=lambda run, step: events.append(("saved", step)),
     )
-    fit(build(tmp_path, checkpoint_every=None, checkpoint_minutes=0, callbacks=[callback], keep_last=None), 3)
+    fit(build(tmp_path, checkpoint_every=None, checkpoint_every_s=0, callbacks=[callback], keep_last=None), 3)
     assert sorted(events) == [(event, step) for event in ("saved", "start") for step in (1, 2, 3)]
     assert list_steps(tmp_path) == [1, 2, 3]
 
@@ -230,7 +230,7 @@ def plain_trainer(folder, rate=0.1, callbacks=(), **keep):
 
 
 def test_best_checkpoints_milestones_and_snapshots_despite_a_preemption(tmp_path):
-    keep = {"keep_last": 1, "keep_best": 1, "best_metric": "val/loss", "keep_steps": [3], "snapshot_every": 5}
+    keep = {"keep_last": 1, "keep_best": 1, "monitor": "val/loss", "keep_steps": [3], "snapshot_every": 5}
     stop = hooks(on_step_end=lambda run, *unused: run.step == 4 and run.request_stop(unfinished=True))
     with pytest.raises(Preempted):
         plain_trainer(tmp_path, callbacks=[stop], **keep).fit(Loader(Noisy(), 4), Loader(Noisy(1)), steps=8)
@@ -249,7 +249,7 @@ def test_a_changed_learning_rate_is_named(tmp_path):
 
 def test_a_rollback_to_the_best_checkpoint_keeps_it_the_best(tmp_path):
     once = hooks(on_step_end=lambda run, *unused: (run.step, run.rollbacks) == (5, 0) and run.request_rollback())
-    trainer = plain_trainer(tmp_path, callbacks=[once], keep_last=1, keep_best=1, best_metric="val/loss")
+    trainer = plain_trainer(tmp_path, callbacks=[once], keep_last=1, keep_best=1, monitor="val/loss")
     assert trainer.fit(Loader(Noisy(), 4), Loader(Noisy(1)), steps=8).rollbacks == 1
     assert list_steps(tmp_path) == [4, 8]
 

@@ -58,7 +58,7 @@ def follow(callbacks, rows, start=0, state=None, skip=(), **attributes):
         run.start()
         for step in range(start + 1, len(rows) + 1):
             batch, loss = torch.zeros(1), torch.tensor(torch.nan if step in skip else 1.0)
-            run.begin_step(batch)
+            run.start_step(batch)
             if run.approve_update(loss):
                 model.weight.data.copy_(rows[step - 1])
             run.end_step(batch, StepResult(loss))

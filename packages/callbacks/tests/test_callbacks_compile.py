@@ -112,7 +112,7 @@ def test_mistakes_show_before_the_first_step():
         (Compile(start=100, backend="eager", full_graph=True), "full_graph"),
     ]:
         with pytest.raises(ValueError, match=message):
-            Run(model, callbacks=[callback]).set_up()
+            Run(model, callbacks=[callback]).__enter__()
 
 
 def test_a_broken_toolchain_shows_before_the_first_step(monkeypatch):

@@ -99,7 +99,7 @@ def test_buffers_frozen_and_tied_weights(average_buffers):
 
 
 def test_a_chosen_submodule_keeps_the_whole_models_keys():
-    run = fit([EMA(module="2")], 3)
+    run = fit([EMA(modules="2")], 3)
     assert list(average_of(run)) == ["2.weight", "2.bias"]
     same_bits(run.full_weights("ema")["0.weight"], run.full_weights()["0.weight"])
 
@@ -166,7 +166,7 @@ def test_stored_states_that_do_not_fit():
         ema.load_state_dict({**state, "weights": {**state["weights"], "0.bias": torch.zeros(1)}})
     run = fit([EMA()], 2)
     with pytest.warns(UserWarning, match=r"0\.bias"):
-        run.callbacks["ema"].load_state_dict(fit([EMA(module="2")], 1).callbacks["ema"].state_dict())
+        run.callbacks["ema"].load_state_dict(fit([EMA(modules="2")], 1).callbacks["ema"].state_dict())
     same_bits(average_of(run)["0.bias"], run.model[0].bias.data)
 
 
@@ -175,6 +175,6 @@ def test_mistakes_show_before_the_first_step():
         with pytest.raises(ValueError, match=next(iter(options))):
             EMA(**options)
     with pytest.raises(ValueError, match=r"no submodule 'bodi'.*body"):
-        fit([EMA(module="bodi")], 1, Mixed())
+        fit([EMA(modules="bodi")], 1, Mixed())
     with pytest.raises(ValueError, match="nothing to average"):
-        fit([EMA(module="1")], 1)
+        fit([EMA(modules="1")], 1)

@@ -19,11 +19,11 @@ def noting(fired, *arguments, **options):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"every_n": 5}, [5, 10]),
-        ({"every_n": 0}, [1]),
-        ({"every_n": 5, "run_at_start": True, "run_at_end": True}, [1, 5, 10, 12]),
-        ({"every_n": 1, "run_at_start": True, "run_at_end": True}, list(range(1, 13))),
-        ({"every_n": 10, "step_size": 3}, [4, 7, 10]),
+        ({"every": 5}, [5, 10]),
+        ({"at_start": True}, [1]),
+        ({"every": 5, "at_start": True, "at_end": True}, [1, 5, 10, 12]),
+        ({"every": 1, "at_start": True, "at_end": True}, list(range(1, 13))),
+        ({"every": 10, "step_size": 3}, [4, 7, 10]),
     ],
 )
 def test_when_it_fires(options, expected):
@@ -36,8 +36,8 @@ def test_when_it_fires(options, expected):
 @given(st.integers(1, 20), st.integers(1, 9), st.integers(1, 11))
 def test_fires_once_at_each_crossing_wherever_the_run_is_cut(period, step_size, cut):
     fired = []
-    _, state = follow([noting(fired, period, step_size=step_size, run_at_start=True)], ROWS[:cut])
-    follow([noting(fired, period, step_size=step_size, run_at_start=True)], ROWS, cut, state)
+    _, state = follow([noting(fired, period, step_size=step_size, at_start=True)], ROWS[:cut])
+    follow([noting(fired, period, step_size=step_size, at_start=True)], ROWS, cut, state)
     assert fired == [n for n in range(1, 13) if n == 1 or n * step_size // period > (n - 1) * step_size // period]
 
 
@@ -84,10 +84,10 @@ def test_a_function_that_cannot_take_the_arguments_is_refused_at_once():
 
 
 def test_mistakes_show_before_the_first_step():
-    for arguments, message in [((), "period"), ((5,), "function"), ((-1, print), "every_n"), ((2.5, print), "whole")]:
+    for arguments, message in [((), "period"), ((5,), "function"), ((0, print), "every"), ((2.5, print), "whole")]:
         with pytest.raises(ValueError, match=message):
             EveryN(*arguments)
     with pytest.raises(ValueError, match="weights is 'ema'"):
         fit([EveryN(1000, print, weights="ema")], 1)
     with pytest.raises(ValueError, match="last step"):
-        follow([EveryN(1000, print, run_at_end=True)], ROWS, steps=None)
+        follow([EveryN(1000, print, at_end=True)], ROWS, steps=None)

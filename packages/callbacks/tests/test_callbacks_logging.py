@@ -178,7 +178,7 @@ def test_a_video_grid_is_a_gif_at_its_rate(tmp_path):
     clips[0, 0], clips[1, 2] = torch.tensor([0, 0.2, 0.6, 1])[:, None, None], 1
     frames = [
         (each.convert("RGB").getpixel((0, 0)), each.convert("RGB").getpixel((8, 0)), each.info["duration"])
-        for each in ImageSequence.Iterator(picture(tmp_path, Media("video", clips, 10)))
+        for each in ImageSequence.Iterator(picture(tmp_path, Media("video", clips, rate=10)))
     ]
     assert frames == [((red, 0, 0), (0, 0, 255), 100) for red in (0, 51, 153, 255)]
 
@@ -187,7 +187,7 @@ def test_a_video_grid_is_a_gif_at_its_rate(tmp_path):
 def test_a_video_of_many_colours_stays_close_to_them(tmp_path, channels):
     coarse = torch.rand(1, channels, 2, 3, 3, generator=torch.Generator().manual_seed(0))
     clip = torch.nn.functional.interpolate(coarse, (4, 32, 32), mode="trilinear")[0]
-    frames = ImageSequence.Iterator(picture(tmp_path, Media("video", clip, 25)))
+    frames = ImageSequence.Iterator(picture(tmp_path, Media("video", clip, rate=25)))
     shown = np.stack([np.array(each.convert("RGB")) for each in frames]) / 255
     # 256 colours spread evenly over the whole cube would be off by 0.04 on average.
     assert np.abs(shown - clip[:3].permute(1, 2, 3, 0).numpy()).mean() < 0.02
@@ -200,7 +200,7 @@ def test_a_spectrogram_is_brighter_where_louder_with_low_bands_below(tmp_path):
 
 
 def test_audio_is_a_wav_file(tmp_path):
-    (event,) = logged(tmp_path, Media("audio", torch.tensor([[0, 0.5, 2], [-1, 0, 0]]), 16000)).Audio("m")
+    (event,) = logged(tmp_path, Media("audio", torch.tensor([[0, 0.5, 2], [-1, 0, 0]]), rate=16000)).Audio("m")
     with wave.open(io.BytesIO(event.encoded_audio_string)) as sound:
         assert (sound.getnchannels(), sound.getframerate(), event.length_frames) == (2, 16000, 3)
         assert struct.unpack("<6h", sound.readframes(3)) == (0, -32767, 16384, 0, 32767, 0)
@@ -234,7 +234,7 @@ def test_the_config_and_other_text_show_as_they_are(tmp_path):
     [
         (Media("image", torch.zeros(8, 8, 3)), "channels"),
         (Media("video", torch.zeros(3, 2, 8, 8)), "rate"),
-        (Media("audio", torch.zeros(100, 2), 8000), r"\(100, 2\)"),
+        (Media("audio", torch.zeros(100, 2), rate=8000), r"\(100, 2\)"),
         (Media("histogram", torch.tensor([math.nan])), "finite"),
         (Media("spectrogram", torch.zeros(0, 4)), "empty"),
         (Media("mesh", torch.zeros(1)), "kind"),

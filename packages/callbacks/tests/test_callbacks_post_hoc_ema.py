@@ -123,10 +123,10 @@ def test_folders_that_cannot_be_blended(tmp_path):
 def test_mistakes_show_before_the_first_step(tmp_path):
     for widths in ([], [0.1, 0.1], [0.5]):
         with pytest.raises(ValueError, match="sigma_rel"):
-            PostHocEMA(tmp_path, widths)
+            PostHocEMA(tmp_path, sigma_rels=widths)
     _, state = follow([PostHocEMA(tmp_path)], ROWS[:2])
     with pytest.raises(ValueError, match=r"tracked sigma_rels \[0.05, 0.1\]"):
-        follow([PostHocEMA(tmp_path, [0.2])], ROWS, 2, state)
+        follow([PostHocEMA(tmp_path, sigma_rels=[0.2])], ROWS, 2, state)
     (tmp_path / "file").touch()
     with pytest.raises(FileExistsError):
         follow([PostHocEMA(tmp_path / "file")], ROWS[:1])

@@ -95,7 +95,7 @@ def the_barrier_waits_for_rank_zero(folder, options):
 
     seen = []
     look = hooks(on_step_end=lambda *_: seen.append((folder / "sample").exists()))
-    fit([EveryN(1, slow_work, barrier_after_run=True), look], 1, **options)
+    fit([EveryN(1, slow_work, barrier=True), look], 1, **options)
     assert seen == [True]
 
 

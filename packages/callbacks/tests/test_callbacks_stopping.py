@@ -82,7 +82,7 @@ def first_request(callbacks, losses, rollbacks=0):
         run.start()
         run.take_requests()
         for loss in torch.tensor(losses):
-            run.begin_step(loss[None])
+            run.start_step(loss[None])
             run.approve_update(loss)
             run.end_step(loss[None], StepResult(loss))
             if any(requests := run.take_requests()):

@@ -79,7 +79,7 @@ def test_model_folder_round_trip(tmp_path, device):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_stored_model_folder_opens_as_editors_save_it(tmp_path, encoding):
-    folder = shutil.copytree(Path(__file__).parent / "samples/model-v1", tmp_path / "model")
+    folder = shutil.copytree(Path(__file__).parent / "stored/model-v1", tmp_path / "model")
     config = folder / "config.json"
     text = config.read_text()
     config.write_text(text, encoding=encoding, newline="\r\n")
@@ -229,7 +229,7 @@ def test_convert_between_folders_keeps_metrics_and_per_rank_entries(tmp_path, ca
     position = PerRank(0)
     Checkpointer(tmp_path / "b").load({"position": position})
     assert (position.value, read_checkpoint(tmp_path / "b").metrics) == (7, {"loss": 0.5})
-    report = run(capsys, "convert", Path(__file__).parent / "samples/checkpoint-v1", "-o", tmp_path / "c")
+    report = run(capsys, "convert", Path(__file__).parent / "stored/checkpoint-v1", "-o", tmp_path / "c")
     assert report["left_out"] == ["position (it differs between 2 ranks)"]
     assert list(read_checkpoint(tmp_path / "c").state) == report["entries"] == ["model", "values"]
 

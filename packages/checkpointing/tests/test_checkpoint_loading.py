@@ -228,7 +228,7 @@ def test_entries_not_asked_for_are_not_read(tmp_path):
     assert Checkpointer(tmp_path).load(state, optional=["ema"]) == 1
     assert state == {"stamp": 1, "ema": "untouched"}
     flip(tmp_path / "step_000000001/model.safetensors")  # Its last tensor is "a".
-    found = read_checkpoint(tmp_path, ["model"], optional=["ema"], prefix="b")
+    found = read_checkpoint(tmp_path, entries=["model"], optional=["ema"], prefix="b")
     assert_same(found.state, {"model": {"b": stamped(1)["model"]["b"]}})
 
 
@@ -273,7 +273,7 @@ def test_a_live_run_can_be_read(tmp_path):
 
 
 def test_the_stored_sample_of_version_1_opens():
-    found = read_checkpoint(Path(__file__).parent / "samples/checkpoint-v1")
+    found = read_checkpoint(Path(__file__).parent / "stored/checkpoint-v1")
     assert (found.step, found.metrics) == (7, {"loss": 0.5})
     assert_same(found.state["model"], {"weight": torch.arange(6.0).reshape(3, 2)})
     assert_same(found.state["values"], {1: (None, float("inf")), "seen": Counter({3: 2})})

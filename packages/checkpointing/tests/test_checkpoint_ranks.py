@@ -131,7 +131,7 @@ def load_resharded(checkpoints, folder, rank, size):
     assert_same(whole(other.state_dict()), expected["model"])
     with Checkpointer(folder.parent / f"from{size}") as again:
         again.save(1, state)
-    assert_same(whole(read_checkpoint(again.folder, list(expected)).state), expected)
+    assert_same(whole(read_checkpoint(again.folder, entries=list(expected)).state), expected)
     train(state["model"], state["optimizer"])
 
 

@@ -165,8 +165,8 @@ def test_saving_and_loading_draw_no_random_numbers(tmp_path):
         ({"keep_last": None}, [1, 2, 3, 4, 5, 6, 7]),
         ({"keep_last": 2}, [6, 7]),
         ({"keep_last": 1, "keep_every": 3, "keep_steps": [2]}, [2, 3, 6, 7]),
-        ({"keep_last": 1, "keep_best": 2, "best_metric": "loss"}, [2, 5, 7]),
-        ({"keep_last": 1, "keep_best": 1, "best_metric": "loss", "best_mode": "max"}, [4, 7]),
+        ({"keep_last": 1, "keep_best": 2, "monitor": "loss"}, [2, 5, 7]),
+        ({"keep_last": 1, "keep_best": 1, "monitor": "loss", "mode": "max"}, [4, 7]),
     ],
 )
 def test_retention_holds_across_restarts(tmp_path, options, kept):
@@ -243,7 +243,7 @@ def test_rewind_sets_later_steps_aside(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"keep_last": 0}, {"keep_every": 1.5}, {"keep_best": 1}, {"best_mode": "low"}, {"keep_steps": [-1]}]
+    "options", [{"keep_last": 0}, {"keep_every": 1.5}, {"keep_best": 1}, {"mode": "low"}, {"keep_steps": [-1]}]
 )
 def test_bad_options_are_refused_by_name(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -85,7 +85,7 @@ def test_two_ranks_killed_and_resumed_end_on_the_same_bits(tmp_path, launch, str
         whole, broken = (contents(tmp_path / name / part) for name in ("whole", "broken"))
         assert whole and whole == {name: kept for name, kept in broken.items() if not name.endswith(".abandoned")}
     assert (tmp_path / "whole" / "summary.json").read_text() == (tmp_path / "broken" / "summary.json").read_text()
-    states = [read_checkpoint(tmp_path / name / "checkpoints", ["model"]).state for name in ("whole", "broken")]
+    states = [read_checkpoint(tmp_path / name / "checkpoints", entries=["model"]).state for name in ("whole", "broken")]
     assert_close(*states, atol=0, rtol=0)
 
     if strategy == "fsdp":

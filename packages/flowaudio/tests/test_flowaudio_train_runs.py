@@ -58,7 +58,7 @@ def weights(source):
 
 
 def state(run, *entries):
-    return read_checkpoint(run / "checkpoints", entries).state
+    return read_checkpoint(run / "checkpoints", entries=entries).state
 
 
 def changed(first, second):
@@ -257,7 +257,7 @@ def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_averages(
     assert dtypes == [{"bf16": torch.bfloat16, "fp16": torch.float16}[precision]] * 3
     entries = ["model", "ema", "post_hoc_ema"]
     first, second, third = (
-        read_checkpoint(tmp_path / "checkpoints", entries, step=n, optional=["scaler"]).state for n in (1, 2, 3)
+        read_checkpoint(tmp_path / "checkpoints", entries=entries, step=n, optional=["scaler"]).state for n in (1, 2, 3)
     )
     assert ("scaler" in third) == (precision == "fp16")
     assert changed(first["model"], second["model"])

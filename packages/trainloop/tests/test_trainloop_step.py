@@ -104,7 +104,7 @@ def test_a_callbacks_check_can_veto_the_update(device):
     told = []
 
     def check(run, optimizer):
-        run.check_finite(torch.tensor(torch.inf if run.step == 0 else 2.0, device=device), told.append)
+        run.check_finite(torch.tensor(torch.inf if run.step == 0 else 2.0, device=device), then=told.append)
 
     data = pairs(8)
     run = train(Loader(data, 4), steps=2, callbacks=[hooks(before_update=check)], device=device)
@@ -127,7 +127,7 @@ def test_fp16_overflow_lowers_the_scale_and_is_no_error(device):
     scaler, norms = torch.amp.GradScaler(device.type, init_scale=2.0**22), []
 
     def check(run, optimizer):
-        run.check_finite(run.model[0].weight.grad.norm(), norms.append)
+        run.check_finite(run.model[0].weight.grad.norm(), then=norms.append)
 
     callbacks = [hooks(before_update=check)]
     run = train([pairs(4)[:]], steps=10, precision="fp16", scaler=scaler, callbacks=callbacks, device=device)
@@ -299,7 +299,7 @@ def test_a_hand_written_loop_drives_callbacks():
     with Run(model, optimizer, callbacks=[callback]) as run:
         run.start()
         for batch in Loader(pairs(8), 4):
-            run.begin_step(batch)
+            run.start_step(batch)
             loss = regress(model, batch)
             loss.backward()
             if run.approve_update(loss):

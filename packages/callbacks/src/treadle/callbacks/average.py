@@ -43,8 +43,8 @@ class Average:
         weights: The shadows under the whole model's state-dict keys. Tied keys share one tensor.
     """
 
-    def __init__(self, run: Run, module: str | Sequence[str], buffers: bool) -> None:
-        names = [module] if isinstance(module, str) else module
+    def __init__(self, run: Run, modules: str | Sequence[str], buffers: bool) -> None:
+        names = [modules] if isinstance(modules, str) else modules
         chosen = nn.ModuleList(found for name in names for found in find_modules(run.model, name))
         keys: dict[Tensor, list[str]] = {}
         for key, value in run.model.state_dict(keep_vars=True).items():
@@ -57,7 +57,7 @@ class Average:
             each for each in chosen.parameters() if each.requires_grad or (each in optimized and _is_float(each))
         ]
         if not self._parameters:
-            raise ValueError(f"There is nothing to average: {module or 'the model'!r} has no parameter that trains.")
+            raise ValueError(f"There is nothing to average: {modules or 'the model'!r} has no parameter that trains.")
         if any(nn.parameter.is_lazy(each) or each not in keys for each in self._parameters):
             raise ValueError("Each averaged parameter must be in the model's state dict. Run lazy modules once first.")
         # A module may replace a buffer at any step, so it is the place that is remembered.

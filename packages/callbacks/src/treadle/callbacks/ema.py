@@ -21,7 +21,7 @@ class EMA(Callback):
         sigma_rel: Use power-function decay instead, whose memory grows with the run: its deviation is this fraction of
             the updates so far. 0.05 to 0.1 is usual.
         warmup: Update n uses `min(decay, n / (n + warmup))`, so that the first weights are soon forgotten. 0 is none.
-        module: The name of the submodule to average, or several names.
+        modules: The name of the submodule to average ("" is the model, "blocks.*" each child of `blocks`), or several.
         average_buffers: Also average floating-point buffers, such as batch-norm statistics. Otherwise the averaged
             model uses the live ones.
 
@@ -37,7 +37,7 @@ class EMA(Callback):
         *,
         sigma_rel: float | None = None,
         warmup: int = 10,
-        module: str | Sequence[str] = "",
+        modules: str | Sequence[str] = "",
         average_buffers: bool = True,
     ) -> None:
         if decay is not None and sigma_rel is not None:
@@ -46,12 +46,12 @@ class EMA(Callback):
         if not 0 <= self._decay < 1:
             raise ValueError(f"decay is {decay!r}; it must be at least 0 and below 1.")
         self._exponent = None if sigma_rel is None else power_exponent(sigma_rel)
-        self._warmup, self._module, self._buffers = whole("warmup", warmup, 0), module, average_buffers
+        self._warmup, self._modules, self._buffers = whole("warmup", warmup, 0), modules, average_buffers
         self._average: Average | None = None
         self.updates = self._step = 0
 
     def setup(self, run: Run) -> None:
-        self._average = Average(run, self._module, self._buffers)
+        self._average = Average(run, self._modules, self._buffers)
         self.updates = self._step = 0
         run.weight_variants[next(name for name, each in run.callbacks.items() if each is self)] = self._swapped_in
 

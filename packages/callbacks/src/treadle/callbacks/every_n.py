@@ -16,13 +16,13 @@ class EveryN(Callback):
     training. It comes before the checkpoint of its step, so a resume neither skips nor repeats it.
 
     Args:
-        every_n: Fire whenever the counter reaches or passes a multiple of this. 0 fires once, at the start.
+        every: Fire whenever the counter reaches or passes a multiple of this.
         function: Gets the step's last batch, and its `result.loss` and `result.outputs`.
         every_s: Also fire when this many seconds of the run have passed since the last firing, on any rank's clock.
-        step_size: How far the counter moves in a step. Give the samples in a step, and `every_n` counts samples.
-        run_at_start: Also fire at the start, which is after step 1: the first moment that has a result.
-        run_at_end: Also fire at the last step of the budget, `run.steps`.
-        barrier_after_run: Wait until every rank has done the work.
+        step_size: How far the counter moves in a step. Give the samples in a step, and `every` counts samples.
+        at_start: Also fire after step 1: the first moment that has a result.
+        at_end: Also fire at the last step of the budget, `run.steps`.
+        barrier: Wait until every rank has done the work.
         weights: The weights that the model holds meanwhile, such as "ema".
     """
 
@@ -30,26 +30,26 @@ class EveryN(Callback):
 
     def __init__(
         self,
-        every_n: int | None = None,
+        every: int | None = None,
         function: Callable[[Run, Any, StepResult], object] | None = None,
         *,
         every_s: float | None = None,
         step_size: int = 1,
-        run_at_start: bool = False,
-        run_at_end: bool = False,
-        barrier_after_run: bool = False,
+        at_start: bool = False,
+        at_end: bool = False,
+        barrier: bool = False,
         weights: str | None = None,
     ) -> None:
-        if every_n is None and every_s is None:
-            raise ValueError("EveryN needs a period: pass every_n, every_s or both.")
-        self._every_n = None if every_n is None else whole("every_n", every_n, 0)
+        if every is None and every_s is None and not (at_start or at_end):
+            raise ValueError("EveryN needs a period or a moment: pass every, every_s, at_start or at_end.")
+        self._every = None if every is None else whole("every", every)
         self._every_s = None if every_s is None else positive("every_s", every_s)
         if not callable(function) and type(self).work is EveryN.work:
             raise ValueError("EveryN needs a function(run, batch, result), or a subclass that overrides work.")
         _check_arguments(function if function is not None and type(self).work is EveryN.work else self.work)
         self._function, self._step_size = function, whole("step_size", step_size)
-        self._at_start, self._at_end = run_at_start or every_n == 0, run_at_end
-        self._barrier, self._variant = barrier_after_run, weights
+        self._at_start, self._at_end = at_start, at_end
+        self._barrier, self._variant = barrier, weights
         self._waited_s, self._clock = 0.0, time.monotonic()
 
     def work(self, run: Run, batch: Any, result: StepResult) -> None:
@@ -60,7 +60,7 @@ class EveryN(Callback):
     def on_fit_start(self, run: Run) -> None:
         one_of("weights", self._variant, [None, *run.weight_variants])
         if self._at_end and run.steps is None:
-            raise ValueError("run_at_end needs to know the last step: give the run a budget in steps.")
+            raise ValueError("at_end needs to know the last step: give the run a budget in steps.")
         self._clock = time.monotonic()
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
@@ -74,7 +74,7 @@ class EveryN(Callback):
     def _step_is_due(self, run: Run) -> bool:
         if (self._at_start and run.step == 1) or (self._at_end and run.step == run.steps):
             return True
-        return bool(self._every_n and run.step * self._step_size % self._every_n < self._step_size)
+        return bool(self._every and run.step * self._step_size % self._every < self._step_size)
 
     def _time_is_due(self, run: Run) -> bool:
         if self._every_s is None:

@@ -73,7 +73,7 @@ class GradClip(Callback):
         # Measured first: clamping would hide an infinity, and scaling would spread a NaN to every parameter.
         each = norms(gradients, self._order, run.device)
         total = torch.linalg.vector_norm(each, self._order)
-        run.check_finite(total, partial(self._judge, run, parameters, each))
+        run.check_finite(total, then=partial(self._judge, run, parameters, each))
         if total.is_cpu and not total.item() > self._limit:  # Looking is free on the CPU, and saves a pass.
             return
         parts = [elements(gradient) for gradient in gradients]

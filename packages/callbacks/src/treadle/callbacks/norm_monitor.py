@@ -23,15 +23,15 @@ class NormMonitor(Callback):
     the update. List it before `GradClip` to see the gradients before they are clipped.
 
     Args:
-        every_n: Steps between reports.
+        every: Steps between reports.
         depth: Group layers by this many parts of their names; 0 gives only the totals. By default a layer is a module
             with parameters of its own.
     """
 
     draws_random = False
 
-    def __init__(self, every_n: int = 100, *, depth: int | None = None) -> None:
-        self._every_n = whole("every_n", every_n)
+    def __init__(self, every: int = 100, *, depth: int | None = None) -> None:
+        self._every = whole("every", every)
         self._depth = None if depth is None else whole("depth", depth, 0)
         self._names: dict[Tensor, str] = {}
         self._gradients: dict[str, tuple[list[str], Tensor]] = {}
@@ -46,14 +46,14 @@ class NormMonitor(Callback):
             raise ValueError("NormMonitor has nothing to measure: the model has no parameters.")
 
     def before_update(self, run: Run, optimizer: Optimizer) -> None:
-        if (run.step + 1) % self._every_n == 0:
+        if (run.step + 1) % self._every == 0:
             parameters, gradients = with_gradients(optimizer)
             if gradients:
                 names = [self._names.get(parameter, "outside_the_model") for parameter in parameters]
                 self._gradients[run.phase] = names, norms(gradients, 2, run.device)
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        if run.step % self._every_n:
+        if run.step % self._every:
             return
         measured = [("weight_norm", list(self._names.values()), norms(list(self._names), 2, run.device))]
         measured += [("grad_norm", *each) for each in self._gradients.values()]

@@ -34,7 +34,7 @@ class PostHocEMA(Callback):
         start: The averages begin once this many steps are done.
         step_size_correction: Decay as much in one move as the `update_every` updates would have. Without it, an
             average that moves seldom is wider than its `sigma_rel`.
-        module: As in `EMA`. So is `average_buffers`.
+        modules: As in `EMA`. So is `average_buffers`.
     """
 
     draws_random = False
@@ -42,13 +42,13 @@ class PostHocEMA(Callback):
     def __init__(
         self,
         folder: str | os.PathLike[str],
-        sigma_rels: Sequence[float] = (0.05, 0.1),
         *,
+        sigma_rels: Sequence[float] = (0.05, 0.1),
         update_every: int = 1,
         snapshot_every: int = 5000,
         start: int = 0,
         step_size_correction: bool = True,
-        module: str | Sequence[str] = "",
+        modules: str | Sequence[str] = "",
         average_buffers: bool = True,
     ) -> None:
         self._folder = Path(folder).expanduser()
@@ -59,7 +59,7 @@ class PostHocEMA(Callback):
         self._update_every = whole("update_every", update_every)
         self._snapshot_every = whole("snapshot_every", snapshot_every)
         self._start, self._correct = whole("start", start, 0), step_size_correction
-        self._module, self._buffers = module, average_buffers
+        self._modules, self._buffers = modules, average_buffers
         self._averages: list[Average] = []
         self._updates = self._step = 0
         self._has_stepped = False
@@ -81,7 +81,7 @@ class PostHocEMA(Callback):
         return {width: score(self.synthesize(width, step=step)) for width in widths}
 
     def setup(self, run: Run) -> None:
-        self._averages = [Average(run, self._module, self._buffers) for _ in self._sigma_rels]
+        self._averages = [Average(run, self._modules, self._buffers) for _ in self._sigma_rels]
         self._updates = self._step = 0
 
     def on_restore(self, run: Run) -> None:

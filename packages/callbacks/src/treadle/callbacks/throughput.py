@@ -31,14 +31,14 @@ class Throughput(Callback):
     | peak_device_memory_bytes | on CUDA, the most that tensors have taken so far |
 
     Args:
-        every_n: Steps between reports. By default, the run's `log_every`. The last step has one too.
+        every: Steps between reports. By default, the run's `log_every`. The last step has one too.
     """
 
     draws_random = False
     _last: _Mark
 
-    def __init__(self, every_n: int | None = None) -> None:
-        self._every_n = None if every_n is None else whole("every_n", every_n)
+    def __init__(self, every: int | None = None) -> None:
+        self._every = None if every is None else whole("every", every)
 
     def on_restore(self, run: Run) -> None:
         self._last = _mark(run)
@@ -47,7 +47,7 @@ class Throughput(Callback):
         self._last = _mark(run)
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        if run.step % (self._every_n or run.log_every) and run.step != run.steps:
+        if run.step % (self._every or run.log_every) and run.step != run.steps:
             return
         before, self._last = self._last, _mark(run)
         seconds, steps, samples, waited, stalled = (now - then for now, then in zip(self._last, before, strict=True))

@@ -8,7 +8,6 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -41,9 +40,9 @@ class Checkpointer:
         keep_last: How many of the newest checkpoints to keep. None keeps all.
         keep_every: Also keep the steps that are multiples of this.
         keep_steps: Also keep these steps.
-        keep_best: Also keep this many with the best `best_metric`.
-        best_metric: A name in the `metrics` given to `save`.
-        best_mode: Whether the lowest or the highest value is best.
+        keep_best: Also keep this many with the best value of `monitor`.
+        monitor: A name in the `metrics` given to `save`.
+        mode: Whether lower ("min") or higher ("max") is better.
         snapshot_every: Make `snapshot` write at the multiples of this step.
         snapshot_entries: The entries that a snapshot holds, where the state has them.
         keep_snapshots: How many of the newest snapshots to keep. None keeps all.
@@ -59,8 +58,8 @@ class Checkpointer:
         keep_every: int | None = None,
         keep_steps: Collection[int] = (),
         keep_best: int = 0,
-        best_metric: str | None = None,
-        best_mode: Literal["min", "max"] = "min",
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
         snapshot_every: int | None = None,
         snapshot_entries: Collection[str] = ("model", "ema"),
         keep_snapshots: int | None = None,
@@ -71,12 +70,12 @@ class Checkpointer:
         for name, count in (counts | {"keep_snapshots": keep_snapshots}).items():
             if count is not None:
                 _whole(name, count, least=1)
-        if (_whole("keep_best", keep_best) > 0) != (best_metric is not None):
-            raise ValueError("keep_best and best_metric go together: give both or neither.")
-        if best_mode not in ("min", "max"):
-            raise ValueError(f'best_mode must be "min" or "max", not {best_mode!r}.')
-        self.keep_steps: Collection[int] = frozenset(_whole("Each of keep_steps", step) for step in keep_steps)
-        self._retention = Retention(keep_last, keep_every, best=keep_best, metric=best_metric, mode=best_mode)
+        if (_whole("keep_best", keep_best) > 0) != (monitor is not None):
+            raise ValueError("keep_best and monitor go together: give both or neither.")
+        if mode not in ("min", "max"):
+            raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
+        steps = frozenset(_whole("Each of keep_steps", step) for step in keep_steps)
+        self._retention = Retention(keep_last, keep_every, steps, best=keep_best, metric=monitor, mode=mode)
         self._snapshot_retention = Retention(keep_snapshots)
         self._snapshot_every, self._snapshot_entries = snapshot_every, tuple(names_in(snapshot_entries))
         self._storage = open_storage(folder, storage_options)
@@ -100,6 +99,11 @@ class Checkpointer:
         """As it was given."""
         return self._retention.last
 
+    @property
+    def keep_steps(self) -> frozenset[int]:
+        """As they were given. A loop that is to keep them must save at them."""
+        return self._retention.steps
+
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None:
         """Copy `state`, and write it in the background. A checkpoint of the same step is replaced.
 
@@ -113,7 +117,7 @@ class Checkpointer:
             metrics = self._loaded_metrics.get(step)
         self._loaded_metrics = {}
         values = {str(name): float(value) for name, value in (metrics or {}).items()}
-        self._start(Job(CHECKPOINT, step, values, replace(self._retention, steps=frozenset(self.keep_steps))), state)
+        self._start(Job(CHECKPOINT, step, values, self._retention), state)
 
     def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
         """Write a weights-only snapshot if `snapshot_every` makes one due. A run never resumes from one."""
@@ -225,6 +229,7 @@ class Checkpointer:
             self._listeners.append(listener)
 
     def remove_listener(self, listener: object) -> None:
+        """Undo `add_listener`."""
         self._listeners = [known for known in self._listeners if known is not listener]
 
     def __enter__(self) -> Self:

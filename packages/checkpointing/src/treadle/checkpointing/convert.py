@@ -55,7 +55,7 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
     elif "://" not in source and not Path(source).expanduser().exists():
         raise FileNotFoundError(f"There is no file or folder {source}.")
     else:
-        checkpoint = read_checkpoint(source, entries or None, step=step)
+        checkpoint = read_checkpoint(source, entries=entries or None, step=step)
         step, metrics = checkpoint.step, checkpoint.metrics
         state, left_out = (checkpoint.state, []) if to_file else _for_one_rank(checkpoint)
 

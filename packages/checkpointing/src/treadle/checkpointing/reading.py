@@ -62,8 +62,8 @@ class LoadReport:
 @collector_paused()
 def read_checkpoint(
     path: Location,
-    entries: Collection[str] | None = None,
     *,
+    entries: Collection[str] | None = None,
     step: int | None = None,
     optional: Collection[str] = (),
     prefix: str | tuple[str, ...] = "",

@@ -143,7 +143,7 @@ def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, Sta
     settings = read_config(run / "config.yaml").get("model")
     if not isinstance(settings, dict) or "codec" not in settings:
         raise ValueError(f"{run} is not a flowaudio run.")
-    state = read_checkpoint(checkpoints, ["model"], optional=["ema"] if ema else []).state
+    state = read_checkpoint(checkpoints, entries=["model"], optional=["ema"] if ema else []).state
     weights = merged_weights({**state["model"], **state.get("ema", {}).get("weights", {})})
     return from_mapping(ModelConfig, settings), weights
 

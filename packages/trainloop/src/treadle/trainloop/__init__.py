@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from treadle.trainloop.parameters import freeze, parameter_groups
     from treadle.trainloop.preemption import Preempted
     from treadle.trainloop.ranks import Ranks, choose_device
-    from treadle.trainloop.run import Run
+    from treadle.trainloop.run import Requests, Run
     from treadle.trainloop.schedules import schedule
     from treadle.trainloop.step import Phase, StepResult
     from treadle.trainloop.trainer import Trainer
@@ -26,6 +26,7 @@ __all__ = [
     "Phase",
     "Preempted",
     "Ranks",
+    "Requests",
     "Run",
     "StepResult",
     "Trainer",
@@ -45,6 +46,7 @@ _MODULES = {
     "Phase": "step",
     "Preempted": "preemption",
     "Ranks": "ranks",
+    "Requests": "run",
     "Run": "run",
     "StepResult": "step",
     "Trainer": "trainer",

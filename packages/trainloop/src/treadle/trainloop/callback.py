@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
@@ -30,6 +30,7 @@ class Media:
 
     kind: Literal["image", "video", "audio", "spectrogram", "histogram", "text"]
     data: Tensor | str
+    _: KW_ONLY
     rate: float | None = None
 
 

@@ -70,7 +70,7 @@ def predict(run: Run, feed: Feed, step: Callable[[Any], Any], limit: int | None,
 def _counted(run: Run, result: StepResult, batch: Any) -> StepResult:
     weight = batch_size(batch) if result.weight is None else result.weight
     for name, value in {"loss": result.loss, **(result.metrics or {})}.items():
-        run.metrics.add(name, value, weight)
+        run.metrics.add(name, value, weight=weight)
     return result
 
 

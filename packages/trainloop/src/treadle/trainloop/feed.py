@@ -160,7 +160,7 @@ class Feed:
                     return
                 if any_out:
                     lent = map_tensors(lambda item: item.to("cpu"), draw.batch) if draw is not None else None
-                    lent = ranks.broadcast(lent, lender)
+                    lent = ranks.broadcast(lent, source=lender)
                     draw = draw or Draw(lent, position, real=False)
                 assert draw is not None
                 position = draw.position

@@ -149,10 +149,10 @@ class Loop:
         if not requests.rollback and self._validation_is_due():
             if not requests.unfinished:
                 self._validate_now()
-            requests = Requests(*map(max, requests, self._agree()))
+            requests = Requests._make(map(max, requests, self._agree()))
         if requests.rollback:
             self._roll_back(requests.rollback)
-            requests = requests._replace(checkpoint=1)
+            requests = requests._replace(checkpoint=True)
 
         leaving = requests.stop or self._finished()
         if leaving and self._has_stepped and run.step % run.log_every and not self._cut_short(requests):
@@ -224,7 +224,7 @@ class Loop:
         return run.step > self._steps or (run.epoch, run.step) > (self._epochs, self._state.epoch_began)
 
     def _cut_short(self, requests: Requests) -> bool:
-        return bool(requests.unfinished) and (not self._finished() or self._validation_is_due())
+        return requests.unfinished and (not self._finished() or self._validation_is_due())
 
     def _validation_is_due(self) -> bool:
         state = self._state
@@ -247,8 +247,7 @@ class Loop:
         state.validated, state.owes_validation = run.step, False
         if self._saver is not None and self._saver.saved_step == run.step:
             run.request_checkpoint()  # The one that exists lacks these metrics, which retention may rank it by.
-        run.log(metrics)
-        run.fire("on_validation_end", metrics)
+        run.end_validation(metrics)
 
     def _roll_back(self, bad_steps: int) -> None:
         run, state = self._run, self._state

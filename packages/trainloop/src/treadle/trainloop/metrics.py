@@ -55,7 +55,7 @@ class Metrics:
         self._means: dict[str, list[Any]] = {}
         self._bins: dict[tuple[str, int, float, float], Tensor] = {}
 
-    def add(self, name: str, value: float | Tensor | Binned, weight: float | Tensor = 1.0) -> None:
+    def add(self, name: str, value: float | Tensor | Binned, *, weight: float | Tensor = 1.0) -> None:
         """Count a scalar `weight` times in the mean called `name`. In a `Binned`, each sample counts once."""
         if type(value) is float and type(weight) is float and weight and name in self._means:
             totals = self._means[name]  # The loop's own metrics come this way, at every step.

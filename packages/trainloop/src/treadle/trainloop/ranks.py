@@ -69,7 +69,7 @@ class Ranks:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def broadcast(self, value: T, source: int = 0) -> T:
+    def broadcast(self, value: T, *, source: int = 0) -> T:
         """The value of rank `source`."""
         values = [value]
         if self.world_size > 1:

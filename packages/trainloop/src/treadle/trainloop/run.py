@@ -24,13 +24,18 @@ _COUNTERS = ("step", "epoch", "samples", "rollbacks")
 
 
 class Requests(NamedTuple):
-    """What any rank has asked for. `rollback` is a number of bad steps, or 0."""
+    """What any rank has asked for, as `Run.take_requests` returns it. Read the fields by name.
 
-    checkpoint: int = 0
-    stop: int = 0
-    unfinished: int = 0
+    Attributes:
+        unfinished: With `stop`: the run has further to go, so its process should exit as `Preempted`.
+        rollback: The number of bad steps to go back over, or 0.
+    """
+
+    checkpoint: bool = False
+    stop: bool = False
+    unfinished: bool = False
+    validation: bool = False
     rollback: int = 0
-    validation: int = 0
 
 
 NO_REQUESTS = Requests()
@@ -40,7 +45,8 @@ class Run:
     """Where training stands, and what callbacks may ask of it.
 
     `Trainer` makes one. A hand-written loop can too: enter it, load `entries()` from a checkpoint, call `start`, call
-    `begin_step`, `approve_update` and `end_step` in each step, and `finish` after the last.
+    `start_step`, `approve_update` and `end_step` in each step, and `finish` after the last. A loop that acts on
+    `take_requests` says so with `can_checkpoint` and `can_validate`; callbacks that depend on them refuse otherwise.
 
     Attributes:
         model: The user's own model.
@@ -80,6 +86,8 @@ class Run:
         log_every: int = 50,
         seed: int = 0,
         ranks: Ranks | None = None,
+        can_checkpoint: bool = False,
+        can_validate: bool = False,
     ) -> None:
         if log_every < 1:
             raise ValueError(f"log_every is {log_every}; it must be at least 1.")
@@ -96,8 +104,8 @@ class Run:
         self.step = self.epoch = self.samples = self.rollbacks = 0
         self.phase = "main"
         self.loss = math.nan
-        self.skipped = self.fitting = self.resumed = self.can_checkpoint = self.can_validate = False
-        self.closing_validation = False
+        self.skipped = self.fitting = self.resumed = self.closing_validation = False
+        self.can_checkpoint, self.can_validate = can_checkpoint, can_validate
         self.rollback_reach = math.inf
         self.data_wait_s = self.checkpoint_stall_s = 0.0
         self.metrics = Metrics(self.ranks)
@@ -110,7 +118,7 @@ class Run:
         self._requests = NO_REQUESTS
         self._logged_at: dict[str, int] = {}
         self._held: str | None = None
-        self._set_up = False
+        self._is_set_up = False
 
     # For callbacks and step functions.
 
@@ -127,15 +135,15 @@ class Run:
 
     def request_checkpoint(self) -> None:
         """Save before the next step."""
-        self._requests = self._requests._replace(checkpoint=1)
+        self._requests = self._requests._replace(checkpoint=True)
 
     def request_validation(self) -> None:
         """Validate before the next step, if there is validation data and this step has not been validated."""
-        self._requests = self._requests._replace(validation=1)
+        self._requests = self._requests._replace(validation=True)
 
     def request_stop(self, *, unfinished: bool = False) -> None:
         """Save and stop before the next step. `fit` then returns, or raises `Preempted` if the run is unfinished."""
-        self._requests = self._requests._replace(stop=1, unfinished=max(self._requests.unfinished, int(unfinished)))
+        self._requests = self._requests._replace(stop=True, unfinished=self._requests.unfinished or unfinished)
 
     def request_rollback(self, bad_steps: int = 1) -> None:
         """Go back to the newest checkpoint from before the last `bad_steps` steps, and never use their batches."""
@@ -143,7 +151,7 @@ class Run:
             raise ValueError(f"bad_steps is {bad_steps}; it must be at least 1.")
         self._requests = self._requests._replace(rollback=max(self._requests.rollback, bad_steps))
 
-    def check_finite(self, value: Tensor, then: Callable[[float], None] | None = None) -> None:
+    def check_finite(self, value: Tensor, *, then: Callable[[float], None] | None = None) -> None:
         """In `before_update`, on every rank: skip the update unless the scalar `value` is finite on all of them.
 
         It is read in the step's one sync with the device. `then` gets its mean over the ranks, and may raise. It is
@@ -175,7 +183,7 @@ class Run:
     # For the loop that drives the run.
 
     def __enter__(self) -> Self:
-        self.set_up()
+        self._set_up()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -183,12 +191,6 @@ class Run:
         with ExitStack() as stack:
             for callback in reversed(self.callbacks.values()):
                 stack.callback(callback.teardown, self)
-
-    def set_up(self) -> None:
-        """Call each callback's `setup`, the first time only."""
-        if not self._set_up:
-            self.fire("setup")
-            self._set_up = True
 
     def entries(self) -> dict[str, Any]:
         """What to checkpoint beside the model and optimizer: the counters, the metrics and each stateful callback."""
@@ -209,7 +211,7 @@ class Run:
             self.log({"parameters/total": total, "parameters/trainable": trainable})
             self.log_media("torch_version", Media("text", str(torch.__version__)))
 
-    def begin_step(self, batch: Any) -> None:
+    def start_step(self, batch: Any) -> None:
         """Call before the forward pass."""
         self.fire("on_step_start")
         self.fire("on_batch", batch)
@@ -227,13 +229,22 @@ class Run:
         self.samples += size * self.world_size
         if not self.skipped:
             for name, value in {"loss": result.loss, **(result.metrics or {})}.items():
-                self.metrics.add(name, value, size if result.weight is None else result.weight)
+                self.metrics.add(name, value, weight=size if result.weight is None else result.weight)
         self._advance(batch, result)
+
+    def end_validation(self, metrics: Mapping[str, float]) -> None:
+        """Call on every rank, with the means over all of them, under names such as "val/loss". They are logged too."""
+        metrics = {name: float(value) for name, value in metrics.items()}
+        self.log(metrics)
+        self.fire("on_validation_end", metrics)
 
     def take_requests(self) -> Requests:
         """What any rank has requested since the last call. Every rank must call it."""
         requests, self._requests = self._requests, NO_REQUESTS
-        return requests if self.world_size == 1 else Requests(*self.ranks.maximum(requests))
+        if self.world_size == 1:
+            return requests
+        checkpoint, stop, unfinished, validation, rollback = self.ranks.maximum(requests)
+        return Requests(bool(checkpoint), bool(stop), bool(unfinished), bool(validation), rollback)
 
     def finish(self) -> None:
         """Call after the last step."""
@@ -241,7 +252,10 @@ class Run:
         self.fire("on_fit_end")
 
     def fire(self, hook: str, *arguments: Any) -> None:
-        """Call the hook of that name on each callback, with the run and then `arguments`."""
+        """Call the hook of that name on each callback, with the run and then `arguments`.
+
+        A hand-written loop needs it only for the hooks that the methods above leave out, such as `on_epoch_end`.
+        """
         if not self.callbacks:
             return
         if hook not in self._hooks:
@@ -264,6 +278,12 @@ class Run:
             setattr(self, name, state[name])
 
     # For the rest of this package.
+
+    def _set_up(self) -> None:
+        """Call each callback's `setup`, the first time only."""
+        if not self._is_set_up:
+            self.fire("setup")
+            self._is_set_up = True
 
     @contextmanager
     def _holding(self, weights: str | None) -> Iterator[None]:

@@ -33,12 +33,14 @@ class Saver:
     """Saves and loads one run's entries, and tells its callbacks."""
 
     def __init__(
-        self, checkpoints: Checkpoints, run: Run, entries: Mapping[str, Any], every: int | None, minutes: float | None
+        self, checkpoints: Checkpoints, run: Run, entries: Mapping[str, Any], every: int | None, every_s: float | None
     ) -> None:
         if every is not None and every < 1:
             raise ValueError(f"checkpoint_every is {every}; it must be at least 1, or None.")
+        if every_s is not None and not every_s >= 0:
+            raise ValueError(f"checkpoint_every_s is {every_s}; it must be a number of seconds, or None.")
         self.checkpoints, self._run, self._entries = checkpoints, run, entries
-        self._every, self._minutes = every, minutes
+        self._every, self._every_s = every, every_s
         self._saved_at = time.monotonic()
         self.saved_step: int | None = None
         if checkpoints.keep_last is not None:
@@ -72,7 +74,7 @@ class Saver:
         if (
             (self._every and step % self._every == 0)
             or step in self.checkpoints.keep_steps
-            or (self._minutes is not None and time.monotonic() - self._saved_at >= 60 * self._minutes)
+            or (self._every_s is not None and time.monotonic() - self._saved_at >= self._every_s)
         ):
             self._run.request_checkpoint()
 

@@ -31,6 +31,7 @@ class StepResult:
     """
 
     loss: Tensor
+    _: KW_ONLY
     weight: float | Tensor | None = None
     metrics: Mapping[str, float | Tensor | Binned] | None = None
     outputs: Any = None

@@ -33,7 +33,7 @@ class Trainer:
         validation_step: By default, `step`.
         checkpointer: `fit` resumes from it, and saves to it on schedule, on request, on preemption and at the end.
         checkpoint_every: In steps.
-        checkpoint_minutes: Also save when this long has passed since the last save.
+        checkpoint_every_s: Also save when this many seconds have passed since the last save.
         extra: Further objects to checkpoint, by name: anything with `state_dict` and `load_state_dict`.
         validate_every: Steps, or "epoch", which is the default for a budget in epochs. The last step is validated too.
         validate_first: Also validate before the first step.
@@ -72,7 +72,7 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         checkpointer: Checkpoints | None = None,
         checkpoint_every: int | None = None,
-        checkpoint_minutes: float | None = 15.0,
+        checkpoint_every_s: float | None = 900.0,
         extra: Mapping[str, Any] | None = None,
         validate_every: int | Literal["epoch"] | None = None,
         validate_first: bool = False,
@@ -120,7 +120,7 @@ class Trainer:
         )
         self._saver = None
         if checkpointer is not None:
-            self._saver = Saver(checkpointer, run, self._state.entries, checkpoint_every, checkpoint_minutes)
+            self._saver = Saver(checkpointer, run, self._state.entries, checkpoint_every, checkpoint_every_s)
 
     @classmethod
     def from_phases(cls, model: nn.Module, phases: Sequence[Phase], **options: Any) -> Self:
@@ -184,14 +184,14 @@ class Trainer:
         if self._saver is None:
             raise ValueError("This trainer has no checkpointer to restore from.")
         with self._session():
-            self.run.set_up()
+            self.run._set_up()
             return self.run.step if self._saver.load() else None
 
     def validate(self, data: Iterable[Any], *, batches: int | None = None) -> dict[str, float]:
         """The means of the validation step over all of `data`, with the weights as they are. Nothing is logged."""
         run = self.run
         with self._session():
-            run.set_up()
+            run._set_up()
             metrics = evaluation.validate(run, self._feed(data), self._validation_step, batches)
             assert metrics is not None
             run.fire("on_validation_end", metrics)
@@ -211,7 +211,7 @@ class Trainer:
         """
         run = self.run
         with self._session():
-            run.set_up()
+            run._set_up()
             bound = bind(step or (lambda model, batch: model(batch)), run, self._dtype)
             return evaluation.predict(run, self._feed(data), bound, batches, weights)
 

@@ -210,12 +210,12 @@ class Updater:
     def _record(self, tally: _Tally) -> None:
         metrics, prefix = self._run.metrics, self._prefix
         self.usual_weight, self.skips_in_a_row = tally.weight / self._run.world_size, 0
-        metrics.add(prefix + "loss", tally.loss, self.usual_weight)
+        metrics.add(prefix + "loss", tally.loss, weight=self.usual_weight)
         metrics.add(prefix + "skipped", 0.0)
         for result, weight in tally.results:
             if result.metrics:
                 for name, value in result.metrics.items():
-                    metrics.add(prefix + name, value, weight)
+                    metrics.add(prefix + name, value, weight=weight)
 
     def _report_skip(self, problem: str) -> None:
         run = self._run

@@ -20,7 +20,7 @@ def export(source: str, folder: Path, *, sigma_rel: float | None, adapter: Path 
         if not (run / SNAPSHOTS).is_dir():
             raise ValueError(f"--sigma-rel needs a run folder with EMA snapshots, and {source} has none.")
         # Snapshots hold only what trains, under the keys of the network in training.
-        trained = read_checkpoint(run / "checkpoints", ["model"]).state["model"]
+        trained = read_checkpoint(run / "checkpoints", entries=["model"]).state["model"]
         weights = merged_weights({**trained, **PostHocEMA(run / SNAPSHOTS).synthesize(sigma_rel)})
     model.network.load_state_dict(merge_adapter(weights, update))
     model.save_pretrained(folder)

@@ -101,7 +101,13 @@ def _averaging(config: TrainConfig) -> list[Callback]:
     if ema.tracked:
         folder, periods = Path(config.run_dir) / SNAPSHOTS, (ema.update_every, ema.snapshot_every)
         callbacks.append(
-            PostHocEMA(folder, ema.tracked, update_every=periods[0], snapshot_every=periods[1], average_buffers=False)
+            PostHocEMA(
+                folder,
+                sigma_rels=ema.tracked,
+                update_every=periods[0],
+                snapshot_every=periods[1],
+                average_buffers=False,
+            )
         )
     return callbacks
 

@@ -30,7 +30,7 @@ class _Sampling(EveryN):
     """
 
     def __init__(self, every: int, sounds: Sounds) -> None:
-        super().__init__(every, run_at_end=True, weights="ema")
+        super().__init__(every, at_end=True, weights="ema")
         self._sounds = sounds
 
     def setup(self, run: Run) -> None:
@@ -61,7 +61,7 @@ class Previews(_Sampling):
 
 
 def _log_sound(run: Run, name: str, audio: Audio) -> None:
-    run.log_media(name, Media("audio", audio.samples, audio.sample_rate))
+    run.log_media(name, Media("audio", audio.samples, rate=audio.sample_rate))
     # As a picture on a fixed scale, so that the real and the generated one compare.
     run.log_media(f"{name}_spectrogram", Media("image", torch.from_numpy(spectrogram(audio)).permute(2, 0, 1)))
 

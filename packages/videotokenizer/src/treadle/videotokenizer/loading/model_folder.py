@@ -44,7 +44,9 @@ def run_of(folder: Path) -> Path | None:
 def read_run(run: Path, folder: Path, part: str | None, *, ema: bool) -> Stored:
     """The newest good checkpoint of a run, or the one that `folder` is."""
     config = parse_architecture(read_config(run / "config.yaml").get("model"), run / "config.yaml")
-    checkpoint = read_checkpoint(run / "checkpoints" if folder == run else folder, ["model"], optional=["ema"] * ema)
+    checkpoint = read_checkpoint(
+        run / "checkpoints" if folder == run else folder, entries=["model"], optional=["ema"] * ema
+    )
     weights = checkpoint.state["model"] | checkpoint.state.get("ema", {}).get("weights", {})
     stats_file = run / "latent_stats.json"
     stats = None

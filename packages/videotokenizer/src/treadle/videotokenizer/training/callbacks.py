@@ -65,7 +65,7 @@ class ReconstructionGrid(Callback):
         if frames > 1:
             top, left = (max(0, extent - _VIDEO_SIDE) // 2 for extent in (height, width))
             centres = (clip[:, :_VIDEO_FRAMES, top : top + _VIDEO_SIDE, left : left + _VIDEO_SIDE] for clip in clips)
-            run.log_media(f"reconstruction_video/{name}", Media("video", side_by_side(*centres), _VIDEO_RATE))
+            run.log_media(f"reconstruction_video/{name}", Media("video", side_by_side(*centres), rate=_VIDEO_RATE))
 
 
 def side_by_side(target: Tensor, reconstruction: Tensor) -> Tensor:

@@ -133,7 +133,7 @@ def _callbacks(config: TrainConfig, corpus: Corpus, objective: Objective) -> lis
     callbacks: list[Callback] = [
         SkippedFiles(corpus.files, corpus.skipped, config.clips.max_skipped),
         GradClip(config.optimizer.clip or float("inf"), non_finite="raise" if config.debug else "skip"),
-        EMA(config.ema_decay, module=["encoder", "quant_conv", "post_quant_conv", "decoder", *_codebook(config)]),
+        EMA(config.ema_decay, modules=["encoder", "quant_conv", "post_quant_conv", "decoder", *_codebook(config)]),
         ReconstructionGrid(),
         Throughput(),
         TensorBoard(run_dir / "tensorboard", config=config, strict=config.debug),
