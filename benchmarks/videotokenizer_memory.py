@@ -32,7 +32,7 @@ CASES = {"laptop": (360, 640), "CV8x8x8-720p": (256, 256)}
 
 def measure(line, folder):
     """Peak resident megabytes, CPU seconds and wall seconds. A child starts from our peak, so we import no torch."""
-    command = [sys.executable, "-m", "treadle.videotokenizer.cli", *line.split(), "--model=model", "--device=cpu"]
+    command = [sys.executable, "-m", "treadle.videotokenizer", *line.split(), "--model=model", "--device=cpu"]
     start = time.perf_counter()
     child = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)

@@ -12,14 +12,13 @@ from pathlib import Path
 from treadle.videotokenizer.video import sample_clips
 
 PROMPT = "a large cartoon rabbit climbs out of its burrow and stretches"
-MODULES = {"videotokenizer": "treadle.videotokenizer.cli", "flowaudio": "treadle.flowaudio"}
 
 
 def command(name, *arguments):
     """Run a command, and return what it printed as its result."""
     arguments = [str(argument) for argument in arguments]
     print(f"\n$ {name} {shlex.join(arguments)}", file=sys.stderr, flush=True)
-    done = subprocess.run([sys.executable, "-m", MODULES[name], *arguments], stdout=subprocess.PIPE, text=True)
+    done = subprocess.run([sys.executable, "-m", f"treadle.{name}", *arguments], stdout=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit(done.returncode)
     return done.stdout.strip()

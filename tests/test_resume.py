@@ -11,11 +11,12 @@ import pytest
 import torch
 from resumable import Noisy, assert_same_bits, build, fit, hooks, step
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, SequentialLR
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from treadle.checkpointing import Checkpointer, list_steps
-from treadle.trainloop import Loader, Mix, Phase, Preempted, Trainer
+from treadle.trainloop import Loader, Mix, Phase, Preempted, Trainer, schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run goes on", "ignore:.*Loader (has none|restores)")
 
@@ -114,6 +115,81 @@ def test_saving_more_often_and_extending_a_run_change_nothing(tmp_path):
     fit(build(tmp_path / "a", checkpoint_every=1, validate_every=1), 5)
     extended, unbroken = fit(build(tmp_path / "a"), 9), fit(build(tmp_path / "b", checkpoint_every=None), 9)
     assert_same_bits([extended["weights"], extended["ema"]], [unbroken["weights"], unbroken["ema"]])
+
+
+def rates_used(folder, make_scheduler, steps, *callbacks, rate=1.0):
+    model, rates = nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    note = hooks(before_update=lambda run, optimizer: rates.append(float(optimizer.param_groups[0]["lr"])))
+    options = {"checkpointer": Checkpointer(folder), "checkpoint_every": 2, "callbacks": [note, *callbacks]}
+    trainer = Trainer(model, optimizer, lambda model, x: model(x).sum(), scheduler=make_scheduler(optimizer), **options)
+    trainer.fit(Loader(torch.ones(2, 1)), steps=steps)
+    return rates
+
+
+SCHEDULES = {
+    "ours": lambda optimizer, steps: schedule(optimizer, "polynomial", steps=steps),
+    "lambda": lambda optimizer, steps: LambdaLR(optimizer, lambda step: 1 - step / steps),
+    "sequential": lambda optimizer, steps: SequentialLR(
+        optimizer, [LinearLR(optimizer), LambdaLR(optimizer, lambda step: 1 - (step + 2) / steps)], [2]
+    ),
+}
+
+
+@pytest.mark.parametrize("as_rate", [float, torch.tensor])
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_an_extended_run_takes_its_first_step_at_the_new_schedules_rate(kind, as_rate, tmp_path):
+    rates_used(tmp_path, lambda optimizer: SCHEDULES[kind](optimizer, 4), 4, rate=as_rate(1.0))
+    rates = rates_used(tmp_path, lambda optimizer: SCHEDULES[kind](optimizer, 8), 8, rate=as_rate(1.0))
+    assert rates == [0.5, 0.375, 0.25, 0.125]
+
+
+def test_a_schedule_sets_the_new_rate_without_the_trainer_too(tmp_path):
+    def state(steps):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 1.0)
+        return {"optimizer": optimizer, "scheduler": schedule(optimizer, "polynomial", steps=steps)}
+
+    short, long = state(1), state(4)
+    short["optimizer"].step(), short["scheduler"].step()
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, short)
+        checkpoints.load(long)
+    assert [each["optimizer"].param_groups[0]["lr"] for each in (short, long)] == [0, 0.75]
+    assert long["scheduler"].get_last_lr() == [0.75]
+
+
+@pytest.mark.parametrize("kind", ["set by a callback", "read from outside"])
+def test_a_resume_keeps_a_rate_that_the_step_alone_does_not_give(kind, tmp_path):
+    def rates(*callbacks):
+        outside = {"factor": 1.0}
+
+        def lower(run, *unused):
+            if kind == "set by a callback":
+                run.optimizers["main"].param_groups[0]["lr"] = 0.5
+            outside["factor"] = 0.25
+
+        make = schedule if kind == "set by a callback" else lambda each: LambdaLR(each, lambda _: outside["factor"])
+        return rates_used(tmp_path, make, 3, hooks(on_step_end=lower), *callbacks)
+
+    with pytest.raises(Crash):
+        rates(crash_after(2))
+    assert rates() == [0.5 if kind == "set by a callback" else 0.25]
+
+
+@pytest.mark.parametrize("cut", [2, 4])
+def test_a_sequence_of_schedules_resumes_in_either_part(cut, tmp_path):
+    def make(optimizer):
+        return SequentialLR(optimizer, [schedule(optimizer), schedule(optimizer, warmup=3)], [3])
+
+    with pytest.raises(Crash):
+        rates_used(tmp_path, make, 6, crash_after(cut))
+    assert rates_used(tmp_path, make, 6) == [1, 1, 1, 0.25, 0.5, 0.75][cut:]
+
+
+def test_a_schedule_that_keeps_its_old_length_is_named(tmp_path):
+    rates_used(tmp_path, lambda optimizer: CosineAnnealingLR(optimizer, 2), 2)
+    with pytest.warns(UserWarning, match=r"T_max \(which is kept .* was \[2\] and is now \[4\]"):
+        assert rates_used(tmp_path, lambda optimizer: CosineAnnealingLR(optimizer, 4), 4)[0] == 0
 
 
 def test_a_finished_run_does_nothing_more(tmp_path):

@@ -180,6 +180,14 @@ def replicated_and_failing(checkpoints, folder, rank, size):
         checkpoints.save(3, state(3, 10_000))
         with pytest.raises(CheckpointError, match="File too large"):
             checkpoints.wait()
+    for call in (lambda: checkpoints.save(3, state(3)), lambda: checkpoints.load({}), lambda: checkpoints.rewind(2)):
+        with full_disk():
+            checkpoints.save(3, state(3, 10_000))
+            if rank == 0:  # It alone hears of the failure, and carries on.
+                with contextlib.suppress(CheckpointError):
+                    checkpoints.close()
+            with pytest.raises(CheckpointError, match="File too large"):
+                call()
     with pytest.raises(ValueError, match=r"state\['own'\]"):
         checkpoints.save(3, {"own": PerRank(object() if rank == 1 else 0)})
     with pytest.raises(CheckpointError, match="rank 1 saves"):

@@ -67,7 +67,7 @@ def small_model(**settings):
     hiss = noise("hiss", (1, 16 * parts.codec.samples_per_latent), std=0.02)
     state["latent_mean"] = parts.codec.encode(hiss).mean.mean(1, keepdim=True)
     state["latent_std"] = torch.full_like(state["latent_mean"], 0.2)
-    return FlowAudio(config, FlowNetwork.from_state_dict(state, parts.network_shape(config)))
+    return FlowAudio(config, network=FlowNetwork.from_state_dict(state, preset=parts.network_shape(config)))
 
 
 def write_video(path, times_s, *, lit=(), size=(32, 48), last_s=0.04, rotation=0, codec="libx264", sound=None):

@@ -8,7 +8,7 @@ from flowaudio_standins import noise, small_model, write_mmaudio_files, write_st
 
 from treadle.flowaudio import Audio
 from treadle.flowaudio.cli import main
-from treadle.flowaudio.job_list import Job, read_jobs
+from treadle.flowaudio.commands.job_list import Job, read_jobs
 from treadle.flowaudio.request import Request
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips
 

@@ -73,14 +73,16 @@ def test_overlapping_spans_get_the_frames_that_each_gets_alone(model, video):
 @pytest.mark.parametrize("duration_s", [0.001, 0.3, 2.01, 2.21])
 def test_any_duration(rate, duration_s, device):
     model = small_model(codec=CodecConfig(sample_rate=rate))
-    audio = FlowAudio(model.config, model.network.to(device)).generate(prompt="rain", duration_s=duration_s, steps=1)
+    audio = FlowAudio(model.config, network=model.network.to(device)).generate(
+        prompt="rain", duration_s=duration_s, steps=1
+    )
     assert (audio.samples.shape, audio.sample_rate) == ((round(duration_s * rate),), rate)
     assert audio.samples.device.type == "cpu"
     assert 0 < audio.samples.abs().max() <= 1
 
 
 def test_an_untrained_model_knows_its_empty_text():
-    model = FlowAudio.from_config(ModelConfig(width=8, heads=1))
+    model = FlowAudio(ModelConfig(width=8, heads=1))
     assert torch.equal(model.network.empty_string_feat, model.parts.text.encode([""])[0])
     assert model.generate(duration_s=0.1, steps=1).duration_s == 0.1
 
@@ -283,7 +285,9 @@ def test_the_step_compiles_to_one_graph_that_gives_the_same_latents(model, solve
         options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
         monkeypatch.setattr(torch, "compile", lambda function, **given: compile(function, **given, **options))
     network = copy.deepcopy(model.network).to(device)
-    for compiled in (False, True):
-        FlowAudio(model.config, network, compile=compiled).generate(prompt="rain", duration_s=3, steps=3)
+    plain, compiled = (FlowAudio(model.config, network=network) for _ in range(2))
+    compiled.compile()
+    for each in (plain, compiled):
+        each.generate(prompt="rain", duration_s=3, steps=3)
     assert len(graphs) == (device.type == "cpu")
     assert distance(solves[3]["result"], solves[1]["result"]) < 1e-4

@@ -34,10 +34,11 @@ sound("small_16k")
 assert cached("best_netG.pt") and not cached("synchformer_state_dict.pth")
 fetched = [sound(source, video="v.mp4") for source in ("small_16k", "someone/foley")]
 assert torch.equal(fetched[0].samples, fetched[1].samples)
-try:
-    sound("someone/absent")
-except OSError as error:
-    print(error)
+for source in ("someone/absent", "apple/DFN5B-CLIP-ViT-H-14-378", "someone/empty"):
+    try:
+        sound(source)
+    except (OSError, ValueError) as error:
+        print(repr(str(error)))
 
 FlowAudio.from_pretrained("someone/foley", revision="v2")
 assert cached("refs/v2")
@@ -99,6 +100,7 @@ def test_parts_are_fetched_when_needed_and_then_load_with_no_connection(tmp_path
         "hkchengrex/MMAudio": published,
         "apple/DFN5B-CLIP-ViT-H-14-378": published / "ext_weights/DFN5B-CLIP-ViT-H-14-378",
         "someone/foley": tmp_path / "foley",
+        "someone/empty": published / "weights",
     }
     with ThreadingHTTPServer(("127.0.0.1", 0), hub_handler(repositories)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -114,5 +116,7 @@ def test_parts_are_fetched_when_needed_and_then_load_with_no_connection(tmp_path
         )
         server.shutdown()
     assert client.returncode == 0, client.stderr
-    assert client.stdout.startswith("someone/absent/config.json is not on this machine")
-    assert client.stdout.count("\n") == 1
+    absent, foreign, empty = client.stdout.splitlines()
+    assert "someone/absent is neither a path here nor a hub repo" in absent
+    assert "is not a Treadle model config" in foreign
+    assert "someone/empty lacks a file" in empty and "config.json" in empty

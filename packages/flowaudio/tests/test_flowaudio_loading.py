@@ -194,7 +194,7 @@ def test_a_run_folder_gives_its_latest_averaged_weights(tmp_path):
     assert (marker(tmp_path), marker(tmp_path, ema=False)) == (11, 10)
     model.network.empty_clip_feat.data.fill_(-1)
     model.save_pretrained(tmp_path / "model")
-    (tmp_path / "summary.json").write_text('{"steps": 10}')
+    (tmp_path / "summary.json").write_text('{"step": 10}')
     assert (marker(tmp_path), marker(tmp_path, ema=False)) == (-1, 10)
     checkpoint(20)
     assert (marker(tmp_path), marker(tmp_path / "checkpoints/step_000000010")) == (21, 11)

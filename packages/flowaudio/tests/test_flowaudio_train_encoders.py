@@ -124,4 +124,4 @@ def test_without_transformers_the_error_names_the_extra(tmp_path, monkeypatch, c
     monkeypatch.setitem(sys.modules, "transformers", None)
     media = write_media(tmp_path / "media", videos=0, sounds=1)
     settings = ["model.text.kind=hub", f"model.text.source={T5}"]
-    assert "[hub]" in refusal(capsys, "extract", media, "-o", tmp_path / "store", "--config", *settings)
+    assert "[transformers]" in refusal(capsys, "extract", media, "-o", tmp_path / "store", "--config", *settings)

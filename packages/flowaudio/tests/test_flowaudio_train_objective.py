@@ -12,7 +12,7 @@ from treadle.flowaudio import FlowNetwork, NetworkShape
 from treadle.flowaudio.data.sources import Sources
 from treadle.flowaudio.model_config import PRESETS
 from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.training.config import ObjectiveConfig, load_train_config
+from treadle.flowaudio.training.config import ObjectiveConfig, TrainConfig
 from treadle.flowaudio.training.data import ValidationClips, hold_out, latent_statistics, load_data
 from treadle.flowaudio.training.objective import Objective
 from treadle.flowaudio.training.recipe import build_trainer
@@ -73,7 +73,7 @@ def folder(tmp_path_factory):
 
 
 def loaded(folder, *settings):
-    config = load_train_config([*QUICK, f"data={folder / 'media'}", f"run_dir={folder / 'run'}", *settings])
+    config = TrainConfig.from_arguments(*QUICK, f"data={folder / 'media'}", f"run_dir={folder / 'run'}", *settings)
     parts = Parts.from_config(config.model)
     return config, parts, load_data(config, Sources(config.model, parts, Ranks("cpu"), folder / "cache"))
 
@@ -122,7 +122,7 @@ def test_a_new_network_s_input_projection_carries_each_latent(folder, version):
         fit = torch.linalg.lstsq(projected, latents[0], driver="gelsd").solution
         return float((projected @ fit - latents[0]).var())
 
-    assert unexplained("pass_through") < 0.15 < 0.8 < unexplained("recipe")
+    assert unexplained("pass_through") < 0.15 < 0.8 < unexplained("random")
 
 
 def test_the_validation_loss_depends_on_the_weights_alone(folder):
@@ -141,7 +141,7 @@ def test_the_validation_loss_depends_on_the_weights_alone(folder):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_each_published_model_has_its_recipe(name):
-    config = load_train_config([name])
+    config = TrainConfig.from_arguments(name)
     assert config.model == PRESETS[name]
     assert (config.steps, config.global_batch, config.optimizer.lr) == (300_000, 512, 1e-4)
     assert [step - config.optimizer.warmup for step in config.optimizer.milestones] == [240_000, 270_000]

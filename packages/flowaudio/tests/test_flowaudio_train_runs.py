@@ -69,8 +69,8 @@ def test_with_no_data_it_learns_from_the_samples(tmp_path, capsys):
     flowaudio("train", *QUICK, "model.duration_s=2", "steps=6", "optimizer.lr=0.01", f"run_dir={tmp_path}")
     out, err = capsys.readouterr()
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["val_loss_after"] < summary["val_loss_before"]
-    assert f"{summary['val_loss_before']:.4f} before, {summary['val_loss_after']:.4f} after 6 steps" in out
+    assert summary["after"]["raw_loss"] < summary["before"]["loss"]
+    assert f"{summary['before']['loss']:.4f} before, {summary['after']['raw_loss']:.4f} after 6 steps" in out
     assert "Training on 91 clips (3 with video), validating on 10." in err
 
 
@@ -205,8 +205,8 @@ def test_fine_tuning_starts_from_the_given_weights_until_it_has_a_checkpoint(run
     assert not changed(weights(run), weights(tmp_path / "b"))
     shutil.rmtree(source)
     flowaudio(*tuning, "steps=1", f"run_dir={tmp_path / 'b'}")
-    before = json.loads((tmp_path / "b" / "summary.json").read_text())["val_loss_before"]
-    assert before == pytest.approx(json.loads((run / "summary.json").read_text())["val_loss_after_ema"], rel=1e-6)
+    before = json.loads((tmp_path / "b" / "summary.json").read_text())["before"]["loss"]
+    assert before == pytest.approx(json.loads((run / "summary.json").read_text())["after"]["loss"], rel=1e-6)
 
 
 def test_a_lora_adapter_saves_alone_and_merges(run, media, tmp_path, capsys):
@@ -231,7 +231,7 @@ def test_a_lora_adapter_saves_alone_and_merges(run, media, tmp_path, capsys):
         "train", *QUICK, "steps=0", f"init_from={tmp_path / 'merged'}", f"data={media}", f"run_dir={tmp_path / 'c'}"
     )
     summaries = [json.loads((folder / "summary.json").read_text()) for folder in (tuned, tmp_path / "c")]
-    assert summaries[1]["val_loss_before"] == pytest.approx(summaries[0]["val_loss_after_ema"], rel=1e-6)
+    assert summaries[1]["before"]["loss"] == pytest.approx(summaries[0]["after"]["loss"], rel=1e-6)
     wrong = run / "model" / "model.safetensors"
     assert "not a flowaudio adapter" in refusal(
         capsys, "export", "--model", run, "--adapter", wrong, "-o", tmp_path / "x"
@@ -286,13 +286,13 @@ def test_small_16k_takes_a_step_at_full_size_on_mmaudio_s_store(tmp_path, monkey
     config = PRESETS["small_16k"]
     network = FlowNetwork(Parts.from_config(config).network_shape(config))
     assert round(sum(parameter.numel() for parameter in network.parameters()) / 1e6) == 157
-    FlowAudio(config, network).save_pretrained(tmp_path / "start", with_parts=False)
+    FlowAudio(config, network=network).save_pretrained(tmp_path / "start", with_parts=False)
     write_mmaudio_store(tmp_path / "store")
     places = [f"init_from={tmp_path / 'start'}", f"data={tmp_path / 'store'}", f"run_dir={tmp_path / 'run'}"]
     one_step = ["steps=1", "global_batch=1", "workers=0", "compile=null", "precision=fp32", "optimizer.warmup=0"]
     flowaudio("train", "small_16k", *places, *one_step, "ema.tracked=[]", "previews.count=0", "inference.every=null")
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
-    assert summary["val_loss_after"] < summary["val_loss_before"]
+    assert summary["after"]["raw_loss"] < summary["before"]["loss"]
     shutil.rmtree(tmp_path)
 
 

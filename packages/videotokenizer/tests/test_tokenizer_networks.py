@@ -14,7 +14,7 @@ from tokenizer_fixtures import BOTTLENECKS, TINY, error, narrow, noise, run_one_
 from torch.testing import assert_close
 
 from treadle.videotokenizer import Architecture, Tokenizer
-from treadle.videotokenizer.networks import quantizers, winograd
+from treadle.videotokenizer.networks import quantizers, winograd, winograd_training
 from treadle.videotokenizer.networks.wavelets import Haar, InverseHaar
 
 
@@ -187,6 +187,26 @@ def test_winograd_equals_the_plain_convolutions(batch, frames, height, width, ha
     assert torch.equal(last, x.movedim(1, 4))
 
 
+@pytest.mark.parametrize(
+    ("frames", "height", "width"), [(1, 1, 1), (2, 4, 4), (3, 3, 6), (4, 9, 2), (5, 5, 8), (6, 2, 7), (11, 4, 1)]
+)
+def test_winograd_for_training_has_the_plain_values_and_two_derivatives(frames, height, width, monkeypatch):
+    monkeypatch.setattr(winograd_training, "MIN_BLOCK", 4)
+    shapes = {"x": (2, frames, height, width, 3), "space": (19, 3, 3, 3), "bias": (19,), "time": (10, 19, 3)}
+    x, space, bias, time = inputs = [noise(name, shape).requires_grad_() for name, shape in shapes.items()]
+
+    def derivatives(y):
+        first = torch.autograd.grad((y * y.detach().cos()).sum(), inputs, create_graph=True)
+        return y, *first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
+
+    fast = winograd_training.convolve_frames(x.flatten(0, 1), space, bias).view(2, frames, -1, 19)
+    fast = winograd_training.convolve_time(fast, time, None).movedim(3, 1)
+    plain = F.conv3d(x.movedim(4, 1), space[:, :, None], bias, padding=(0, 1, 1))
+    plain = F.conv3d(F.pad(plain, (0, 0, 0, 0, 2, 0), "replicate"), time[..., None, None]).flatten(3)
+    for found, expected in zip(derivatives(fast), derivatives(plain), strict=True):
+        assert error(found, expected) < 1e-4
+
+
 def test_winograd_gives_the_plain_gradients(monkeypatch):
     model, clip = tiny("tiny-CV4"), noise("clip", (2, 3, 5, 16, 24)).requires_grad_()
 
@@ -196,7 +216,7 @@ def test_winograd_gives_the_plain_gradients(monkeypatch):
 
     plain = gradients()
     monkeypatch.setattr(winograd, "MIN_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "MIN_POSITIONS", 1)
+    monkeypatch.setattr(winograd, "MIN_TRAINING_POSITIONS", 1)
     fast = gradients()
     assert 0 < error(fast[0], plain[0]) < 1e-4
     assert error(*(torch.cat([grad.flatten() for grad in grads]) for grads in (fast, plain))) < 1e-4

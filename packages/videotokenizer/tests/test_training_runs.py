@@ -13,6 +13,7 @@ from training_fixtures import SMALL, clip, footage, run, tensors, two_videos, wr
 
 from treadle.checkpointing import list_steps
 from treadle.trainloop import Callback
+from treadle.trainloop.config import to_yaml
 from treadle.videotokenizer import PRESETS, Architecture, Tokenizer, cli
 from treadle.videotokenizer.training import TrainConfig
 from treadle.videotokenizer.training.config import READY_CONFIGS
@@ -161,7 +162,7 @@ def test_delayed_compile_reaches_the_network_and_the_losses(data, tmp_path):
             modules = run.callbacks["compile"]._modules
             seen[run.step] = {type(each).__name__ for each in modules if "forward" in vars(each)}
 
-    settings = ("compile_after=2", "compile_backend=eager", "losses.flow.weight=1", "losses.adversarial.weight=1")
+    settings = ("compile_after=2", "compile=eager", "losses.flow.weight=1", "losses.adversarial.weight=1")
     run(data, tmp_path, *settings, "clips.held_out_files=0", callbacks=[Watch()])
     assert seen == {1: set(), 2: {"Encoder", "Decoder", "FlowLoss", "PatchDiscriminator"}}
 
@@ -174,7 +175,7 @@ def test_validation_compiles_nothing(data, tmp_path):
         graphs.append(graph)
         return graph
 
-    settings = ("compile_after=0", "compile_backend=counting_graphs", "init=random", "steps=0")
+    settings = ("compile=counting_graphs", "init=random", "steps=0")
     assert len(run(data, tmp_path, *settings)["before"]["files"]) == 2
     assert len(graphs) == 0
 
@@ -213,7 +214,7 @@ def test_a_file_that_fails_during_training_is_named_once(tmp_path, caplog):
 @pytest.mark.parametrize("name", [path.stem for path in READY_CONFIGS.glob("*.yaml")])
 def test_ready_configs_load_and_can_be_shown_as_a_config(name, tmp_path):
     config = TrainConfig.from_arguments(name)
-    (tmp_path / "shown.yaml").write_text(config.to_yaml())
+    (tmp_path / "shown.yaml").write_text(to_yaml(config))
     assert TrainConfig.from_arguments(str(tmp_path / "shown.yaml")) == config
 
 

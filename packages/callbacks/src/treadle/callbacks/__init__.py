@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from treadle.callbacks.bar import progress_bar
     from treadle.callbacks.compile import Compile
     from treadle.callbacks.ema import EMA
     from treadle.callbacks.every_n import EveryN
@@ -37,6 +38,7 @@ __all__ = [
     "Throughput",
     "TimeLimit",
     "Watchdog",
+    "progress_bar",
 ]
 
 _MODULES = {
@@ -56,6 +58,7 @@ _MODULES = {
     "Throughput": "throughput",
     "TimeLimit": "stopping",
     "Watchdog": "watchdog",
+    "progress_bar": "bar",
 }
 
 if not TYPE_CHECKING:

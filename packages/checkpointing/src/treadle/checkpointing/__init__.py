@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         FolderInUseError,
         NewerFormatError,
     )
+    from treadle.checkpointing.hub import fetch_from_hub
     from treadle.checkpointing.model_folder import (
         is_model_folder,
         read_model_config,
@@ -36,6 +37,7 @@ __all__ = [
     "PerRank",
     "Weights",
     "atomic_output",
+    "fetch_from_hub",
     "is_model_folder",
     "list_steps",
     "load_weights",
@@ -58,6 +60,7 @@ _MODULES = {
     "PerRank": "entries",
     "Weights": "weights",
     "atomic_output": "atomic",
+    "fetch_from_hub": "hub",
     "is_model_folder": "model_folder",
     "list_steps": "catalog",
     "load_weights": "reading",

@@ -112,7 +112,7 @@ class Checkpointer:
         """
         step = _whole("step", step)
         # A snapshot of this same step has buffers of its own, so there is no need to wait for it.
-        self._finish(lambda job: job.kind == CHECKPOINT or job.step != step)
+        self._finish_together(lambda job: job.kind == CHECKPOINT or job.step != step)
         if metrics is None:
             metrics = self._loaded_metrics.get(step)
         self._loaded_metrics = {}
@@ -126,7 +126,7 @@ class Checkpointer:
         chosen = {name: state[name] for name in self._snapshot_entries if name in state}
         if not chosen:
             raise ValueError(f"snapshot_entries is {self._snapshot_entries}, but the state has only {tuple(state)}.")
-        self._finish(lambda job: job.kind == SNAPSHOT)
+        self._finish_together(lambda job: job.kind == SNAPSHOT)
         self._start(Job(SNAPSHOT, _whole("step", step), {}, self._snapshot_retention), chosen)
 
     @collector_paused()
@@ -146,7 +146,7 @@ class Checkpointer:
         """
         _check_state(state)
         only = None if step is None else folder_name(CHECKPOINT, _whole("step", step))
-        self.wait()
+        self._finish_together(lambda job: True)
         ranks, _ = self._world.ranks()
         entries: list[Entry] = []
 
@@ -187,7 +187,7 @@ class Checkpointer:
     def rewind(self, step: int) -> None:
         """Set aside the checkpoints and snapshots later than `step`, as `<name>.rewound`, for a rollback."""
         step = _whole("step", step)
-        self.wait()
+        self._finish_together(lambda job: True)
         self._world.ranks()[0].on_first(lambda: self._writer.set_aside_after(step, (SNAPSHOT, CHECKPOINT)))
 
     def poll(self) -> None:
@@ -204,7 +204,10 @@ class Checkpointer:
                 warnings.warn(job.warning, CheckpointWarning, stacklevel=2)
 
     def wait(self) -> None:
-        """Return once all that was saved is durable. A write that failed raises here, once."""
+        """Return once all that was saved is durable. A write that failed raises here, once.
+
+        This is not collective. If only some ranks have met a failure here, the next collective call raises it on all.
+        """
         self._finish(lambda job: True)
 
     def close(self) -> None:
@@ -267,8 +270,15 @@ class Checkpointer:
         self._jobs.append(job)
         tell("on_save_copied", job.step)
 
+    def _finish_together(self, wanted: Callable[[Job], bool]) -> None:
+        """`_finish`, raising on every rank or on none.
+
+        A rank that has caught the failure in `wait` or `close` would otherwise go on alone, and wait for the others.
+        """
+        self._world.ranks()[0].on_all(lambda: self._finish(wanted))
+
     def _finish(self, wanted: Callable[[Job], bool]) -> None:
-        """Wait for some jobs, and raise the first failure among them. All ranks pick the same jobs."""
+        """Wait for some jobs, and raise the first failure among them."""
         jobs = [job for job in self._jobs if wanted(job)]
         for job in jobs:
             job.done.wait()

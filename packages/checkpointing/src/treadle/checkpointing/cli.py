@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from treadle.checkpointing.catalog import (
     CHECKPOINT,
@@ -29,7 +29,7 @@ Report = dict[str, Any]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, 1 for damage or an error, or 2 for wrong usage."""
-    args = _parser().parse_args(argv)
+    args = build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
@@ -46,12 +46,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if report.get("ok", True) else 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="treadle-checkpoint", description="Look at, check and convert checkpoints.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see '{self.prog} --help')\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **also_unused: Any) -> None:
+        from importlib.metadata import version
+
+        print("treadle-checkpointing", version("treadle-checkpointing"))
+        parser.exit()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    def with_version(parser: argparse.ArgumentParser, example: str) -> argparse.ArgumentParser:
+        parser.epilog = f"example:\n  treadle-checkpoint {example}"
+        parser.formatter_class, parser.allow_abbrev = argparse.RawDescriptionHelpFormatter, False
+        parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+        return parser
+
+    parser = _Parser(prog="treadle-checkpoint", description="Look at, check and convert checkpoints.")
+    commands = with_version(parser, "verify runs/a/checkpoints").add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, run: Callable[..., Report], show: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
+        example = f"{name} runs/a/checkpoints" + (" -o model.safetensors" if name == "convert" else "")
+        command = with_version(commands.add_parser(name, help=summary, description=summary), example)
         also = ", or a torch.save, TorchScript or safetensors file" if name == "convert" else ""
         command.add_argument("path", help=f"a folder of checkpoints or one checkpoint (a path or a URL){also}")
         command.add_argument("--step", type=int, help="the step to use")

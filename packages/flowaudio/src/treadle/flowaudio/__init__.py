@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from treadle.flowaudio import flow_matching
     from treadle.flowaudio.audio import Audio
     from treadle.flowaudio.model import FlowAudio
-    from treadle.flowaudio.model_config import CodecConfig, EncoderConfig, ModelConfig
+    from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig
     from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
     from treadle.flowaudio.networks.synchformer import Synchformer
     from treadle.flowaudio.networks.vae import AudioVAE
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from treadle.flowaudio.output import save_video
 
 __all__ = [
+    "PRESETS",
     "Audio",
     "AudioVAE",
     "CodecConfig",
@@ -38,6 +39,7 @@ _MODULES = {
     "FlowNetwork": "networks.flow",
     "ModelConfig": "model_config",
     "NetworkShape": "networks.flow",
+    "PRESETS": "model_config",
     "Synchformer": "networks.synchformer",
     "Vocoder": "networks.vocoder",
     "save_video": "output",

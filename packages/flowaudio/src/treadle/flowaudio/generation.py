@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.callbacks import progress_bar
 from treadle.flowaudio.audio import Audio, without_clipping
 from treadle.flowaudio.frames import VideoFeatures, span_frames, video_features
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.progress import progress
 from treadle.flowaudio.request import MAX_DURATION_S, MIN_WINDOW_S, Request, check_seed
 from treadle.flowaudio.sampling import Sampler, Velocity, fast_velocity
 from treadle.flowaudio.windows import plan_windows
@@ -51,8 +51,11 @@ class Generation:
             raise ValueError(
                 f"The overlap ({self.overlap_s:g} s) must be at most 0.9 of the window ({self.window_s:g} s)."
             )
-        self.video: Video | None = None if request.video is None else probe(request.video)
+        self.video = (
+            request.video if request.video is None or isinstance(request.video, Video) else probe(request.video)
+        )
 
+    @torch.no_grad()
     def generate(self, seeds: Sequence[int]) -> list[Audio]:
         duration_s, rate = self._duration_s(), self.codec.sample_rate
         total = self._latent_count(duration_s)
@@ -61,6 +64,7 @@ class Generation:
         samples = max(1, round(duration_s * rate))
         return [without_clipping(Audio(self.codec.decode(item[None])[0, :samples].cpu(), rate)) for item in latents]
 
+    @torch.no_grad()
     def regenerate(self, audio: Audio, start_s: float, end_s: float, seeds: Sequence[int]) -> list[Audio]:
         if not 0 <= start_s < min(end_s, audio.duration_s) or end_s > audio.duration_s + 0.05:
             raise ValueError(f"{start_s:g} to {end_s:g} s is not a span of this {audio.duration_s:.2f} s sound.")
@@ -189,7 +193,7 @@ def _spliced(audio: Audio, patch: Tensor, first: int) -> Audio:
 def _progress(solves: int, steps: int, *, show: bool) -> Iterator[Callable[[int, float], None]]:
     """Yield a function to be told how many solves are done and the time that the current one has reached."""
     counted = 0
-    with progress("Generating", solves * steps, show=show) as advance:
+    with progress_bar("Generating", solves * steps, show=show) as advance:
 
         def report(done: int, t: float) -> None:
             nonlocal counted

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle.checkpointing import (
+    fetch_from_hub,
     is_model_folder,
     list_steps,
     read_checkpoint,
@@ -19,7 +20,7 @@ from treadle.checkpointing import (
     read_model_weights,
     read_weights,
 )
-from treadle.flowaudio.hub import MMAUDIO, cache_first, hub_file
+from treadle.flowaudio.hub import MMAUDIO, hub_file
 from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
 from treadle.flowaudio.parts import clip, synchformer, vae_codec
@@ -51,7 +52,13 @@ def load(source: str | os.PathLike[str], *, ema: bool, revision: str | None = No
         )
     except KeyError as error:
         raise ValueError(f"The weights of {source} lack the key {error}.") from None
-    return config, FlowNetwork.from_state_dict(state, shape)
+    return config, FlowNetwork.from_state_dict(state, preset=shape)
+
+
+def load_config(source: str, *, revision: str | None = None) -> ModelConfig:
+    """What a model is made of. A published network is not downloaded for that."""
+    name = None if Path(source).expanduser().exists() else _preset_name(source)
+    return PRESETS[name] if name else _find(source, True, revision)[0]
 
 
 def with_paths(config: ModelConfig, change: Callable[[str], str]) -> ModelConfig:
@@ -66,13 +73,14 @@ def with_paths(config: ModelConfig, change: Callable[[str], str]) -> ModelConfig
 
 def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, State]:
     path = Path(source).expanduser()
+    if revision is not None and source and path.exists():
+        raise ValueError(f"{source} is a path here, and only a model on the hub has a revision. Leave it out.")
     if source and path.is_dir():
         return _from_folder(path, ema)
     if path.is_file():
         in_folder = path.name in ("config.json", "model.safetensors") and is_model_folder(path.parent)
         return _from_model_folder(path.parent) if in_folder else _from_mmaudio_file(path)
-    if source in PRESETS or source == MMAUDIO:
-        name = DEFAULT_PRESET if source == MMAUDIO else source
+    if name := _preset_name(source):
         return PRESETS[name], read_weights(hub_file(MMAUDIO, f"weights/mmaudio_{name}.pth", revision)).tensors
     # A mistyped path inside a folder that exists is not sent to the hub.
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists():
@@ -80,6 +88,10 @@ def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, St
     nearest = difflib.get_close_matches(source, PRESETS, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(PRESETS)}."
     raise FileNotFoundError(f"There is no model {source!r}: it is not a file, a folder, a preset or a hub id. {hint}")
+
+
+def _preset_name(source: str) -> str | None:
+    return DEFAULT_PRESET if source == MMAUDIO else source.lower() if source.lower() in PRESETS else None
 
 
 def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, State]:
@@ -129,7 +141,7 @@ def _snapshot(repository: str, revision: str | None) -> Path:
 
     # Looking at the config first refuses another kind of repository before its weights are downloaded.
     read_model_config(hub_file(repository, "config.json", revision).parent, kind=KIND)
-    return cache_first(repository, fetch)
+    return fetch_from_hub(repository, fetch)
 
 
 def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, State]:
@@ -151,7 +163,7 @@ def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, Sta
 def _finished_steps(run: Path) -> int:
     """The step at which the run last wrote its final weights, or -1 if that is not on record."""
     try:
-        return int(json.loads((run / "summary.json").read_bytes())["steps"])
+        return int(json.loads((run / "summary.json").read_bytes())["step"])
     except (OSError, ValueError, KeyError, TypeError):
         return -1
 

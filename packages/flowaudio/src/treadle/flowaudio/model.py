@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -17,12 +17,15 @@ from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.parts import Parts
 from treadle.flowaudio.request import Request
-from treadle.flowaudio.sampling import compiled_velocity
+from treadle.flowaudio.sampling import Velocity, compiled_velocity
 from treadle.trainloop import choose_device
+from treadle.videotokenizer.video import Video
 
 
 class FlowAudio:
     """A flow network with its codec and encoders. Calls leave no state behind, apart from the parts they loaded.
+
+    `FlowAudio(ModelConfig(...))` is an untrained float32 model on the CPU.
 
     Attributes:
         config: What the model is made of.
@@ -30,20 +33,17 @@ class FlowAudio:
         parts: The codec and the encoders, each of which reads its weights when a request first needs them.
     """
 
-    def __init__(self, config: ModelConfig, network: FlowNetwork, *, compile: bool = False):
-        weight = next(network.parameters())
+    def __init__(self, config: ModelConfig, *, network: FlowNetwork | None = None) -> None:
+        if network is None:
+            self.parts = Parts.from_config(config)
+            network = FlowNetwork(self.parts.network_shape(config)).eval()
+            network.empty_string_feat.copy_(self.parts.text.encode([""])[0])
+        else:
+            weight = next(network.parameters())
+            self.parts = Parts.from_config(config, device=weight.device, dtype=weight.dtype)
         self.config = config
         self.network = network
-        self.parts = Parts.from_config(config, device=weight.device, dtype=weight.dtype)
-        self._velocity = compiled_velocity(network) if compile else None
-
-    @classmethod
-    def from_config(cls, config: ModelConfig) -> "FlowAudio":
-        """An untrained float32 model on the CPU."""
-        parts = Parts.from_config(config)
-        network = FlowNetwork(parts.network_shape(config))
-        network.empty_string_feat.copy_(parts.text.encode([""])[0])
-        return cls(config, network.eval())
+        self._velocity: Velocity | None = None
 
     @classmethod
     def from_pretrained(
@@ -54,8 +54,7 @@ class FlowAudio:
         device: torch.device | str = "auto",
         dtype: torch.dtype = torch.float32,
         revision: str | None = None,
-        compile: bool = False,
-    ) -> "FlowAudio":
+    ) -> Self:
         """Load a model. No code in its files is run, and what is in the hub's cache loads with no connection.
 
         Args:
@@ -66,7 +65,6 @@ class FlowAudio:
             dtype: torch.float32, or torch.bfloat16 or torch.float16 for half the memory. Times, positions,
                 latent statistics and the solver stay in float32.
             revision: A branch, tag or commit of the hub repository that holds the network.
-            compile: Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again.
         """
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
@@ -74,7 +72,7 @@ class FlowAudio:
         config, network = loading.load(source, ema=ema, revision=revision)
         for parameter in network.parameters():  # The buffers are left as they are.
             parameter.data = parameter.data.to(dtype)
-        return cls(config, network.to(device), compile=compile)
+        return cls(config, network=network.to(device))
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, with_parts: bool = True) -> None:
         """Write a model folder. It holds the weights of the codec and the encoders too, so that it loads offline.
@@ -96,9 +94,13 @@ class FlowAudio:
             weights = self.network.state_dict()
             save_model_folder(folder, kind=loading.KIND, config=dataclasses.asdict(config), weights=weights)
 
+    def compile(self) -> None:
+        """Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again."""
+        self._velocity = compiled_velocity(self.network)
+
     def generate(
         self,
-        video: str | os.PathLike[str] | None = None,
+        video: Video | str | os.PathLike[str] | None = None,
         prompt: str | Mapping[float, str] = "",
         *,
         seed: int = 0,
@@ -115,7 +117,7 @@ class FlowAudio:
         """Make mono sound for a video, a prompt or both.
 
         Args:
-            video: A video file, a folder of frames or a still image.
+            video: A video file, a folder of frames or a still image, or the `Video` that `probe` gave for one.
             prompt: Text, or texts by the second at which each starts: `{0: "rain", 12.5: "thunder"}`.
             seed: The same seed gives the same sound.
             negative_prompt: What guidance steers away from.
@@ -147,12 +149,10 @@ class FlowAudio:
         )
         return audio
 
-    @torch.no_grad()
     def variations(self, seeds: Sequence[int], **options: Any) -> list[Audio]:
         """The sound that `generate` gives for each seed, from one pass over the video. `options` are its arguments."""
         return self._generation(options).generate(seeds)
 
-    @torch.no_grad()
     def regenerate(self, audio: Audio, start_s: float, end_s: float, *, seed: int = 0, **options: Any) -> Audio:
         """Replace a span of `audio` with new sound that fits what is around it. `options` are those of `generate`.
 

@@ -6,9 +6,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
-__all__ = ["CommandParser", "run_command"]
+__all__ = ["CommandParser", "count_argument", "path_argument", "run_command"]
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -40,10 +41,18 @@ class CommandParser(argparse.ArgumentParser):
             def __init__(self, **options: Any) -> None:
                 super().__init__(distribution=distribution, **options)
 
-        return self.add_subparsers(required=True, metavar="COMMAND", parser_class=Subparser)
+        return self.add_subparsers(required=True, metavar="COMMAND", parser_class=Subparser, action=_Commands)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see '{self.prog} --help')\n")
+
+
+class _Commands(argparse._SubParsersAction):  # type: ignore[type-arg]
+    def add_parser(self, name: str, **options: Any) -> Any:
+        """A command's line in the list of commands is also its description, unless it has a longer one."""
+        if summary := options.get("help"):
+            options.setdefault("description", f"{summary[0].upper()}{summary[1:]}.")
+        return super().add_parser(name, **options)
 
 
 class _Version(argparse.Action):
@@ -52,6 +61,18 @@ class _Version(argparse.Action):
 
         print(self.const, version(self.const))
         parser.exit()
+
+
+def count_argument(text: str) -> int:
+    """An option's `type=` for a whole number of 1 or more."""
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def path_argument(text: str) -> Path:
+    """An option's `type=` for a path. The shell leaves the `~` of `--output=~/a` as it is."""
+    return Path(text).expanduser()
 
 
 def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """Configs: dataclasses filled from a YAML file and `key=value` arguments, and checked before any work."""
 
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,18 @@ from omegaconf.errors import OmegaConfBaseException
 
 from treadle.trainloop.config_text import ConfigError, checked, parse_file, parse_override
 
-__all__ = ["ConfigError", "RunConfig", "from_mapping", "load_config", "read_config", "save_config"]
+__all__ = [
+    "ConfigError",
+    "OptimizerConfig",
+    "RunConfig",
+    "check_choice",
+    "check_range",
+    "from_mapping",
+    "load_config",
+    "read_config",
+    "save_config",
+    "to_yaml",
+]
 
 T = TypeVar("T")
 
@@ -24,7 +36,14 @@ _VERSION = 1
 
 @dataclass
 class RunConfig:
-    """The keys that every `train` command takes. A subclass adds its own, and may change the defaults."""
+    """The keys that every `train` command takes. A subclass adds its own, and may change the defaults.
+
+    Attributes:
+        global_batch: Samples in a step, over all ranks and accumulated batches.
+        new_data: Resume although the data has changed.
+        compile: A `torch.compile` backend, such as "inductor".
+        debug: Log every step, and raise every error.
+    """
 
     data: str | None = None
     val_data: str | None = None
@@ -40,6 +59,7 @@ class RunConfig:
     precision: str = "fp32"
     strategy: str = "ddp"
     deterministic: bool = False
+    compile: str | None = None
     workers: int = 0
     log_every: int = 10
     validate_every: int = 200
@@ -48,13 +68,16 @@ class RunConfig:
     debug: bool = False
 
     def __post_init__(self) -> None:
-        least = dict.fromkeys(("global_batch", "accumulate", "log_every", "validate_every", "checkpoint_every"), 1)
-        for key, bound in {**least, "steps": 0, "workers": 0, "keep_last": 1}.items():
-            if (value := getattr(self, key)) is not None and value < bound:
-                raise ConfigError(f"{key} is {value}; it must be at least {bound}.")
-        for key, choices in {"precision": ("fp32", "bf16", "fp16"), "strategy": ("ddp", "fsdp")}.items():
-            if getattr(self, key) not in choices:
-                raise ConfigError(f"{key} is {getattr(self, key)!r}; choose one of {', '.join(choices)}.")
+        check_range(self, "global_batch", "accumulate", "log_every", "validate_every", "checkpoint_every", low=1)
+        check_range(self, "keep_last", low=1)
+        check_range(self, "steps", "workers")
+        check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
+        check_choice("strategy", self.strategy, ("ddp", "fsdp"))
+        if self.compile is not None:
+            import torch
+
+            if self.compile not in torch.compiler.list_backends(exclude_tags=()):
+                raise ConfigError(f"compile is {self.compile!r}, which is no backend. Try compile=inductor, or null.")
 
     def batch_size(self) -> int:
         """The share of `global_batch` that one rank takes at a time."""
@@ -71,6 +94,53 @@ class RunConfig:
         keys = ("accumulate", "seed", "device", "precision", "strategy", "deterministic", "validate_every")
         options = {key: getattr(self, key) for key in (*keys, "checkpoint_every")}
         return {**options, "log_every": 1 if self.debug else self.log_every}
+
+
+@dataclass
+class OptimizerConfig:
+    """The keys under `optimizer` that every `train` command takes. `schedule` describes those from `warmup` on.
+
+    Attributes:
+        clip_norm: The gradient's largest norm. 0 turns clipping off.
+    """
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    clip_norm: float = 1.0
+    warmup: int = 0
+    decay: str = "polynomial"
+    power: float = 1.0
+    milestones: list[int] = field(default_factory=list)
+    gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_range(self, "lr", "eps", "weight_decay", "clip_norm", "warmup", "power", "gamma", prefix="optimizer.")
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise ConfigError(f"optimizer.betas is {list(self.betas)}; give two numbers, each at least 0 and under 1.")
+        check_choice("optimizer.decay", self.decay, ("constant", "polynomial", "cosine", "step"))
+        if self.decay == "step" and not self.milestones:
+            raise ConfigError("optimizer.decay is 'step', which needs optimizer.milestones.")
+
+    def schedule_options(self) -> dict[str, Any]:
+        """The keyword arguments of `schedule` that these keys settle."""
+        return {key: getattr(self, key) for key in ("decay", "warmup", "power", "milestones", "gamma")}
+
+
+def check_range(section: object, *keys: str, low: float = 0, high: float = math.inf, prefix: str = "") -> None:
+    """Refuse an attribute of `section` that is neither None nor a finite number in the range. `prefix` names it."""
+    for key in keys:
+        value = getattr(section, key)
+        if value is not None and not (low <= value <= high and -math.inf < value < math.inf):
+            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise ConfigError(f"{prefix}{key} is {value}; it must be {allowed}.")
+
+
+def check_choice(key: str, value: str, choices: Sequence[str]) -> None:
+    """Refuse a value that is not one of the choices."""
+    if value not in choices:
+        raise ConfigError(f"{key} is {value!r}; choose one of {', '.join(choices)}.")
 
 
 def load_config(schema: type[T], arguments: Sequence[str] = (), *, presets: Path | None = None) -> T:
@@ -95,14 +165,18 @@ def read_config(path: str | Path) -> dict[str, Any]:
     return _without_version(parse_file(Path(path), Any), Path(path))
 
 
+def to_yaml(config: Any) -> str:
+    """Every key of a dataclass with its value, as YAML that `load_config` reads back."""
+    return yaml.safe_dump({_VERSION_KEY: _VERSION, **dataclasses.asdict(config)}, sort_keys=False, allow_unicode=True)
+
+
 def save_config(config: Any, path: str | Path) -> None:
-    """Write a dataclass as YAML that `load_config` reads back. The file appears whole or not at all."""
+    """Write `to_yaml(config)`. The file appears whole or not at all."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    values = {_VERSION_KEY: _VERSION, **dataclasses.asdict(config)}
     aside = path.with_name(f".{path.name}.{os.getpid()}")
     with aside.open("w", encoding="utf-8") as file:
-        yaml.safe_dump(values, file, sort_keys=False, allow_unicode=True)
+        file.write(to_yaml(config))
         file.flush()
         os.fsync(file.fileno())
     aside.replace(path)

@@ -17,6 +17,7 @@ from treadle.trainloop.loader import Draw
 from treadle.trainloop.preemption import Preempted
 from treadle.trainloop.run import Requests
 from treadle.trainloop.saving import Saver
+from treadle.trainloop.schedules import refresh_rates
 from treadle.trainloop.state import TrainingState
 from treadle.trainloop.step import Phase
 
@@ -182,6 +183,11 @@ class Loop:
         run, state = self._run, self._state
         state.generators.activate(generators.derive(run.seed, "training", run.rank, run.step))
         state.updaters[0].clear_gradients()
+        # Only for a new budget: a user's function may read state that has moved on since it chose the saved rate.
+        if state.budget != (budget := (self._steps, self._epochs)):
+            state.budget = budget
+            for updater in state.updaters if run.step else ():
+                refresh_rates(updater.phase.scheduler)
         self._draws.close()
         self._draws = self._feed.from_position(state.data.position)
 

@@ -3,9 +3,11 @@
 import bisect
 import math
 from collections.abc import Sequence
+from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR
 
 
 def schedule(
@@ -20,6 +22,8 @@ def schedule(
     gamma: float = 0.1,
 ) -> LambdaLR:
     """Scale every group's rate. Step `i < warmup`, counted from 0, has `(i + 1) / (warmup + 1)` of it.
+
+    A checkpoint holds only its position. Loaded after its optimizer, it sets the rates by the arguments given now.
 
     Args:
         decay: What follows the warm-up: "constant", "polynomial", "cosine" or "step".
@@ -49,4 +53,32 @@ def schedule(
         left = (1 + math.cos(math.pi * done)) / 2 if decay == "cosine" else math.pow(1 - done, power)
         return floor + (1 - floor) * left
 
-    return LambdaLR(optimizer, factor)
+    return _Schedule(optimizer, factor)
+
+
+class _Schedule(LambdaLR):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        refresh_rates(self)
+
+
+def refresh_rates(scheduler: LRScheduler | None) -> None:
+    """Ask a `LambdaLR`'s functions again for the rates of the next step. Other schedulers store their whole shape.
+
+    A loaded optimizer has the rates that the functions of the run before chose: at the end of a cosine, none at all.
+    """
+    if isinstance(scheduler, SequentialLR):
+        current = scheduler._schedulers[bisect.bisect_right(scheduler._milestones, scheduler.last_epoch)]
+        refresh_rates(current)
+        if isinstance(current, LambdaLR):
+            scheduler._last_lr = current.get_last_lr()
+    if not isinstance(scheduler, LambdaLR) or scheduler.last_epoch < 0:  # Below 0 it waits for its turn in a sequence.
+        return
+    for index, group in enumerate(scheduler.optimizer.param_groups):
+        if group["lr"] != scheduler._last_lr[index]:  # Something else has set the rate since, and that stands.
+            continue
+        rate = scheduler._last_lr[index] = scheduler.base_lrs[index] * scheduler.lr_lambdas[index](scheduler.last_epoch)
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate

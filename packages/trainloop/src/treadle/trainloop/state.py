@@ -43,6 +43,7 @@ class TrainingState:
     Attributes:
         fixed: Settings that the data position depends on.
         free: Settings that may change, at the price of exactness.
+        budget: The `steps` and `epochs` of the latest `fit`, or None if they are not known.
         windows: Windows of batches drawn so far, dropped ones included.
         epoch_began: The step count at the start of the current epoch.
         dropped: The numbers of the windows that rollbacks have ruled out.
@@ -61,13 +62,18 @@ class TrainingState:
     ) -> None:
         self.run, self.updaters, self.scaler, self._settings = run, updaters, scaler, dict(settings)
         groups = [group for updater in updaters for group in updater.phase.optimizer.param_groups]
+        schedulers = [updater.phase.scheduler for updater in updaters if updater.phase.scheduler is not None]
         for key in ("lr", "weight_decay"):
             values = [float(group.get(f"initial_{key}", group.get(key)) or 0) for group in groups]
             self._settings[f"{key} {_KEPT}"] = values
+        for key in ("T_max", "total_steps", "total_iters"):  # torch's schedulers load their length with their state.
+            if lengths := [vars(each)[key] for each in schedulers if key in vars(each)]:
+                self._settings[f"the scheduler's {key} {_KEPT}"] = lengths
         self.preemption = Preemption()
         self.data, self.generators = DataPosition(), GlobalGenerators(run.device)
         self.fixed: dict[str, Any] = {}
         self.free: dict[str, Any] = {}
+        self.budget: tuple[float, float] | None = None
         self.windows, self.epoch_began, self.validated = 0, 0, -1
         self.dropped: list[int] = []
         self.owes_validation = self.settled = False
@@ -110,7 +116,8 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         phases = {each.phase.name: (each.usual_weight, each.skips_in_a_row) for each in self.updaters}
-        return {"version": _VERSION, "phases": phases, **{name: getattr(self, name) for name in _STORED}}
+        stored = {name: getattr(self, name) for name in _STORED}
+        return {"version": _VERSION, "phases": phases, "budget": self.budget, **stored}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["version"] > _VERSION:
@@ -119,6 +126,7 @@ class TrainingState:
             )
         for name in _STORED:
             setattr(self, name, state[name])
+        self.budget = state.get("budget")
         for updater in self.updaters:
             updater.usual_weight, updater.skips_in_a_row = state["phases"].get(updater.phase.name, (None, 0))
 

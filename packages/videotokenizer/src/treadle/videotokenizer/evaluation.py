@@ -2,15 +2,14 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
+from treadle.callbacks import progress_bar
 from treadle.videotokenizer.architecture import CONTEXT_FRAMES, LatentStats
 from treadle.videotokenizer.metrics import Distance, FileScores, TokenStats, mean_scores
 from treadle.videotokenizer.tokenizer import Tokenizer
@@ -40,13 +39,14 @@ def evaluate(
     details: dict[str, dict[str, Any]] = {}
     skipped: dict[str, str] = {}
     tokenizer.encode_stream([], window=window)  # Checks the window now, so that no file is blamed for it.
-    console = Console(stderr=True)
-    for name, path in track(files.items(), "Evaluating", console=console, disable=not console.is_terminal):
+    for number, (name, path) in enumerate(files.items(), 1):
         measured, tokens = FileScores(perceptual), TokenStats()
         try:
             video = probe(path)
             size = (video.height, video.width) if short_side is None else video.scaled(short_side)
-            _score(tokenizer, video, (min(video.frames, max_frames or video.frames), *size), window, measured, tokens)
+            frames = min(video.frames, max_frames or video.frames)
+            with progress_bar(f"{number}/{len(files)} {name}", frames) as advance:
+                _score(tokenizer, video, (frames, *size), window, measured, tokens, advance)
         except (ValueError, OSError) as error:
             if len(files) == 1:
                 raise
@@ -80,6 +80,7 @@ def _score(
     window: int | None,
     scores: FileScores,
     stats: TokenStats,
+    advance: Callable[[int], None],
 ) -> None:
     waiting: deque[Tensor] = deque()  # Frames that have gone in and not yet come out.
 
@@ -108,6 +109,7 @@ def _score(
         for made in tokenizer.decode_stream(tokens, shape=shape, window=window):
             target = torch.stack([waiting.popleft() for _ in range(made.shape[2])], dim=1)
             scores.add(made[0], target.to(made.device))
+            advance(made.shape[2])
     finally:
         hook.remove()
 

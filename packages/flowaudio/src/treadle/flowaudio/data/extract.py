@@ -17,12 +17,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from treadle.callbacks import progress_bar
 from treadle.checkpointing import atomic_output
 from treadle.flowaudio.data import store as stores
 from treadle.flowaudio.data.clips import Cutting, Skip, encode_file
 from treadle.flowaudio.data.media import Media, MediaFile
 from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.progress import progress
 from treadle.trainloop import Ranks
 
 GROUP_FILES = 32
@@ -59,7 +59,7 @@ def extract(
     ranks.barrier()
 
     groups = [media.files[start : start + GROUP_FILES] for start in range(0, len(media.files), GROUP_FILES)]
-    with progress("Extracting", len(media.files), show=ranks.is_main) as advance:
+    with progress_bar("Extracting", len(media.files), show=ranks.is_main) as advance:
         # In rounds, so that no rank waits for the others longer than one group takes.
         for first in range(0, len(groups), ranks.world_size):
             group = first + ranks.rank

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
+from treadle.callbacks import progress_bar
 from treadle.checkpointing import atomic_output
 from treadle.flowaudio.audio import Audio, without_clipping
 from treadle.flowaudio.data.clips import clip_samples, normalized
@@ -22,7 +23,6 @@ from treadle.flowaudio.evaluation import distances, onsets, outputs
 from treadle.flowaudio.evaluation.embedders import Embedder, Embedding
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.parts import Codec
-from treadle.flowaudio.progress import progress
 from treadle.flowaudio.sampling import Sampler
 from treadle.trainloop import Ranks
 
@@ -112,7 +112,7 @@ class Inference:
         names = outputs.clip_names(items)
         muxed = [i for i, item in enumerate(items) if item.has_video and item.source in clips.files][: self.videos]
         measures: list[_Measures] = []
-        shown = progress("Generating", len(clips), show=show and ranks.is_main)
+        shown = progress_bar("Generating", len(clips), show=show and ranks.is_main)
         with outputs.output_folder(output, ranks) as folder, shown as advance:
             for first in range(0, len(clips), self.batch_size * ranks.world_size):
                 mine = range(len(clips))[first + ranks.rank * self.batch_size :][: self.batch_size]

@@ -140,7 +140,7 @@ class FlowNetwork(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], preset: str | NetworkShape) -> "FlowNetwork":
+    def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str | NetworkShape) -> "FlowNetwork":
         """A float32 CPU network in eval mode, from MMAudio's keys."""
         shape = look_up(PRESETS, preset) if isinstance(preset, str) else preset
         return filled(lambda: cls(shape), {key: value for key, value in state.items() if key not in _CONSTANTS})

@@ -127,7 +127,7 @@ class Synchformer(nn.Module):
         self.vfeat_extractor = SegmentEncoder(shape)
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], preset: str = "synchformer") -> "Synchformer":
+    def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str = "synchformer") -> "Synchformer":
         """A float32 CPU model in eval mode. The checkpoint's audio branch and its 2D patch embedding are ignored."""
         used = {k: v for k, v in state.items() if k.startswith(PREFIX) and not k.startswith(f"{PREFIX}patch_embed.")}
         return filled(lambda: cls(look_up(PRESETS, preset)), used)

@@ -173,7 +173,7 @@ class AudioVAE(nn.Module):
         self.register_buffer("data_std", torch.ones(1, shape.mel_bands, 1))
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], preset: str) -> "AudioVAE":
+    def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str) -> "AudioVAE":
         """A float32 CPU model in eval mode, from MMAudio's keys."""
         return filled(lambda: cls(look_up(PRESETS, preset)), state)
 

@@ -132,7 +132,7 @@ class Vocoder(nn.Module):
         self.conv_post = Conv(widths[-1], 1, 7, bias=shape.version == 1)
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], preset: str) -> "Vocoder":
+    def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str) -> "Vocoder":
         """A float32 CPU model in eval mode. Weight normalisation may be in either of torch's forms, or folded."""
         return filled(lambda: cls(look_up(PRESETS, preset)), _folded(state))
 

@@ -13,18 +13,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.checkpointing import atomic_output
-from treadle.flowaudio.hub import cache_first
+from treadle.checkpointing import atomic_output, fetch_from_hub
 from treadle.flowaudio.model_config import EncoderConfig
 from treadle.flowaudio.parts.base import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
 
 
 def import_extra(name: str) -> Any:
-    """Import a module of the extra `hub`."""
+    """Import a module of the extra `transformers`."""
     try:
         return import_module(name)
     except ImportError:
-        raise ImportError(f"Hub models need {name}. Install treadle-flowaudio with its extra [hub].") from None
+        raise ImportError(
+            f"This model needs {name}. Install treadle-flowaudio with its extra [transformers]."
+        ) from None
 
 
 @contextmanager
@@ -58,7 +59,7 @@ def from_hub(class_name: str, source: str, *, method: str = "from_pretrained", *
             return load(folder)
         if folder.is_absolute() or source.startswith("."):
             raise FileNotFoundError(f"There is no model folder {source}.")
-        return cache_first(source, partial(load, source))
+        return fetch_from_hub(source, partial(load, source))
 
 
 def hub_model(class_name: str, source: str, device: torch.device, dtype: torch.dtype) -> Any:

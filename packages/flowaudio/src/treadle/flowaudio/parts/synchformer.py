@@ -56,4 +56,4 @@ class SynchformerEncoder(VideoEncoder):
         file = weights_file(self.config.source, *FILE)
         state = read_weights(file, prefix=PREFIX).tensors
         preset = matching_preset(PRESETS, file, "Synchformer", width=size_of(state, f"{PREFIX}norm.bias", 0))
-        return Synchformer.from_state_dict(state, preset).to(self.device, self.dtype)
+        return Synchformer.from_state_dict(state, preset=preset).to(self.device, self.dtype)

@@ -105,4 +105,4 @@ class VAECodec(Codec):
         name = matching_preset(
             vocoder.PRESETS, file, f"a vocoder for {self.sample_rate} Hz", mel_bands=self._mel.bands, width=width
         )
-        return vocoder.Vocoder.from_state_dict(state, name).to(self.device, self.dtype)
+        return vocoder.Vocoder.from_state_dict(state, preset=name).to(self.device, self.dtype)

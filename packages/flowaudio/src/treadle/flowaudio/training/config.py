@@ -1,22 +1,23 @@
 """The keys of `flowaudio train`. The defaults suit a laptop. Imports no torch."""
 
-import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 
 from treadle.flowaudio.model_config import ModelConfig
-from treadle.trainloop.config import ConfigError, RunConfig, load_config
+from treadle.trainloop.config import (
+    ConfigError,
+    OptimizerConfig,
+    RunConfig,
+    check_choice,
+    check_range,
+    from_mapping,
+    load_config,
+    read_config,
+)
 
-_PRESETS = Path(__file__).parent / "configs"
+READY_CONFIGS = Path(__file__).parent / "configs"
 _MODEL_KEY = re.compile(r"model\.[\w.]+=")
-
-
-def _require(key: str, value: float | None, low: float, high: float = math.inf) -> None:
-    if value is not None and not (low <= value <= high and math.isfinite(value)):
-        bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        raise ConfigError(f"{key} is {value}; it must be {bounds}.")
 
 
 @dataclass
@@ -27,7 +28,7 @@ class MoreData:
     weight: float = 1.0
 
     def __post_init__(self) -> None:
-        _require("more_data.weight", self.weight, 0)
+        check_range(self, "weight", prefix="more_data.")
 
 
 @dataclass
@@ -40,42 +41,25 @@ class ObjectiveConfig:
     drop_text: float = 0.1
 
     def __post_init__(self) -> None:
-        _require("objective.t_std", self.t_std, 0)
-        _require("objective.drop_video", self.drop_video, 0, 1)
-        _require("objective.drop_text", self.drop_text, 0, 1)
+        check_range(self, "t_std", prefix="objective.")
+        check_range(self, "drop_video", high=1, prefix="objective.")
+        check_range(self, "drop_text", high=1, prefix="objective.")
 
 
 @dataclass
-class OptimizerConfig:
+class FlowOptimizer(OptimizerConfig):
     """AdamW and its schedule.
 
     Attributes:
         rates: Learning rates by module name or pattern, for the modules that should not have `lr`.
-        decay: After the warm-up: "constant", "polynomial", "cosine" or "step".
-        milestones: The steps, warm-up included, at which "step" multiplies the rate by `gamma`.
     """
 
     lr: float = 1.5e-3
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
-    eps: float = 1e-8
+    betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 1e-6
-    rates: dict[str, float] = field(default_factory=dict)
-    clip_norm: float = 1.0
     warmup: int = 30
-    decay: str = "polynomial"
     power: float = 0.9
-    milestones: list[int] = field(default_factory=list)
-    gamma: float = 0.1
-
-    def __post_init__(self) -> None:
-        for key in ("lr", "eps", "weight_decay", "warmup", "power", "gamma"):
-            _require(f"optimizer.{key}", getattr(self, key), 0)
-        if len(self.betas) != 2:
-            raise ConfigError(f"optimizer.betas is {self.betas}; it must be two numbers.")
-        if self.decay not in ("constant", "polynomial", "cosine", "step"):
-            raise ConfigError(f"optimizer.decay is {self.decay!r}; choose constant, polynomial, cosine or step.")
-        if self.decay == "step" and not self.milestones:
-            raise ConfigError("optimizer.decay is 'step', which needs optimizer.milestones.")
+    rates: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -103,8 +87,8 @@ class LoRAConfig:
     targets: list[str] = field(default_factory=lambda: ["*.attn.qkv", "*.linear1", "*.ffn.*"])
 
     def __post_init__(self) -> None:
-        _require("lora.rank", self.rank, 1)
-        _require("lora.alpha", self.alpha, 0)
+        check_range(self, "rank", low=1, prefix="lora.")
+        check_range(self, "alpha", prefix="lora.")
 
 
 @dataclass
@@ -124,8 +108,8 @@ class PreviewConfig:
     count: int = 2
 
     def __post_init__(self) -> None:
-        _require("previews.every", self.every, 1)
-        _require("previews.count", self.count, 0)
+        check_range(self, "every", low=1, prefix="previews.")
+        check_range(self, "count", prefix="previews.")
 
 
 @dataclass
@@ -149,21 +133,20 @@ class InferenceConfig:
     media: str | None = None
 
     def __post_init__(self) -> None:
-        _require("inference.every", self.every, 1)
-        _require("inference.limit", self.limit, 1)
-        _require("inference.videos", self.videos, 0)
+        check_range(self, "every", low=1, prefix="inference.")
+        check_range(self, "limit", low=1, prefix="inference.")
+        check_range(self, "videos", prefix="inference.")
 
 
 @dataclass
 class TrainConfig(RunConfig):
-    """Everything that decides a run.
+    """Everything that `train` takes.
 
     Attributes:
         captions: The caption table of `data`, if that is a media folder that does not hold its own.
         video_weight: A clip with video is drawn this many times as often as one of sound alone.
         val_fraction: Without `val_data`, this share of the source files is held out.
-        init: Of a new network: "recipe" is MMAudio's; "pass_through" changes one projection, to learn sooner.
-        compile: A `torch.compile` backend, such as "inductor", for the training and the validation function.
+        init: Of a new network: "random" is MMAudio's; "pass_through" changes one projection, to learn sooner.
         frame_batch: Frames that go through an encoder at a time, when a media folder is extracted.
     """
 
@@ -174,11 +157,10 @@ class TrainConfig(RunConfig):
     video_weight: float = 5.0
     val_fraction: float = 0.1
     init: str = "pass_through"
-    compile: str | None = None
     frame_batch: int = 16
     model: ModelConfig = field(default_factory=ModelConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    optimizer: FlowOptimizer = field(default_factory=FlowOptimizer)
     ema: EMAConfig = field(default_factory=EMAConfig)
     lora: LoRAConfig = field(default_factory=LoRAConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
@@ -187,26 +169,36 @@ class TrainConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require("video_weight", self.video_weight, 0)
-        _require("val_fraction", self.val_fraction, 0.001, 0.9)
-        _require("frame_batch", self.frame_batch, 1)
-        if self.init not in ("pass_through", "recipe"):
-            raise ConfigError(f"init is {self.init!r}; choose pass_through or recipe.")
+        check_range(self, "video_weight")
+        check_range(self, "val_fraction", low=0.001, high=0.9)
+        check_range(self, "frame_batch", low=1)
+        check_choice("init", self.init, ("pass_through", "random"))
         if self.lora.rank is not None and self.init_from is None:
             raise ConfigError("lora.rank adapts a trained model, so it needs init_from.")
 
+    @classmethod
+    def from_arguments(cls, *arguments: str) -> "TrainConfig":
+        """Build a config as the command does, from YAML files, names of ready configs and `key=value`.
 
-def load_train_config(arguments: Sequence[str], model: ModelConfig | None = None) -> TrainConfig:
-    """Read YAML files, ready configs and `key=value`.
+        With `init_from`, the keys under `model` default to that model's, so only those that are given change it.
+        """
+        # Until those defaults are known, the given keys cannot be checked.
+        first = load_config(cls, [each for each in arguments if not _MODEL_KEY.match(each)], presets=READY_CONFIGS)
+        if first.init_from is None:
+            return load_config(cls, arguments, presets=READY_CONFIGS)
+        from treadle.flowaudio.loading import load_config as model_of
 
-    With `init_from`, the keys under `model` default to those of `model`. Until that is given they
-    cannot be checked yet, and are left out.
-    """
-    config = load_config(TrainConfig, [each for each in arguments if not _MODEL_KEY.match(each)], presets=_PRESETS)
-    if config.init_from is None:
-        return load_config(TrainConfig, arguments, presets=_PRESETS)
-    if model is None:
-        return config
-    default = [("model", ModelConfig, field(default_factory=lambda: model))]
-    schema: type[TrainConfig] = make_dataclass("TrainConfig", default, bases=(TrainConfig,))
-    return load_config(schema, arguments, presets=_PRESETS)
+        saved = saved_config(Path(first.run_dir).expanduser())
+        model = saved.model if saved else model_of(first.init_from)
+        default = [("model", ModelConfig, field(default_factory=lambda: model))]
+        schema = make_dataclass(cls.__name__, default, bases=(cls,))
+        return cls(**vars(load_config(schema, arguments, presets=READY_CONFIGS)))
+
+
+def saved_config(run_dir: Path) -> TrainConfig | None:
+    """The config of a run that has a checkpoint to go on from."""
+    from treadle.checkpointing import list_steps
+
+    if not (run_dir / "config.yaml").is_file() or not list_steps(run_dir / "checkpoints"):
+        return None
+    return from_mapping(TrainConfig, read_config(run_dir / "config.yaml"))

@@ -10,10 +10,9 @@ from treadle.flowaudio.training.lora import load_adapter, merge_adapter, merged_
 SNAPSHOTS = "ema"
 
 
-def export(source: str, folder: Path, *, sigma_rel: float | None, adapter: Path | None) -> None:
+def export(source: str, folder: Path, *, ema: bool, sigma_rel: float | None, adapter: Path | None) -> None:
     """Write a model folder, with another average of a run's weights or with an adapter merged in, if asked."""
-    update = {} if adapter is None else load_adapter(adapter)
-    model = FlowAudio.from_pretrained(source, device="cpu")
+    model = FlowAudio.from_pretrained(source, ema=ema, device="cpu")
     weights = model.network.state_dict()
     if sigma_rel is not None:
         run = Path(source).expanduser()
@@ -22,5 +21,6 @@ def export(source: str, folder: Path, *, sigma_rel: float | None, adapter: Path 
         # Snapshots hold only what trains, under the keys of the network in training.
         trained = read_checkpoint(run / "checkpoints", entries=["model"]).state["model"]
         weights = merged_weights({**trained, **PostHocEMA(run / SNAPSHOTS).synthesize(sigma_rel)})
+    update = {} if adapter is None else load_adapter(adapter, weights)
     model.network.load_state_dict(merge_adapter(weights, update))
     model.save_pretrained(folder)

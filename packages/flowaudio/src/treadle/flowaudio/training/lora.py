@@ -1,7 +1,9 @@
 """Low-rank adaptation (Hu et al., arXiv 2106.09685): train `W + (alpha / rank)·up·down` and leave `W` alone."""
 
 import fnmatch
+import hashlib
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -82,18 +84,29 @@ def merged_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return merge_adapter(*split_adapter(state))
 
 
-def save_adapter(adapter: Mapping[str, Tensor], path: Path) -> None:
-    """Write an adapter as one safetensors file."""
-    with atomic_output(path) as partial:
-        safetensors.torch.save_file(dict(adapter), partial, metadata={_FORMAT_KEY: str(_VERSION)})
+def save_adapter(adapter: Mapping[str, Tensor], base: Mapping[str, Tensor], path: Path) -> None:
+    """Write an adapter as one safetensors file, with a digest of the weights that it was trained on."""
+    metadata = {_FORMAT_KEY: str(_VERSION), "base": _digest(adapter, base)}
+    with atomic_output(path) as temporary:
+        safetensors.torch.save_file(dict(adapter), temporary, metadata=metadata)
 
 
-def load_adapter(path: Path) -> dict[str, Tensor]:
-    """Read a file that `save_adapter` wrote."""
+def _digest(adapter: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> str:
+    """Of the adapted layers' weights, in the order of their names."""
+    digest = hashlib.sha256()
+    for key in sorted({f"{key.rpartition('.')[0]}.weight" for key in adapter} & base.keys()):
+        digest.update(base[key].detach().cpu().float().contiguous().numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def load_adapter(path: Path, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Read a file that `save_adapter` wrote, and warn if it was trained on other weights than `base`."""
     weights = read_weights(path)
     version = weights.metadata.get(_FORMAT_KEY)
     if version is None:
         raise ValueError(f"{path} is not a flowaudio adapter. Give the adapter.safetensors of a LoRA run.")
     if version != str(_VERSION):
         raise ValueError(f"{path} is a version {version} adapter; this release reads version {_VERSION}. Upgrade.")
+    if weights.metadata.get("base") != _digest(weights.tensors, base):
+        warnings.warn(f"{path} was trained on another model's weights, and may not suit these.", stacklevel=2)
     return dict(weights.tensors)

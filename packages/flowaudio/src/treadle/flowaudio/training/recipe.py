@@ -1,8 +1,11 @@
-"""`flowaudio train`: the parts of a run, put together. The loop itself is trainloop's."""
+"""Puts a training run together from the loop, the callbacks and the checkpointer."""
 
+import logging
+import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,12 +26,19 @@ from treadle.flowaudio.training.sampling import PeriodicInference, Previews
 from treadle.flowaudio.training.start import build_network, resolve
 from treadle.trainloop import Callback, Loader, Ranks, Trainer, parameter_groups, schedule
 
+log = logging.getLogger(__name__)
+
 _CACHE = "cache"
 
 
-def train(arguments: Sequence[str]) -> str | None:
-    """Train as the command's arguments say, going on from the run's newest checkpoint. Rank 0 gets a summary."""
-    config, trained = resolve(arguments)
+def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+    """Do what `flowaudio train` does, and return what `summary.json` holds.
+
+    Args:
+        callbacks: Further callbacks. `run.model` is the `FlowNetwork`.
+    """
+    batch_size = config.batch_size()
+    config, trained = resolve(config)
     ranks = Ranks(config.device)
     parts = Parts.from_config(config.model, device=ranks.device)
     data = load_data(config, Sources(config.model, parts, ranks, Path(config.run_dir) / _CACHE, config.frame_batch))
@@ -37,16 +47,17 @@ def train(arguments: Sequence[str]) -> str | None:
     del parts  # The encoders have done their work, and may be several gigabytes.
 
     results = Results(config, data.key)
-    callbacks = [results, *_averaging(config), *_sampling(config, codec, data), *_logging(config)]
-    trainer = build_trainer(config, network, callbacks)
-    batch_size = config.batch_size()
+    ours = [results, *_averaging(config), *_sampling(config, codec, data), *_logging(config)]
+    trainer = build_trainer(config, network, [*ours, *callbacks])
     run = trainer.fit(
         Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers),
         Loader(ValidationClips(data.held_out, config.objective), batch_size, workers=config.workers),
         steps=config.steps,
         new_data=config.new_data,
     )
-    return results.describe(run) if run.is_main else None
+    if run.step > config.steps and run.is_main:
+        log.warning("The run is at step %d, past steps=%d, so nothing was trained.", run.step, config.steps)
+    return results.summary(run.step)
 
 
 def build_trainer(config: TrainConfig, network: FlowNetwork, callbacks: Sequence[Callback]) -> Trainer:
@@ -59,26 +70,19 @@ def build_trainer(config: TrainConfig, network: FlowNetwork, callbacks: Sequence
         eps=settings.eps,
         fused=True,
     )
-    scheduler = schedule(
-        optimizer,
-        settings.decay,
-        warmup=settings.warmup,
-        steps=config.steps,
-        power=settings.power,
-        milestones=settings.milestones,
-        gamma=settings.gamma,
-    )
+    scheduler = schedule(optimizer, steps=config.steps, **settings.schedule_options())
     # The last joint block hands two streams on untouched. FSDP fears in-place changes to them, and there are none.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPJointBlock\) returned a view")
     objective = Objective(config.objective, config.model.min_sigma)
-    compile = False if config.compile is None else {"backend": _backend(config.compile)}
+    compile = False if config.compile is None else {"backend": config.compile}
+    clipping = GradClip(settings.clip_norm or math.inf, non_finite="raise" if config.debug else "skip")
     return Trainer(
         network,
         optimizer,
         objective.train_step,
         validation_step=objective.validation_step,
         scheduler=scheduler,
-        callbacks=[GradClip(settings.clip_norm, non_finite="raise" if config.debug else "skip"), *callbacks],
+        callbacks=[clipping, *callbacks],
         checkpointer=Checkpointer(Path(config.run_dir) / "checkpoints", keep_last=config.keep_last),
         validate_first=True,
         compile=compile,
@@ -88,27 +92,14 @@ def build_trainer(config: TrainConfig, network: FlowNetwork, callbacks: Sequence
     )
 
 
-def _backend(name: str) -> str:
-    if name not in torch.compiler.list_backends(exclude_tags=()):
-        raise ValueError(f"compile is {name!r}, which is no torch.compile backend. Try compile=inductor.")
-    return name
-
-
 def _averaging(config: TrainConfig) -> list[Callback]:
     # The network's buffers are constants, which a blend of snapshots would only disturb.
     ema = config.ema
     callbacks: list[Callback] = [EMA(sigma_rel=ema.sigma_rel, average_buffers=False)]
     if ema.tracked:
-        folder, periods = Path(config.run_dir) / SNAPSHOTS, (ema.update_every, ema.snapshot_every)
-        callbacks.append(
-            PostHocEMA(
-                folder,
-                sigma_rels=ema.tracked,
-                update_every=periods[0],
-                snapshot_every=periods[1],
-                average_buffers=False,
-            )
-        )
+        periods = {"update_every": ema.update_every, "snapshot_every": ema.snapshot_every}
+        folder = Path(config.run_dir) / SNAPSHOTS
+        callbacks.append(PostHocEMA(folder, sigma_rels=ema.tracked, average_buffers=False, **periods))
     return callbacks
 
 

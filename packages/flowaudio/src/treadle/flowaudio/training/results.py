@@ -14,6 +14,8 @@ from treadle.flowaudio.training.sampling import plain_network
 from treadle.trainloop import Callback, Run
 from treadle.trainloop.config import save_config
 
+_SUMMARY_VERSION = 1
+
 
 class Results(Callback):
     """Writes the config at the start, and at the end the averaged model, any adapter, and `summary.json`.
@@ -40,25 +42,19 @@ class Results(Callback):
         weights = run.full_weights("ema")
         if not run.is_main:
             return
-        if adapter := split_adapter(weights)[1]:
-            save_adapter(adapter, self._folder / "adapter.safetensors")
-        model = FlowAudio(self._config.model, plain_network(run, weights))
+        base, adapter = split_adapter(weights)
+        if adapter:
+            save_adapter(adapter, base, self._folder / "adapter.safetensors")
+        model = FlowAudio(self._config.model, network=plain_network(run, weights))
         model.save_pretrained(self._folder / "model", with_parts=False)
-        losses = {f"val_loss_{when}": loss if math.isfinite(loss) else None for when, loss in self._losses.items()}
-        with atomic_output(self._folder / "summary.json") as partial:
-            partial.write_text(json.dumps({"version": 1, "steps": run.step, **losses}, indent=2) + "\n")
+        with atomic_output(self._folder / "summary.json") as temporary:
+            temporary.write_text(json.dumps(self.summary(run.step), indent=2) + "\n")
 
-    def describe(self, run: Run) -> str:
-        """The outcome, for stdout."""
-        # A run that is past `steps` writes nothing, so its `model` may be missing or older than its checkpoint.
-        past = run.step > self._config.steps
-        note = f"The run is already at step {run.step}, past steps={self._config.steps}, so nothing was trained.\n"
-        return (note if past else "") + (
-            f"Validation loss: {self._losses['before']:.4f} before, {self._losses['after']:.4f} after {run.step} steps "
-            f"({self._losses['after_ema']:.4f} with the averaged weights)\n"
-            f"Model: {self._folder if past else self._folder / 'model'}\n"
-            f"Logs: {self._folder / 'tensorboard'}"
-        )
+    def summary(self, step: int) -> dict[str, Any]:
+        """The validation loss before training and at the last validation, with the averaged and the raw weights."""
+        losses = {when: loss if math.isfinite(loss) else None for when, loss in self._losses.items()}
+        after = {"loss": losses["after_ema"], "raw_loss": losses["after"]}
+        return {"version": _SUMMARY_VERSION, "step": step, "before": {"loss": losses["before"]}, "after": after}
 
     def state_dict(self) -> dict[str, Any]:
         return {"losses": dict(self._losses), "data_key": self._data_key}

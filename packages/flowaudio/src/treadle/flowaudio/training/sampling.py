@@ -19,7 +19,7 @@ from treadle.trainloop import Media, Run, StepResult
 def plain_network(run: Run, weights: Mapping[str, torch.Tensor]) -> FlowNetwork:
     """A CPU network like the run's, unsharded and with any adapter merged."""
     assert isinstance(run.model, FlowNetwork)
-    return FlowNetwork.from_state_dict(merged_weights(weights), run.model.shape)
+    return FlowNetwork.from_state_dict(merged_weights(weights), preset=run.model.shape)
 
 
 class _Sampling(EveryN):

@@ -2,24 +2,22 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from treadle.checkpointing import list_steps
 from treadle.flowaudio import loading
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.networks.flow_layers import GatedMLP
 from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.training.config import TrainConfig, load_train_config
+from treadle.flowaudio.training.config import TrainConfig, saved_config
 from treadle.flowaudio.training.data import TrainingData, half_whitening, latent_statistics
 from treadle.flowaudio.training.lora import add_lora
 from treadle.trainloop import freeze
-from treadle.trainloop.config import from_mapping, read_config
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +31,11 @@ class Trained(NamedTuple):
     network: FlowNetwork
 
 
-def resolve(arguments: Sequence[str]) -> tuple[TrainConfig, Trained | None]:
-    """Return the config, and the model to start from unless the run is new or has a checkpoint.
-
-    With `init_from`, the `model` keys default to that model's, so only those that are given change it.
-    """
-    config, trained = load_train_config(arguments), None
+def resolve(config: TrainConfig) -> tuple[TrainConfig, Trained | None]:
+    """Return the config as the run will use it, and the model to start from unless it is new or has a checkpoint."""
     run_dir = Path(config.run_dir).expanduser()
-    saved = _saved_config(run_dir)
-    if config.init_from is not None and saved:
-        config = load_train_config(arguments, saved.model)
-    elif config.init_from is not None:
-        trained = Trained(*loading.load(config.init_from, ema=True))
-        config = load_train_config(arguments, trained.config)
+    saved = saved_config(run_dir)
+    trained = None if saved or config.init_from is None else Trained(*loading.load(config.init_from, ema=True))
     model = loading.with_paths(config.model, lambda path: str(Path(path).absolute()) if Path(path).exists() else path)
     config = dataclasses.replace(config, run_dir=str(run_dir), model=model)
 
@@ -74,12 +64,6 @@ def _with_saved_optimizer(config: TrainConfig, saved: TrainConfig) -> TrainConfi
         settings = ", ".join(f"optimizer.{key}={value}" for key, value in kept.items())
         log.warning("A resumed run keeps its %s. To change that, start a new run_dir with init_from.", settings)
     return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, **kept))
-
-
-def _saved_config(run_dir: Path) -> TrainConfig | None:
-    if not (run_dir / "config.yaml").is_file() or not list_steps(run_dir / "checkpoints"):
-        return None
-    return from_mapping(TrainConfig, read_config(run_dir / "config.yaml"))
 
 
 def _differences(first: object, second: object, keys: Iterable[str]) -> list[str]:

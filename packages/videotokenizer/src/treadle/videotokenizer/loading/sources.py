@@ -15,6 +15,8 @@ _WEIGHT_SUFFIXES = (".jit", ".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 def read(source: str | os.PathLike[str], *, part: str | None, ema: bool, revision: str | None) -> Stored:
     path = Path(source).expanduser()
+    if revision is not None and path.exists():
+        raise ValueError(f"{source} is a path here, and only a model on the hub has a revision. Leave it out.")
     if path.is_file():
         # Weights that lie beside their config are read with it.
         beside = path.name == OURS[1] or path.name.startswith("diffusion_pytorch_model")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks import winograd
+from treadle.videotokenizer.networks import winograd, winograd_training
 from treadle.videotokenizer.networks.stream import Stream, exchange_past, with_past
 
 
@@ -17,9 +17,10 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int)
     if weight.shape[-1] == 1:
         return (winograd.linear if winograd.suits(x, weight) else F.linear)(x, weight.flatten(1), bias)
     frames = x.flatten(0, 1)
-    if stride == 1 and winograd.suits(x, weight, trains=True):
-        fast = winograd.convolve_frames_with_grad(frames, weight, bias)
-        return torch.unflatten(fast, 0, (x.shape[0], -1))
+    if stride == 1 and winograd.suits(x, weight):
+        return torch.unflatten(winograd.convolve_frames(frames, weight, bias), 0, (x.shape[0], -1))
+    if stride == 1 and winograd.suits_training(x, weight):
+        return torch.unflatten(winograd_training.convolve_frames(frames, weight, bias), 0, (x.shape[0], -1))
     if stride == 2:
         frames = F.pad(frames, (0, 0, 0, 1, 0, 1))
     y = F.conv2d(frames.permute(0, 3, 1, 2), weight, bias, stride, padding=int(stride == 1))
@@ -72,6 +73,8 @@ class TemporalConv(nn.Module):
         if stride == 1 and winograd.suits(x, weight):
             past = None if past is None else past.flatten(2, 3)
             return winograd.convolve_time(x.flatten(2, 3), past, weight.flatten(2), bias).view(x.shape)
+        if stride == 1 and past is None and winograd.suits_training(x, weight):
+            return winograd_training.convolve_time(x.flatten(2, 3), weight.flatten(2), bias).view(x.shape)
         # A picture whose rows are frames and whose columns are positions.
         rows = with_past(x, past).flatten(2, 3).permute(0, 3, 1, 2)
         y = F.conv2d(rows, weight.squeeze(4), bias, (stride, 1))

@@ -10,25 +10,24 @@ Kernels are transformed at each call. Keeping them would take four times the wei
 
 import math
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
 # Below these sizes the transforms cost more than the products that they save.
 MIN_CHANNELS = 128
 MIN_POSITIONS = 1024
+MIN_TRAINING_POSITIONS = 256
 # The work is cut into blocks of about this many matrix rows, whose temporaries stay in the cache.
 BLOCK_ROWS = 512
 
 _THREAD = threading.local()
 _MAX_SCRATCH_VALUES = 36 * 512 * 512  # The widest published kernel: 38 MB.
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_KERNEL_TRANSFORM = [
+KERNEL_TRANSFORM: list[list[float]] = [
     [1 / 4, 0, 0],
     [-1 / 6, -1 / 6, -1 / 6],
     [-1 / 6, 1 / 6, -1 / 6],
@@ -38,19 +37,25 @@ _KERNEL_TRANSFORM = [
 ]
 
 
-def suits(x: Tensor, weight: Tensor, *, trains: bool = False) -> bool:
-    """Whether this module beats the plain layer on x (batch, frames, height, width, channels).
+def suits(x: Tensor, weight: Tensor) -> bool:
+    """Whether this module beats the plain layer on x (batch, frames, height, width, channels). It has no gradients."""
+    return not torch.is_grad_enabled() and _is_wide_float32(x, weight, MIN_POSITIONS)
 
-    `trains` is for a layer that has a backward pass here. With gradients on and none needed, layers stay plain.
-    """
+
+def suits_training(x: Tensor, weight: Tensor) -> bool:
+    """The same for `winograd_training`. With gradients on and none needed, layers stay plain."""
+    needed = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return needed and _is_wide_float32(x, weight, MIN_TRAINING_POSITIONS)
+
+
+def _is_wide_float32(x: Tensor, weight: Tensor, positions: int) -> bool:
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
-        and (not torch.is_grad_enabled() or (trains and (x.requires_grad or weight.requires_grad)))
         and not torch.is_autocast_enabled("cpu")
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and min(weight.shape[:2]) >= MIN_CHANNELS
-        and x.shape[:4].numel() >= MIN_POSITIONS
+        and x.shape[:4].numel() >= positions
     )
 
 
@@ -63,7 +68,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y
 
 
-def _empty(*shape: int) -> Tensor:
+def empty(*shape: int) -> Tensor:
     """NumPy asks Linux for huge pages and torch does not, which makes the first touch five times as fast."""
     return torch.from_numpy(np.empty(shape, dtype=np.float32))
 
@@ -72,7 +77,7 @@ def _scratch(name: str, *shape: int) -> Tensor:
     """Memory that this thread reuses at its next call under this name: touching fresh pages costs more than filling."""
     buffers, size = vars(_THREAD), math.prod(shape)
     if size > _MAX_SCRATCH_VALUES:
-        return _empty(*shape)
+        return empty(*shape)
     if len(buffers.get(name, ())) < size:
         buffers[name] = np.empty(size, dtype=np.float32)
     return torch.from_numpy(buffers[name][:size]).view(shape)
@@ -106,9 +111,9 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A zero-padded 3×3 convolution of x (frames, height, width, inputs) with weight (outputs, inputs, 3, 3)."""
     count, height, width, channels = x.shape
     down, across = -(-height // 4), -(-width // 4)
-    transform = weight.new_tensor(_KERNEL_TRANSFORM)
+    transform = weight.new_tensor(KERNEL_TRANSFORM)
     kernels = _kernels(torch.kron(transform, transform), weight)
-    y = _empty(count, down, 4, across, 4, weight.shape[0])
+    y = empty(count, down, 4, across, 4, weight.shape[0])
     step = max(1, BLOCK_ROWS // (down * across))
     bordered = _scratch("frames", min(step, count), 4 * down + 2, 4 * across + 2, channels)
     for border in (bordered[:, :1], bordered[:, height + 1 :], bordered[:, :, :1], bordered[:, :, width + 1 :]):
@@ -131,41 +136,18 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y.view(count, 4 * down, 4 * across, -1)[:, :height, :width].contiguous()
 
 
-class _ConvolveFrames(torch.autograd.Function):
-    """`convolve_frames` with gradients. The input's gradient is the same kind of convolution, so it gains as well."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return convolve_frames(x, weight, bias).detach()  # Autograd forbids changing a view that is made here.
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (grad,), needed = ctx.saved_tensors, grads, ctx.needs_input_grad
-        weight_grad: Callable[..., Tensor] = conv2d_weight
-        pictures, picture_grad = x.permute(0, 3, 1, 2), grad.permute(0, 3, 1, 2)
-        return (
-            convolve_frames_with_grad(grad, weight.transpose(0, 1).flip(2, 3), None) if needed[0] else None,
-            weight_grad(pictures, weight.shape, picture_grad, padding=1) if needed[1] else None,
-            grad.sum((0, 1, 2)) if needed[2] else None,
-        )
-
-
-convolve_frames_with_grad: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _ConvolveFrames.apply
-
-
 def convolve_time(x: Tensor, past: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A causal convolution of x (batch, frames, positions, channels) with weight (channels, channels, 3).
 
     `past` holds the two frames before x. None stands for copies of x's first frame.
     """
-    y = _empty(*x.shape)
+    y = empty(*x.shape)
     frames = [*((x[:, 0], x[:, 0]) if past is None else past.unbind(1)), *x.unbind(1)]
     done = 0
     if past is None and x.shape[1] % 4 in (1, 2):  # One product does the first frame, whose three taps read the same.
         y[:, 0] = linear(x[:, 0], sum(weight.unbind(2)[1:], weight[:, :, 0]), bias)
         done = 1
-    kernels = _kernels(weight.new_tensor(_KERNEL_TRANSFORM), weight) if x.shape[1] - done >= 3 else ()
+    kernels = _kernels(weight.new_tensor(KERNEL_TRANSFORM), weight) if x.shape[1] - done >= 3 else ()
     step = max(1, 2 * BLOCK_ROWS // x.shape[0])
     while x.shape[1] - done >= 3:
         for start in range(0, x.shape[2], step):

@@ -1,30 +1,14 @@
 """The keys of `videotokenizer train`. The defaults suit a laptop. Importing this does not import torch."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from treadle.trainloop.config import ConfigError, RunConfig, load_config
+from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
 from treadle.videotokenizer.architecture import Architecture
 
 READY_CONFIGS = Path(__file__).parent / "configs"
-
-
-def _check_range(section: object, prefix: str, low: float, high: float, *keys: str) -> None:
-    for key in keys:
-        value = getattr(section, key)
-        if value is not None and not (low <= value <= high and math.isfinite(value)):
-            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise ConfigError(f"{prefix}{key} is {value}; it must be {allowed}.")
-
-
-def _check_choice(key: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ConfigError(f"{key} is {value!r}; choose one of {', '.join(choices)}.")
 
 
 @dataclass
@@ -45,10 +29,10 @@ class ClipConfig:
     cache_mb: int = 1500
 
     def __post_init__(self) -> None:
-        _check_range(self, "clips.", 1, math.inf, "frames", "max_shrink", "held_out_frames")
-        _check_range(self, "clips.", 8, 8192, "crop", "short_side")
-        _check_range(self, "clips.", 0, 1, "resize_chance", "image_share", "max_skipped")
-        _check_range(self, "clips.", 0, math.inf, "held_out_files", "cache_mb")
+        check_range(self, "frames", "max_shrink", "held_out_frames", low=1, prefix="clips.")
+        check_range(self, "crop", "short_side", low=8, high=8192, prefix="clips.")
+        check_range(self, "resize_chance", "image_share", "max_skipped", high=1, prefix="clips.")
+        check_range(self, "held_out_files", "cache_mb", prefix="clips.")
 
 
 @dataclass
@@ -93,9 +77,9 @@ class LossConfig:
 
     def __post_init__(self) -> None:
         for name, term in self.weights().items():
-            _check_range(term, f"losses.{name}.", 0, math.inf, "weight", "start")
-        _check_range(self, "losses.", 1, math.inf, "expand_mask")
-        _check_range(self, "losses.", 1, self.window_frames - 1, "window_step")
+            check_range(term, "weight", "start", prefix=f"losses.{name}.")
+        check_range(self, "expand_mask", low=1, prefix="losses.")
+        check_range(self, "window_step", low=1, high=self.window_frames - 1, prefix="losses.")
         if self.expand_mask % 2 == 0:
             raise ConfigError(f"losses.expand_mask is {self.expand_mask}; it must be odd, and 1 turns it off.")
         pixel_terms = (self.colour, self.rms, self.perceptual)
@@ -109,24 +93,28 @@ class LossConfig:
 
 
 @dataclass
-class OptimizerConfig:
+class TokenizerOptimizer(OptimizerConfig):
     """The tokenizer's optimizer and its rate over time."""
 
-    name: str = "muon"
     lr: float = 6e-4
     betas: tuple[float, float] = (0.9, 0.99)
-    weight_decay: float = 0.0
     warmup: int = 20
-    decay: str = "linear"
-    clip: float = 1.0
+    name: str = "muon"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.name = self.name.lower()
-        _check_choice("optimizer.name", self.name, ("muon", "adamw"))
-        _check_choice("optimizer.decay", self.decay, ("constant", "linear", "cosine"))
-        _check_range(self, "optimizer.", 0, math.inf, "lr", "weight_decay", "warmup", "clip")
-        if not all(0 <= beta < 1 for beta in self.betas):
-            raise ConfigError(f"optimizer.betas is {list(self.betas)}; each must be at least 0 and under 1.")
+        check_choice("optimizer.name", self.name, ("muon", "adamw"))
+
+
+@dataclass
+class EMAConfig:
+    """The average of the weights that is validated, exported, and written as the final model."""
+
+    decay: float = 0.99
+
+    def __post_init__(self) -> None:
+        check_range(self, "decay", high=0.999999, prefix="ema.")
 
 
 @dataclass
@@ -138,8 +126,8 @@ class DiscriminatorConfig:
     lr: float = 4e-4
 
     def __post_init__(self) -> None:
-        _check_range(self, "discriminator.", 1, math.inf, "channels", "layers")
-        _check_range(self, "discriminator.", 0, math.inf, "lr")
+        check_range(self, "channels", "layers", low=1, prefix="discriminator.")
+        check_range(self, "lr", prefix="discriminator.")
 
 
 @dataclass
@@ -154,8 +142,8 @@ class ExportConfig:
 
     def __post_init__(self) -> None:
         for name in self.formats:
-            _check_choice("export.formats", name, ("folder", "pt2", "jit"))
-        _check_choice("export.precision", self.precision, ("fp32", "bf16"))
+            check_choice("export.formats", name, ("folder", "pt2", "jit"))
+        check_choice("export.precision", self.precision, ("fp32", "bf16"))
 
 
 @dataclass
@@ -172,19 +160,19 @@ class TrainConfig(RunConfig):
     init: str = "linear"
     clips: ClipConfig = field(default_factory=ClipConfig)
     losses: LossConfig = field(default_factory=LossConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    optimizer: TokenizerOptimizer = field(default_factory=TokenizerOptimizer)
     discriminator: DiscriminatorConfig = field(default_factory=DiscriminatorConfig)
-    ema_decay: float = 0.99
+    ema: EMAConfig = field(default_factory=EMAConfig)
     checkpoint_activations: bool = False
-    compile_after: int | None = None
-    compile_backend: str = "inductor"
+    compile_after: int = 0
     export: ExportConfig = field(default_factory=ExportConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_choice("init", self.init, ("linear", "random"))
-        _check_range(self, "", 0, 0.999999, "ema_decay")
-        _check_range(self, "", 0, math.inf, "compile_after")
+        check_choice("init", self.init, ("linear", "random"))
+        check_range(self, "compile_after")
+        if self.compile_after and self.compile is None:
+            raise ConfigError("compile_after says when to compile. Add compile=inductor to do so.")
         losses, frames = self.losses, self.clips.frames
         spare = frames - losses.window_frames
         if losses.consistency.first_step() is not None and (spare <= 0 or spare % losses.window_step):
@@ -199,7 +187,3 @@ class TrainConfig(RunConfig):
     def from_arguments(cls, *arguments: str) -> "TrainConfig":
         """Build a config as the command does, from YAML files, names of ready configs and `key=value`."""
         return load_config(cls, arguments, presets=READY_CONFIGS)
-
-    def to_yaml(self) -> str:
-        """Every key with its value, in the form that a config file takes."""
-        return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)

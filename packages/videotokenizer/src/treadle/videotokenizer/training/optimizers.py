@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.trainloop import schedule
-from treadle.videotokenizer.training.config import OptimizerConfig
+from treadle.videotokenizer.training.config import TokenizerOptimizer
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 4
@@ -24,9 +24,15 @@ class Muon(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, parameters: Iterable[nn.Parameter], *, lr: float, betas: tuple[float, float], weight_decay: float
+        self,
+        parameters: Iterable[nn.Parameter],
+        *,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
     ) -> None:
-        super().__init__(parameters, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+        super().__init__(parameters, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
@@ -35,13 +41,13 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    update = self._update(parameter.grad, self.state[parameter], *group["betas"])
+                    update = self._update(parameter.grad, self.state[parameter], *group["betas"], group["eps"])
                     if group["weight_decay"]:
                         parameter.mul_(1 - group["lr"] * group["weight_decay"])
                     parameter.sub_(update, alpha=group["lr"])
 
     @staticmethod
-    def _update(gradient: Tensor, state: dict[str, Any], beta1: float, beta2: float) -> Tensor:
+    def _update(gradient: Tensor, state: dict[str, Any], beta1: float, beta2: float, eps: float) -> Tensor:
         is_kernel = gradient.ndim > 2
         if not state:
             state["momentum"] = torch.zeros_like(gradient)
@@ -52,7 +58,7 @@ class Muon(torch.optim.Optimizer):
             return _orthogonal(gradient.lerp(momentum, beta1))
         count = float(state["step"].add_(1))
         squares: Tensor = state["squares"].lerp_(gradient.square(), 1 - beta2)
-        return momentum.div(1 - beta1**count).div_(squares.div(1 - beta2**count).sqrt_().add_(1e-8))
+        return momentum.div(1 - beta1**count).div_(squares.div(1 - beta2**count).sqrt_().add_(eps))
 
 
 def _orthogonal(kernel: Tensor) -> Tensor:
@@ -75,7 +81,7 @@ def _orthogonal(kernel: Tensor) -> Tensor:
 
 
 def build_optimizer(
-    module: nn.Module, config: OptimizerConfig, steps: int
+    module: nn.Module, config: TokenizerOptimizer, steps: int
 ) -> tuple[torch.optim.Optimizer, LRScheduler]:
     """An optimizer of the module's trainable parameters, and its schedule over a run of `steps`."""
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -83,7 +89,10 @@ def build_optimizer(
         raise ValueError("freeze leaves nothing to train.")
     kind = Muon if config.name == "muon" else torch.optim.AdamW
     optimizer = kind(
-        parameters, lr=config.lr, betas=(config.betas[0], config.betas[1]), weight_decay=config.weight_decay
+        parameters,
+        lr=config.lr,
+        betas=(config.betas[0], config.betas[1]),
+        eps=config.eps,
+        weight_decay=config.weight_decay,
     )
-    decay = "polynomial" if config.decay == "linear" else config.decay
-    return optimizer, schedule(optimizer, decay, warmup=config.warmup, steps=steps)
+    return optimizer, schedule(optimizer, steps=steps, **config.schedule_options())

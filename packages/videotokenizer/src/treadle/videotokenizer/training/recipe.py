@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def train(
     config: TrainConfig, *, flow_estimator: FlowEstimator | None = None, callbacks: Sequence[Callback] = ()
 ) -> dict[str, Any]:
-    """Do what `videotokenizer train` does, and return the run's summary.
+    """Do what `videotokenizer train` does, and return what `summary.json` holds.
 
     Args:
         flow_estimator: Replaces Lucas-Kanade in the flow loss. It takes two (n, 3, height, width) batches in [-1, 1]
@@ -81,8 +81,7 @@ def train(
         validation = Loader(corpus.validation_set(), collate_fn=collate) if corpus.validation else None
         run = trainer.fit(training, validation, steps=config.steps, new_data=config.new_data)
     if run.step > config.steps and ranks.is_main:
-        message = "The run is at step %d, past steps=%d, so nothing was done. The scores are of its last validation."
-        log.warning(message, run.step, config.steps)
+        log.warning("The run is at step %d, past steps=%d, so nothing was trained.", run.step, config.steps)
     return results.summary(run.step)
 
 
@@ -121,7 +120,8 @@ def _phases(config: TrainConfig, model: Tokenizer, objective: Objective) -> list
         sizes = config.discriminator
         critic = PatchDiscriminator(channels=sizes.channels, layers=sizes.layers, video=model.config.is_video)
         model.add_module(DISCRIMINATOR, critic)
-        settings = replace(config.optimizer, name="adamw", lr=sizes.lr, betas=(0.5, 0.999))
+        milestones = [max(0, step - start) for step in config.optimizer.milestones]  # Its schedule begins at `start`.
+        settings = replace(config.optimizer, name="adamw", lr=sizes.lr, betas=(0.5, 0.999), milestones=milestones)
         optimizer, scheduler = build_optimizer(critic, settings, max(0, config.steps - start))
         step = objective.discriminator_step
         phases.append(Phase(DISCRIMINATOR, critic, optimizer, step, scheduler=scheduler, start=start))
@@ -132,8 +132,8 @@ def _callbacks(config: TrainConfig, corpus: Corpus, objective: Objective) -> lis
     run_dir = Path(config.run_dir)
     callbacks: list[Callback] = [
         SkippedFiles(corpus.files, corpus.skipped, config.clips.max_skipped),
-        GradClip(config.optimizer.clip or float("inf"), non_finite="raise" if config.debug else "skip"),
-        EMA(config.ema_decay, modules=["encoder", "quant_conv", "post_quant_conv", "decoder", *_codebook(config)]),
+        GradClip(config.optimizer.clip_norm or float("inf"), non_finite="raise" if config.debug else "skip"),
+        EMA(config.ema.decay, modules=["encoder", "quant_conv", "post_quant_conv", "decoder", *_codebook(config)]),
         ReconstructionGrid(),
         Throughput(),
         TensorBoard(run_dir / "tensorboard", config=config, strict=config.debug),
@@ -142,11 +142,11 @@ def _callbacks(config: TrainConfig, corpus: Corpus, objective: Objective) -> lis
     ]
     if corpus.has_masks:
         callbacks.insert(0, ExpandLossMask(config.losses.expand_mask))
-    if config.compile_after is not None:
+    if config.compile is not None:
         modules: list[str | nn.Module] = ["encoder", "decoder", *objective.children()]
         if config.losses.adversarial.first_step() is not None:
             modules.append(DISCRIMINATOR)
-        callbacks.append(Compile(modules, start=config.compile_after, backend=config.compile_backend))
+        callbacks.append(Compile(modules, start=config.compile_after, backend=config.compile))
     return callbacks
 
 

@@ -1,4 +1,4 @@
-"""What a run leaves beside its checkpoints: the config, a summary, latent statistics and exports."""
+"""What a run leaves beside its checkpoints: the config, a summary, latent statistics, the model and exports."""
 
 import json
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from treadle.checkpointing import atomic_output
 from treadle.trainloop import Callback, Run, StepResult, choose_device
 from treadle.trainloop.config import save_config
 from treadle.videotokenizer.architecture import LatentStats
+from treadle.videotokenizer.loading import model_folder
 from treadle.videotokenizer.metrics import TokenStats
 from treadle.videotokenizer.training.config import TrainConfig
 from treadle.videotokenizer.training.data import Batch
@@ -20,7 +21,10 @@ _SUMMARY_VERSION = 1
 
 
 class Results(Callback):
-    """Follows validation, and keeps `config.yaml`, `summary.json` and `latent_stats.json` up to date."""
+    """Follows validation, and keeps `config.yaml`, `summary.json` and `latent_stats.json` up to date.
+
+    At the end it writes the averaged weights as the model folder `model`.
+    """
 
     draws_random = False
 
@@ -36,14 +40,7 @@ class Results(Callback):
 
     def summary(self, step: int) -> dict[str, Any]:
         """Scores before training and, with the averaged weights, at the last validation. `files` has PSNR by file."""
-        before, after = self._state["before"], self._state["after"]
-        return {
-            "version": _SUMMARY_VERSION,
-            "run_dir": str(self._folder),
-            "step": step,
-            "before": before,
-            "after": after,
-        }
+        return {"version": _SUMMARY_VERSION, "step": step, **{key: self._state[key] for key in ("before", "after")}}
 
     def on_fit_start(self, run: Run) -> None:
         if run.is_main:  # By now the run holds the folder's lock and has accepted the checkpoint.
@@ -80,6 +77,9 @@ class Results(Callback):
         self._write(run)
 
     def on_fit_end(self, run: Run) -> None:
+        weights = _averaged_weights(run)
+        if run.is_main:
+            model_folder.write(self._folder / "model", self._config.model, weights, self.latent_stats)
         self._write(run)
 
     def _write(self, run: Run) -> None:
@@ -93,6 +93,10 @@ class Results(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._state = dict(state)
+
+
+def _averaged_weights(run: Run) -> dict[str, torch.Tensor]:
+    return {key: value for key, value in run.full_weights("ema").items() if not key.startswith(f"{DISCRIMINATOR}.")}
 
 
 def _below(prefix: str, scores: Mapping[str, float]) -> dict[str, float]:
@@ -133,7 +137,7 @@ class ExportCheckpoints(Callback):
         return Path(self._config.run_dir) / "exports" / f"step_{run.step:09d}"
 
     def _export(self, run: Run) -> None:
-        weights = {k: v for k, v in run.full_weights("ema").items() if not k.startswith(f"{DISCRIMINATOR}.")}
+        weights = _averaged_weights(run)
         self._step, options = run.step, self._config.export
         if run.is_main:
             self._exporter.submit(

@@ -1,7 +1,7 @@
 # MMAudio's recipe for small_44k, from scratch.
 steps: 300000
 global_batch: 512
-init: recipe
+init: random
 precision: bf16
 workers: 8
 compile: inductor

@@ -8,7 +8,7 @@ workers: 8
 log_every: 50
 validate_every: 1000
 checkpoint_every: 500
-ema_decay: 0.999
+ema: {decay: 0.999}
 checkpoint_activations: true
 clips: {frames: 25, crop: 256, short_side: 720, cache_mb: 0}
 optimizer: {name: adamw, lr: 1.0e-5, betas: [0.5, 0.999], weight_decay: 0.01, warmup: 500, decay: constant}

@@ -7,7 +7,7 @@ workers: 8
 log_every: 100
 validate_every: 5000
 checkpoint_every: 1000
-ema_decay: 0.9999
+ema: {decay: 0.9999}
 checkpoint_activations: true
 clips: {frames: 49, crop: 256, short_side: 720, cache_mb: 0}
 optimizer: {name: adamw, lr: 1.0e-4, betas: [0.5, 0.999], weight_decay: 0.01, warmup: 5000, decay: constant}

@@ -3,13 +3,13 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from treadle.callbacks import progress_bar
 from treadle.trainloop import Ranks
 
 logger = logging.getLogger(__name__)
@@ -36,12 +36,14 @@ def batch_jobs(
     named = [Path(os.path.abspath(path)) for path in inputs]  # noqa: PTH100
     inside = Path(os.path.abspath(folder))  # noqa: PTH100
     sources: dict[Path, Path] = {}
+    passed_over: dict[Path, Path] = {}
     for given, path in zip(inputs, named, strict=True):
         for found in find(given):
             whole = Path(os.path.abspath(found))  # noqa: PTH100
-            # An output folder within an input folder holds earlier results, which are not inputs.
-            if not (path in inside.parents and whole.is_relative_to(inside)):
-                sources[whole] = found
+            # An output folder within an input folder is not read, as it may hold earlier results. Nor is it replaced.
+            (passed_over if path in inside.parents and whole.is_relative_to(inside) else sources)[whole] = found
+    if not sources:
+        raise ValueError(f"All the inputs lie in the output folder {folder}. Choose another one.")
     root = os.path.commonpath([*(path.parent for path in sources), *filter(Path.is_dir, named)])
     jobs: dict[Path, Job] = {}
     for whole, found in sources.items():
@@ -49,7 +51,7 @@ def batch_jobs(
         if output in jobs:
             raise ValueError(f"{jobs[output].source} and {found} would both become {output}. Rename one.")
         jobs[output] = single_job(found, output)
-    files = {path.resolve() for path in sources}
+    files = {path.resolve() for path in (*sources, *passed_over)}
     for job in jobs.values():
         if job.output.resolve() in files:
             raise ValueError(f"The output of {job.source} would replace the input {job.output}. Choose another folder.")
@@ -57,25 +59,18 @@ def batch_jobs(
 
 
 class Worker:
-    """Runs this rank's share of the jobs, with a progress bar where stderr is a terminal."""
+    """Runs this rank's share of the jobs, and shows how far each has come."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        console = Console(stderr=True)
-        self._progress = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not (console.is_terminal and ranks.is_main),
-        )
-        self._task = self._progress.add_task("")
+        self._label, self._done, self._bars = "", 0, ExitStack()
+        self._advance: Callable[[int], None] | None = None
 
     def report(self, done: int, total: int) -> None:
-        self._progress.update(self._task, completed=done, total=total)
+        if self._advance is None:  # Only now is the file's length known.
+            self._advance = self._bars.enter_context(progress_bar(self._label, total, show=self._ranks.is_main))
+        self._advance(done - self._done)
+        self._done = done
 
     def run(self, jobs: Job | list[Job], work: Callable[[Job], None]) -> None:
         """Print each output when it is there. In a batch, a bad file is named and the others are still done."""
@@ -96,9 +91,9 @@ class Worker:
             raise ValueError(f"{failures} of {len(jobs)} files failed, as named above. The others are done.")
 
     def _do(self, job: Job, work: Callable[[Job], None], label: str) -> None:
-        self._progress.reset(self._task, description=label)
+        self._label, self._done, self._advance = label, 0, None
         try:
-            with self._progress:
+            with self._bars:
                 work(job)
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise OSError(f"{job.source} ran out of memory. Lower --chunk-frames, or pass --tile 512.") from error

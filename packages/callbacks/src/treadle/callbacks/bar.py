@@ -1,20 +1,20 @@
-"""Show how far a long job has come, on stderr."""
+"""Showing how far a long job outside the loop has come, such as preparing data or evaluating."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _LINE_EVERY_S = 30.0
 
 
 @contextmanager
-def progress(label: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts work as done. A terminal gets a bar; a batch job's log, a line now and then."""
+def progress_bar(label: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts work as done. On stderr, a terminal gets a bar, and a log a line every 30 s."""
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     hidden = not (show and console.is_terminal)
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden)
     task, done, last_line = bar.add_task(label, total=total), 0, time.monotonic()

@@ -1,4 +1,6 @@
-"""`flowaudio generate`. Nothing heavy is imported until the arguments have been checked."""
+"""`flowaudio generate`."""
+
+from __future__ import annotations
 
 import argparse
 import logging
@@ -6,17 +8,17 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.flowaudio.job_list import Job, read_jobs
+from treadle.flowaudio.commands.job_list import Job, read_jobs
+from treadle.flowaudio.commands.options import add_model_options, add_sampling_options, load_model
 from treadle.flowaudio.request import Request, check_seed
+from treadle.trainloop.cli import path_argument
 
 if TYPE_CHECKING:
     from treadle.flowaudio.audio import Audio
-    from treadle.flowaudio.model import FlowAudio
 
 _LOG = logging.getLogger(__name__)
 _SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".opus")
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _MAX_VARIATIONS = 1000
 _EXAMPLE = """\
 flowaudio generate --video clip.mp4 --prompt "rain on a tin roof" -o rainy.mp4 --model large_44k_v2
@@ -24,60 +26,38 @@ flowaudio generate --prompt "a snare drum" --duration 4 --variations 3 -o snare.
 flowaudio generate --video rainy.mp4 --span 2 3.5 --prompt thunder -o stormy.mp4 --model large_44k_v2"""
 
 
-def add_command(subparsers: "argparse._SubParsersAction[Any]") -> None:
-    """Add `generate` to the commands of a `CommandParser`."""
-    summary = "make sound for a video, a prompt or both"
-    parser = subparsers.add_parser("generate", help=summary, description=f"{summary.capitalize()}.", example=_EXAMPLE)
+def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+    parser = commands.add_parser("generate", help="make sound for a video, a prompt or both", example=_EXAMPLE)
     parser.set_defaults(handler=_run)
 
     add = parser.add_argument_group("what to make").add_argument
-    add("--video", type=_path, help="a video, a folder of frames or a still image")
+    add("--video", type=path_argument, help="a video, a folder of frames or a still image")
     add("--prompt", help="what the sound is")
     add("--prompt-at", nargs=2, action="append", default=[], metavar=("S", "PROMPT"), help="a new prompt from second S")
     add("--negative-prompt", default="", metavar="PROMPT", help="what the sound is not")
     add("--duration", type=float, metavar="S", help="seconds (default: the video's, or the training length)")
-    add("--seed", type=int, default=0, help="default: %(default)s")
     add("--variations", type=int, default=1, metavar="N", help="make N sounds from consecutive seeds, as OUT-seedK")
     add("--span", nargs=2, type=float, metavar=("START", "END"), help="remake only these seconds of an existing sound")
-    add("--audio", type=_path, help="the existing sound for --span (default: the video's)")
-    add("--list", type=_path, metavar="FILE", help="a table of video, prompt, negative_prompt, duration, seed, output")
+    add("--audio", type=path_argument, help="the existing sound for --span (default: the video's)")
+    add(
+        "--list",
+        type=path_argument,
+        metavar="FILE",
+        help="a table of video, prompt, negative_prompt, duration, seed, output",
+    )
 
     add = parser.add_argument_group("output").add_argument
     suffixes = " ".join(_SOUND_SUFFIXES + _VIDEO_SUFFIXES)
-    add("-o", "--output", type=_path, required=True, metavar="OUT", help=f"{suffixes}; with --list, a folder")
+    add("-o", "--output", type=path_argument, required=True, metavar="OUT", help=f"{suffixes}; with --list, a folder")
     add("--mix", action="store_true", help="add to the video's own sound instead of replacing it")
     add("--spectrogram", action="store_true", help="also draw the sound, as OUT.png")
 
     add = add_model_options(parser).add_argument
     add("--compile", action="store_true", help="compile the network, and on CUDA replay it as a graph")
-    add("--guidance", type=float, metavar="W", help="1 is none (default: 4.5 for MMAudio, 1.5 for the mel codec)")
-    add("--solver", default=Request.solver, help="euler (the default), midpoint, multistep or adaptive")
-    add("--steps", type=int, default=Request.steps, metavar="N", help="default: %(default)s")
+
+    add = add_sampling_options(parser).add_argument
     add("--window", type=float, metavar="S", help="seconds made at a time (default: the training length)")
     add("--overlap", type=float, metavar="S", help="seconds that a window continues (default: a quarter of it)")
-    add("--frame-batch", type=int, default=Request.frame_batch, metavar="N", help="frames encoded at once")
-
-
-def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    """Add the options that `load_model` reads."""
-    group = parser.add_argument_group("model")
-    group.add_argument("--model", required=True, metavar="M", help="a preset, hub id, model folder, run folder or file")
-    group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
-    group.add_argument("--precision", choices=_DTYPES, default="fp32", help="default: %(default)s")
-    return group
-
-
-def load_model(args: argparse.Namespace, *, compile: bool = False) -> "FlowAudio":
-    import torch
-
-    from treadle.flowaudio.model import FlowAudio
-
-    dtype = getattr(torch, _DTYPES[args.precision])
-    return FlowAudio.from_pretrained(args.model, device=args.device, dtype=dtype, compile=compile)
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -88,7 +68,9 @@ def _run(args: argparse.Namespace) -> None:
 
     check_solver(args.solver, args.steps)
     old = _old_sound(args) if args.span else None
-    model = load_model(args, compile=args.compile)
+    model = load_model(args)
+    if args.compile:
+        model.compile()
     for number, job in enumerate(jobs, 1):
         if len(jobs) > 1:
             _LOG.info("%d of %d: %s", number, len(jobs), job.output)
@@ -96,12 +78,12 @@ def _run(args: argparse.Namespace) -> None:
         if old is None:
             sounds = model.variations(list(outputs), **options)
         else:
-            sounds = [model.regenerate(old, *args.span, seed=seed, **options) for seed in outputs]
+            sounds = model._generation(options).regenerate(old, args.span[0], args.span[1], list(outputs))
         for audio, path in zip(sounds, outputs.values(), strict=True):
             _write(audio, path, job, args)
 
 
-def _old_sound(args: argparse.Namespace) -> "Audio":
+def _old_sound(args: argparse.Namespace) -> Audio:
     """The sound for --span. Silence makes it as long as the video, whose picture would otherwise end with it."""
     from torch.nn.functional import pad
 
@@ -204,7 +186,7 @@ def _check_writable(path: Path) -> None:
         raise PermissionError(f"Cannot write {path}: {parent} is not a folder that you may write to.")
 
 
-def _write(audio: "Audio", path: Path, job: Job, args: argparse.Namespace) -> None:
+def _write(audio: Audio, path: Path, job: Job, args: argparse.Namespace) -> None:
     from treadle.flowaudio.output import mixed_with, save_spectrogram, save_video
 
     video = job.request.video

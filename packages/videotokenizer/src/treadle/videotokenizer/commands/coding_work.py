@@ -6,11 +6,11 @@ from pathlib import Path
 
 from treadle.checkpointing import NewerFormatError
 from treadle.trainloop import Ranks
-from treadle.videotokenizer.batches import Job, Worker, batch_jobs, single_job
 from treadle.videotokenizer.coding import Plan
-from treadle.videotokenizer.coding_cli import load_model
+from treadle.videotokenizer.commands.batches import Job, Worker, batch_jobs, single_job
+from treadle.videotokenizer.commands.heap import return_large_blocks
+from treadle.videotokenizer.commands.options import load_model
 from treadle.videotokenizer.file_coding import FileCoder, source_digest
-from treadle.videotokenizer.heap import return_large_blocks
 from treadle.videotokenizer.loading.layouts import OURS
 from treadle.videotokenizer.networks import winograd
 from treadle.videotokenizer.token_file import TokenFile, fingerprint

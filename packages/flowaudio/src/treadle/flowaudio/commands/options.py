@@ -1,0 +1,54 @@
+"""The options that name a model, say where it runs, and say how it samples."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from treadle.flowaudio.request import Request
+from treadle.trainloop.cli import count_argument
+
+if TYPE_CHECKING:
+    from treadle.flowaudio.model import FlowAudio
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_source_options(parser: argparse._ActionsContainer) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="M", help="a preset, hub id, model folder, run folder or file")
+    add("--no-ema", dest="ema", action="store_false", help="take the raw weights, not their average")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """The options that `load_model` reads."""
+    group = parser.add_argument_group("model")
+    add_source_options(group)
+    group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
+    group.add_argument("--precision", choices=_DTYPES, default="fp32", help="default: %(default)s")
+    return group
+
+
+def add_sampling_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("sampling")
+    add = group.add_argument
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--guidance", type=float, metavar="W", help="1 is none (default: 4.5 for MMAudio, 1.5 for the mel codec)")
+    add("--solver", default=Request.solver, help="euler (the default), midpoint, multistep or adaptive")
+    add("--steps", type=count_argument, default=Request.steps, metavar="N", help="default: %(default)s")
+    add_frame_batch(group)
+    return group
+
+
+def add_frame_batch(parser: argparse._ActionsContainer) -> None:
+    summary = f"frames encoded at once (default: {Request.frame_batch})"
+    parser.add_argument("--frame-batch", type=count_argument, default=Request.frame_batch, metavar="N", help=summary)
+
+
+def load_model(args: argparse.Namespace) -> FlowAudio:
+    import torch
+
+    from treadle.flowaudio.model import FlowAudio
+
+    dtype = getattr(torch, _DTYPES[args.precision])
+    return FlowAudio.from_pretrained(args.model, ema=args.ema, device=args.device, dtype=dtype)

@@ -1,0 +1,110 @@
+"""The options of `encode`, `decode` and `reconstruct`."""
+
+from __future__ import annotations
+
+import argparse
+from importlib import import_module
+from typing import Any
+
+from treadle.trainloop.cli import count_argument, path_argument
+from treadle.videotokenizer.architecture import CONTEXT_FRAMES
+from treadle.videotokenizer.commands.options import add_model_options
+
+_MODEL = "--model nvidia/Cosmos-Tokenize1-CV8x8x8-720p"
+_MEDIA_HELP = "a video, a still or a folder of frames; for a batch: several files, a folder, a glob or a list file"
+
+
+def add_commands(commands: argparse._SubParsersAction[Any]) -> None:
+    """Add the three commands to the subparsers of a `CommandParser`."""
+    encode = _command(
+        commands,
+        "encode",
+        "turn videos or images into token files",
+        f"videotokenizer encode clip.mp4 -o clip.safetensors {_MODEL}\n"
+        f"torchrun --nproc-per-node 8 -m treadle.videotokenizer encode videos -o tokens {_MODEL}",
+        inputs=_MEDIA_HELP,
+        output="a .safetensors file; for a batch, a folder, in which finished files are skipped",
+    )
+    _add_encoding_options(encode)
+    encode.add_argument("--overwrite", action="store_true", help="in a batch, replace finished files too")
+
+    decode = _command(
+        commands,
+        "decode",
+        "turn token files back into videos or images",
+        f"videotokenizer decode clip.safetensors -o clip.mp4 {_MODEL}",
+        inputs="a token file; for a batch: several, or a folder of them",
+        output="a video or image file, or a name without a suffix for a folder of frames; for a batch, a folder",
+    )
+    decode.add_argument(
+        "--allow-other-model",
+        action="store_true",
+        help="decode tokens that another model made, such as one with the same encoder",
+    )
+
+    reconstruct = _command(
+        commands,
+        "reconstruct",
+        "encode and decode a video, keeping its sound",
+        f"videotokenizer reconstruct clip.mp4 -o compared.mp4 --side-by-side {_MODEL}",
+        inputs=_MEDIA_HELP,
+        output="a video or image file, or a name without a suffix for a folder of frames; for a batch, a folder",
+    )
+    _add_encoding_options(reconstruct)
+    reconstruct.add_argument("--side-by-side", action="store_true", help="show the input left of the result")
+
+    for parser in (decode, reconstruct):
+        parser.add_argument("--lossless", action="store_true", help="store exact RGB; needs a .mkv output")
+    for parser in (encode, decode, reconstruct):
+        _add_running_options(parser)
+
+
+def _rate(text: str) -> float:
+    above, _, below = text.partition("/")
+    try:
+        rate = float(above) / float(below or 1)
+    except (ValueError, ZeroDivisionError):
+        rate = 0
+    if not 0.001 <= rate <= 100_000:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a frame rate such as 25, 29.97 or 30000/1001")
+    return rate
+
+
+def _command(
+    commands: argparse._SubParsersAction[Any], name: str, summary: str, example: str, *, inputs: str, output: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, example=example)
+    parser.add_argument("inputs", nargs="+", type=path_argument, metavar="INPUT", help=inputs)
+    parser.add_argument("-o", "--output", required=True, type=path_argument, help=output)
+    add_model_options(parser)
+    parser.set_defaults(handler=lambda args: getattr(import_module(".coding_work", __package__), name)(args))
+    return parser
+
+
+def _add_encoding_options(parser: argparse.ArgumentParser) -> None:
+    past = parser.add_mutually_exclusive_group()
+    past.add_argument(
+        "--context-frames",
+        type=count_argument,
+        default=CONTEXT_FRAMES,
+        metavar="N",
+        help="how far back attention looks (default: %(default)s)",
+    )
+    past.add_argument(
+        "--window", type=count_argument, metavar="N", help="code windows of N frames apart; NVIDIA's tools use 17"
+    )
+    parser.add_argument("--rate", type=_rate, default=25, help="frames a second of a folder of frames (default: 25)")
+
+
+def _add_running_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tile", type=count_argument, metavar="PIXELS", help="code large frames as blended tiles of this side"
+    )
+    parser.add_argument(
+        "--chunk-frames",
+        type=count_argument,
+        default=8,
+        metavar="N",
+        help="frames per pass: fewer take less memory, for the same result (default: %(default)s)",
+    )
+    parser.add_argument("--compile", action="store_true", help="use torch.compile; meant for long jobs on a GPU")

@@ -1,0 +1,39 @@
+"""`videotokenizer export`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from treadle.trainloop.cli import count_argument, path_argument
+from treadle.videotokenizer.commands.options import add_source_options, dtype_of, load_model
+
+
+def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+    summary = "write a model folder, and programs that run with torch alone"
+    example = "videotokenizer export --model runs/a -o exported --shape 1,3,17,256,256"
+    parser = commands.add_parser("export", help=summary, example=example)
+    add_source_options(parser)
+    parser.add_argument("-o", "--output", required=True, type=path_argument, help="a new folder, or an earlier export")
+    formats = ("folder", "pt2", "jit")
+    parser.add_argument("--formats", nargs="+", choices=formats, default=formats, help="default: all")
+    parser.add_argument("--shape", type=_shape, help="the programs' input (default: 1,3,17,256,256 or 1,3,256,256)")
+    parser.add_argument("--device", default="cpu", help="where the programs run (default: %(default)s)")
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="default: %(default)s")
+    parser.add_argument("--no-strict", dest="strict", action="store_false", help="trace with strict=False")
+    parser.set_defaults(handler=_export)
+
+
+def _export(args: argparse.Namespace) -> None:
+    source = path_argument(args.model)
+    if source.exists() and source.resolve().is_relative_to(args.output.resolve()):
+        raise ValueError(f"An export replaces {args.output}, which holds the model itself. Choose another output.")
+    from treadle.videotokenizer.export import export
+
+    options = {name: getattr(args, name) for name in ("formats", "shape", "device", "strict")}
+    export(load_model(args, "cpu"), args.output, dtype=dtype_of(args), **options)
+    print(args.output)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(count_argument(part.strip()) for part in text.lower().replace("x", ",").split(","))
