@@ -20,6 +20,18 @@ def device(request):
 
 
 @pytest.fixture
+def flattened():
+    """`flattened(config)` has the values of nested dicts under their paths."""
+
+    def flatten(value, path=()):
+        if not isinstance(value, dict):
+            return {path: value}
+        return {key: leaf for name, item in value.items() for key, leaf in flatten(item, (*path, name)).items()}
+
+    return flatten
+
+
+@pytest.fixture
 def launch(tmp_path):
     """`launch(function, *arguments, ranks=1)` starts a `Job`. What is left of it is killed after the test."""
     jobs = []

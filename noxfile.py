@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import nox
-from packaging.requirements import Requirement
 
-ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(Path(__file__).parent / "tests"))
+from workspace import PACKAGES, ROOT, lowest_pins, tag, with_siblings
+
 SHARED = ROOT / ".nox"
 TOOLS = nox.project.load_toml(ROOT / "pyproject.toml")
-PACKAGES = {path.parent.name: nox.project.load_toml(path) for path in sorted(ROOT.glob("packages/*/pyproject.toml"))}
+(TORCH,) = nox.project.dependency_groups(TOOLS, "torch")
 HAS_GPU = shutil.which("nvidia-smi") is not None
 GPU_TESTS = "gpu and not parity and not published"
 
@@ -56,7 +57,7 @@ def tests(session: nox.Session, package: str, device: str) -> None:
 
 @nox.session(tags=["cpu"])
 def integration(session: nox.Session) -> None:
-    """Test what crosses packages: resume, kills, torchrun, examples and docs."""
+    """Test what crosses packages: resume, kills, torchrun, installs, public names, examples and docs."""
     install(session, PACKAGES, group(TOOLS, "test", "integration"))
     pytest(session, "tests")
 
@@ -94,13 +95,26 @@ def s3(session: nox.Session) -> None:
 
 
 @nox.session
+@nox.parametrize("package", list(PACKAGES), ids=list(PACKAGES))
+def lowest(session: nox.Session, package: str) -> None:
+    """Test one package with the lowest version of everything that it declares, extras and torch included."""
+    if sys.version_info >= (3, 12):
+        session.error("The lowest versions have wheels for Python 3.11 only. Run nox with that.")
+    pins = lowest_pins(package, extras=True)
+    torch = pins.pop("torch")
+    install(session, [package], [*pins.values(), *group(TOOLS, "test"), *group(PACKAGES[package], "test")], torch)
+    pytest(session, f"packages/{package}/tests")
+
+
+@nox.session
 def build(session: nox.Session) -> None:
-    """Build sdists and wheels into dist/: of all packages, or of those named after `--`."""
+    """Build the releases of the packages named after `--`, or of all, into dist/, and name their tags."""
     if unknown := set(session.posargs) - PACKAGES.keys():
         session.error(f"There is no package {', '.join(unknown)}; choose from {', '.join(PACKAGES)}.")
     session.install("build")
     for name in session.posargs or PACKAGES:
         session.run("python", "-m", "build", "--outdir", "dist", f"packages/{name}", silent=True)
+        session.log(f"The sdist and the wheel of {name} are in dist/. Their tag is {tag(name)}.")
 
 
 @nox.session
@@ -146,12 +160,12 @@ def pytest(session: nox.Session, *arguments: str) -> None:
     )
 
 
-def install(session: nox.Session, packages: Iterable[str], others: Sequence[str] = ()) -> None:
+def install(session: nox.Session, packages: Iterable[str], others: Sequence[str] = (), torch: str = TORCH) -> None:
     """Install fresh wheels of the packages and of the siblings that they declare."""
     session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Where that is set, every process would compile torch anew.
-    if not share_torch(session):
+    if not share_torch(session, torch):
         return
-    wheels = [str(wheel(session, name)) for name in sorted(with_siblings(packages))]
+    wheels = [str(wheel(session, name)) for name in sorted(with_siblings(*packages))]
     if session.virtualenv._reused:  # pip would keep an older build of the same version.
         pip_install(session, "--force-reinstall", "--no-deps", *wheels)
     pip_install(session, *wheels, *others)
@@ -160,15 +174,6 @@ def install(session: nox.Session, packages: Iterable[str], others: Sequence[str]
 def pip_install(session: nox.Session, *arguments: str) -> None:
     """Modules are compiled when they are first imported; most never are."""
     session.install("--no-compile", *arguments)
-
-
-def with_siblings(packages: Iterable[str]) -> set[str]:
-    """The packages, and all of ours that they depend on."""
-    found = set(packages)
-    for name in list(found):
-        needs = {Requirement(line).name for line in PACKAGES[name]["project"]["dependencies"]}
-        found |= with_siblings(other for other in PACKAGES if f"treadle-{other}" in needs)
-    return found
 
 
 def wheel(session: nox.Session, name: str) -> Path:
@@ -184,7 +189,7 @@ def wheel(session: nox.Session, name: str) -> Path:
     return _wheels[name]
 
 
-def share_torch(session: nox.Session) -> bool:
+def share_torch(session: nox.Session, pinned: str = TORCH) -> bool:
     """Put the one installation of torch on the session's path. Without a GPU, a CPU build if pip finds one.
 
     Returns False if nox was told to install nothing.
@@ -192,7 +197,6 @@ def share_torch(session: nox.Session) -> bool:
     code = "import sysconfig; print(sysconfig.get_path('purelib'))"
     if (site := session.run_install("python", "-c", code, silent=True, log=False)) is None:
         return False
-    (pinned,) = group(TOOLS, "torch")
     name = f"_{pinned.replace('==', '-')}-{'gpu' if HAS_GPU else 'cpu'}"
     folder = shared_folder(session, name, *([[pinned]] if HAS_GPU else [[f"{pinned}+cpu"], [pinned]]))
     (Path(str(site).strip()) / "shared_torch.pth").write_text(f"{folder}\n")

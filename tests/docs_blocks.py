@@ -2,10 +2,10 @@
 
 import re
 import textwrap
-from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parents[1]
+from workspace import ROOT
+
 PAGES = sorted(
     page for pattern in ("*.md", "packages/*/*.md", "examples/*.md", "docs/**/*.md") for page in ROOT.glob(pattern)
 )

@@ -1,17 +1,15 @@
-"""Siblings use each other's public names only. import-linter sees modules; this sees the names."""
+"""What is public stays, and siblings use nothing else. import-linter sees modules; this sees the names."""
 
 import ast
 import importlib
-from pathlib import Path
 
 import pytest
-
-PACKAGES = sorted(path.parent for path in Path(__file__).parents[1].glob("packages/*/pyproject.toml"))
-PUBLIC_SUBMODULES = {"treadle.trainloop.cli", "treadle.trainloop.config", "treadle.videotokenizer.video"}
+from public_api import broken, public_modules, record_of, surface
+from workspace import PACKAGES, ROOT
 
 
 def sibling_imports(package):
-    for path in (package / "src").rglob("*.py"):
+    for path in (ROOT / "packages" / package / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
                 imported = [(node.module or "", alias.name) for alias in node.names]
@@ -21,24 +19,48 @@ def sibling_imports(package):
                 continue
             for module, name in imported:
                 parts = f"{module}.{name}".split(".")
-                if parts[0] == "treadle" and parts[1] != package.name:
+                if parts[0] == "treadle" and parts[1] != package:
                     yield path.name, module, name
 
 
 def is_public(module, name):
-    if f"{module}.{name}" in PUBLIC_SUBMODULES:
-        return True
-    if module == "treadle.videotokenizer":
-        return name == "Tokenizer"
-    return (module.count(".") == 1 or module in PUBLIC_SUBMODULES) and name in importlib.import_module(module).__all__
+    package = f"{module}.{name}".split(".")[1]
+    if package == "videotokenizer":  # flowaudio may use these two only.
+        return (module, name) in {("treadle.videotokenizer", "Tokenizer"), ("treadle.videotokenizer", "video")} or (
+            module == "treadle.videotokenizer.video" and name in importlib.import_module(module).__all__
+        )
+    modules = public_modules(package)
+    return f"{module}.{name}" in modules or (module in modules and name in importlib.import_module(module).__all__)
 
 
-@pytest.mark.parametrize("package", PACKAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("package", PACKAGES)
 def test_siblings_are_imported_by_public_names(package):
     assert [found for found in sibling_imports(package) if not is_public(*found[1:])] == []
 
 
-@pytest.mark.parametrize("package", PACKAGES, ids=lambda path: path.name)
-def test_every_public_name_exists(package):
-    module = importlib.import_module(f"treadle.{package.name}")
-    assert [name for name in module.__all__ if not hasattr(module, name)] == []
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_public_surface_is_the_recorded_one(package):
+    recorded, current = record_of(package).read_text().splitlines(), surface(package)
+    assert broken(recorded, current) == [], "Released programs rely on these."
+    assert current == recorded, "If the additions are meant to stay for good, run `python tests/public_api.py`."
+
+
+@pytest.mark.parametrize(
+    ("now", "holds"),
+    [
+        ("f(a, b=1, *, c=2)", True),
+        ("f(a, b=1, d=0, *, c=2, e=None)", True),
+        ("f(a=0, b=1, c=2, **more)", True),
+        ("g(a, b=1, *, c=2)", False),
+        ("f", False),
+        ("f(a, b=1)", False),
+        ("f(x, b=1, *, c=2)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(a, d=0, b=1, *, c=2)", False),
+        ("f(a, b, *, c=2)", False),
+        ("f(a, b=5, *, c=2)", False),
+        ("f(a, b=1, *, c=2, e)", False),
+    ],
+)
+def test_a_signature_may_only_grow(now, holds):
+    assert (broken(["f(a, b=1, *, c=2)"], [now]) == []) == holds

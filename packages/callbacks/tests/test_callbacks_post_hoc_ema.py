@@ -130,3 +130,9 @@ def test_mistakes_show_before_the_first_step(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(FileExistsError):
         follow([PostHocEMA(tmp_path / "file")], ROWS[:1])
+
+
+def test_snapshots_that_version_0_1_stored_still_blend():
+    """They follow one weight that is k after step k. They must never be made again: users have such folders."""
+    blend = PostHocEMA(Path(__file__).parent / "stored/post-hoc-ema-v1").synthesize(0.08)
+    assert blend["weight"].item() == pytest.approx(18.9634, abs=1e-4)

@@ -137,8 +137,8 @@ def test_a_resume_with_another_model_is_refused_and_changes_nothing(run, media, 
 def test_a_run_past_its_steps_says_so_and_names_a_model_that_exists(run, tmp_path, capsys):
     killed = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("model", "summary.json"))
     flowaudio("train", run / "config.yaml", f"run_dir={killed}", "steps=5")
-    out = capsys.readouterr().out
-    assert "already at step 12, past steps=5" in out and f"Model: {killed}\n" in out
+    out, err = capsys.readouterr()
+    assert "at step 12, past steps=5" in err and f"The run is in {killed}\n" in out
     assert not changed(weights(killed), weights(run))
     assert (killed / "config.yaml").read_text() == (run / "config.yaml").read_text()
 
@@ -223,7 +223,9 @@ def test_a_lora_adapter_saves_alone_and_merges(run, media, tmp_path, capsys):
     update = 3 * adapter[f"{layers[1]}.up"] @ adapter[f"{layers[1]}.down"]
     assert_close(merged[f"{layers[1]}.weight"], base[f"{layers[1]}.weight"] + update.view(256, 16, 3))
 
-    flowaudio("export", "--model", run, "--adapter", tuned / "adapter.safetensors", "-o", tmp_path / "merged")
+    for base_model, output, warns in ((run, "merged", False), (tuned, "twice", True)):
+        flowaudio("export", "--model", base_model, "--adapter", tuned / "adapter.safetensors", "-o", tmp_path / output)
+        assert ("trained on another model's weights" in capsys.readouterr().err) == warns
     assert not changed(weights(tmp_path / "merged"), merged)
     assert not changed(weights(tuned / "checkpoints" / "step_000000003"), merged)
     # The merged network scores what the adapted one did.

@@ -8,6 +8,7 @@ import sys
 from contextlib import chdir, redirect_stdout
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -15,7 +16,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tokenizer_fixtures import DATA, assert_same_tokens, command, seeded, tiny
+from tokenizer_fixtures import assert_same_tokens, command, seeded, tiny
 
 from treadle.videotokenizer import Architecture, TokenFile, Tokenizer
 from treadle.videotokenizer.commands import coding_work, heap
@@ -31,6 +32,8 @@ MODELS = {
     "stages": replace(SHALLOW, bottleneck="residual_fsq"),
     "image": replace(SHALLOW, media="image"),
 }
+
+STORED = Path(__file__).parent / "stored/tokens-v1.safetensors"
 
 
 @pytest.fixture(scope="module")
@@ -162,14 +165,14 @@ def test_another_model_is_refused_but_another_precision_is_not(run, tmp_path, de
     ],
 )
 def test_a_bad_header_is_refused(change, message, run, tmp_path):
-    with safe_open(DATA / "tokens-v1.safetensors", "pt") as file:
+    with safe_open(STORED, "pt") as file:
         save_file({"tokens": file.get_tensor("tokens")}, "t.safetensors", file.metadata() | change)
     run("decode t.safetensors -o out.mp4", "tiny-DV", fails=message)
     assert not (tmp_path / "out.mp4").exists()
 
 
 def test_a_stored_version_1_file_still_opens(run):
-    shutil.copy(DATA / "tokens-v1.safetensors", "t.safetensors")
+    shutil.copy(STORED, "t.safetensors")
     tokens = TokenFile.open("t.safetensors")
     assert (tokens.fingerprint, tokens.shape) == (fingerprint(tiny("tiny-DV")), (1, 3, 2, 2))
     run("decode t.safetensors -o out.mp4", "tiny-DV")
@@ -181,7 +184,7 @@ def test_mistakes_take_one_line_and_leave_nothing(run, tmp_path):
     write_clip("in.mp4", 30, 32, 32)
     data = (tmp_path / "in.mp4").read_bytes()
     (tmp_path / "cut.mp4").write_bytes(data[: len(data) // 2])
-    (tmp_path / "cut.safetensors").write_bytes((DATA / "tokens-v1.safetensors").read_bytes()[:-4])
+    (tmp_path / "cut.safetensors").write_bytes((STORED).read_bytes()[:-4])
     before = set(tmp_path.iterdir())
     cases = {
         "encode cut.mp4 -o t.safetensors": "cut.mp4",
@@ -219,8 +222,9 @@ def test_a_batch_skips_what_is_done_and_names_what_is_bad(run, tmp_path):
     run("encode media -o tokens --overwrite", "other")
 
     assert run("decode tokens -o back", "other").out.split() == ["back/a.mkv.mp4", "back/deep/a.png"]
-    for _ in range(2):
-        assert run("reconstruct media -o media/out").out.split() == ["media/out/a.mkv.mp4", "media/out/deep/a.png"]
+    assert run("reconstruct media -o media/out").out.split() == ["media/out/a.mkv.mp4", "media/out/deep/a.png"]
+    # Those two could as well be the user's own files, so a second run does not replace them.
+    assert run("reconstruct media -o media/out", fails="would replace the input media/out/a.mkv.mp4").out == ""
     assert "input itself" in run("reconstruct media/deep -o media/deep", fails="input itself").err
 
 

@@ -51,9 +51,7 @@ class Generation:
             raise ValueError(
                 f"The overlap ({self.overlap_s:g} s) must be at most 0.9 of the window ({self.window_s:g} s)."
             )
-        self.video = (
-            request.video if request.video is None or isinstance(request.video, Video) else probe(request.video)
-        )
+        self.video: Video | None = None if request.video is None else probe(request.video)
 
     @torch.no_grad()
     def generate(self, seeds: Sequence[int]) -> list[Audio]:

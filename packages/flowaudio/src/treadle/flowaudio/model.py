@@ -19,7 +19,6 @@ from treadle.flowaudio.parts import Parts
 from treadle.flowaudio.request import Request
 from treadle.flowaudio.sampling import Velocity, compiled_velocity
 from treadle.trainloop import choose_device
-from treadle.videotokenizer.video import Video
 
 
 class FlowAudio:
@@ -100,7 +99,7 @@ class FlowAudio:
 
     def generate(
         self,
-        video: Video | str | os.PathLike[str] | None = None,
+        video: str | os.PathLike[str] | None = None,
         prompt: str | Mapping[float, str] = "",
         *,
         seed: int = 0,
@@ -117,7 +116,7 @@ class FlowAudio:
         """Make mono sound for a video, a prompt or both.
 
         Args:
-            video: A video file, a folder of frames or a still image, or the `Video` that `probe` gave for one.
+            video: A video file, a folder of frames or a still image.
             prompt: Text, or texts by the second at which each starts: `{0: "rain", 12.5: "thunder"}`.
             seed: The same seed gives the same sound.
             negative_prompt: What guidance steers away from.

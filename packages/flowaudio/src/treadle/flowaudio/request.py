@@ -1,15 +1,9 @@
 """What a caller asks of a model, checked before any weights are read. Imports no torch."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from treadle.videotokenizer.video import Video
 
 MAX_DURATION_S = 4 * 3600
 MAX_WINDOW_S = 120
@@ -21,7 +15,7 @@ MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits.
 class Request:
     """The arguments of `FlowAudio.generate`, which describes them."""
 
-    video: Video | str | os.PathLike[str] | None = None
+    video: str | os.PathLike[str] | None = None
     prompt: str | Mapping[float, str] = ""
     negative_prompt: str = ""
     duration_s: float | None = None

@@ -34,7 +34,7 @@ _VERSION_KEY = "config_version"
 _VERSION = 1
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunConfig:
     """The keys that every `train` command takes. A subclass adds its own, and may change the defaults.
 
@@ -96,7 +96,7 @@ class RunConfig:
         return {**options, "log_every": 1 if self.debug else self.log_every}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class OptimizerConfig:
     """The keys under `optimizer` that every `train` command takes. `schedule` describes those from `warmup` on.
 
@@ -105,7 +105,7 @@ class OptimizerConfig:
     """
 
     lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     eps: float = 1e-8
     weight_decay: float = 0.0
     clip_norm: float = 1.0
@@ -118,7 +118,7 @@ class OptimizerConfig:
     def __post_init__(self) -> None:
         check_range(self, "lr", "eps", "weight_decay", "clip_norm", "warmup", "power", "gamma", prefix="optimizer.")
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
-            raise ConfigError(f"optimizer.betas is {list(self.betas)}; give two numbers, each at least 0 and under 1.")
+            raise ConfigError(f"optimizer.betas is {self.betas}; give two numbers, each at least 0 and under 1.")
         check_choice("optimizer.decay", self.decay, ("constant", "polynomial", "cosine", "step"))
         if self.decay == "step" and not self.milestones:
             raise ConfigError("optimizer.decay is 'step', which needs optimizer.milestones.")

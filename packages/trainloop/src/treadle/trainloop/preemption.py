@@ -10,7 +10,11 @@ SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if
 
 
 class Preempted(SystemExit):
-    """The run stopped before its end, at `step`. Uncaught, it exits with status 75 (EX_TEMPFAIL, "try again")."""
+    """The run stopped before its end. Uncaught, it exits with status 75 (EX_TEMPFAIL, "try again").
+
+    Attributes:
+        step: Where it stopped.
+    """
 
     def __init__(self, step: int) -> None:
         super().__init__(75)

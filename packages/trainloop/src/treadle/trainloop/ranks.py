@@ -28,6 +28,11 @@ class Ranks:
     Args:
         device: "auto" is this rank's GPU, else MPS, else the CPU. "cuda" is this rank's GPU.
         timeout_s: How long a rank waits for the others.
+
+    Attributes:
+        rank: This process's number, from 0.
+        world_size: How many ranks there are.
+        device: The device that was chosen.
     """
 
     def __init__(self, device: str | torch.device = "auto", *, timeout_s: float = 1800.0) -> None:

@@ -52,7 +52,11 @@ class Run:
         model: The user's own model.
         optimizers: By phase name.
         callbacks: By checkpoint entry name.
-        ranks: Talks to the other ranks. `rank`, `world_size`, `is_main` and `device` are copied from it.
+        ranks: Talks to the other ranks.
+        rank: This process's number, from 0.
+        world_size: How many ranks there are.
+        is_main: Whether this is rank 0.
+        device: Where this rank trains.
         step: Steps done.
         steps: The budget in steps, if it is known.
         epoch: Epochs done.

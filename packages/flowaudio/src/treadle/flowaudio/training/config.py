@@ -46,7 +46,7 @@ class ObjectiveConfig:
         check_range(self, "drop_text", high=1, prefix="objective.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FlowOptimizer(OptimizerConfig):
     """AdamW and its schedule.
 
@@ -55,7 +55,7 @@ class FlowOptimizer(OptimizerConfig):
     """
 
     lr: float = 1.5e-3
-    betas: tuple[float, float] = (0.9, 0.95)
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     weight_decay: float = 1e-6
     warmup: int = 30
     power: float = 0.9
@@ -138,7 +138,7 @@ class InferenceConfig:
         check_range(self, "videos", prefix="inference.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TrainConfig(RunConfig):
     """Everything that `train` takes.
 

@@ -97,9 +97,14 @@ def _averaging(config: TrainConfig) -> list[Callback]:
     ema = config.ema
     callbacks: list[Callback] = [EMA(sigma_rel=ema.sigma_rel, average_buffers=False)]
     if ema.tracked:
-        periods = {"update_every": ema.update_every, "snapshot_every": ema.snapshot_every}
-        folder = Path(config.run_dir) / SNAPSHOTS
-        callbacks.append(PostHocEMA(folder, sigma_rels=ema.tracked, average_buffers=False, **periods))
+        snapshots = PostHocEMA(
+            Path(config.run_dir) / SNAPSHOTS,
+            sigma_rels=ema.tracked,
+            update_every=ema.update_every,
+            snapshot_every=ema.snapshot_every,
+            average_buffers=False,
+        )
+        callbacks.append(snapshots)
     return callbacks
 
 

@@ -92,12 +92,12 @@ class LossConfig:
         return {name: value for name, value in values.items() if isinstance(value, Weight)}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TokenizerOptimizer(OptimizerConfig):
     """The tokenizer's optimizer and its rate over time."""
 
     lr: float = 6e-4
-    betas: tuple[float, float] = (0.9, 0.99)
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.99])
     warmup: int = 20
     name: str = "muon"
 
@@ -146,7 +146,7 @@ class ExportConfig:
         check_choice("export.precision", self.precision, ("fp32", "bf16"))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TrainConfig(RunConfig):
     """Everything that `train` takes. `init_from`, or else `preset`, replaces `model`."""
 

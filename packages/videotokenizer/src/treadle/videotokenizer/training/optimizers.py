@@ -41,13 +41,13 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    update = self._update(parameter.grad, self.state[parameter], *group["betas"], group["eps"])
+                    update = self._update(parameter.grad, self.state[parameter], group["eps"], *group["betas"])
                     if group["weight_decay"]:
                         parameter.mul_(1 - group["lr"] * group["weight_decay"])
                     parameter.sub_(update, alpha=group["lr"])
 
     @staticmethod
-    def _update(gradient: Tensor, state: dict[str, Any], beta1: float, beta2: float, eps: float) -> Tensor:
+    def _update(gradient: Tensor, state: dict[str, Any], eps: float, beta1: float, beta2: float) -> Tensor:
         is_kernel = gradient.ndim > 2
         if not state:
             state["momentum"] = torch.zeros_like(gradient)

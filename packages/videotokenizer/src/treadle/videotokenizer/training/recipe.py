@@ -121,7 +121,7 @@ def _phases(config: TrainConfig, model: Tokenizer, objective: Objective) -> list
         critic = PatchDiscriminator(channels=sizes.channels, layers=sizes.layers, video=model.config.is_video)
         model.add_module(DISCRIMINATOR, critic)
         milestones = [max(0, step - start) for step in config.optimizer.milestones]  # Its schedule begins at `start`.
-        settings = replace(config.optimizer, name="adamw", lr=sizes.lr, betas=(0.5, 0.999), milestones=milestones)
+        settings = replace(config.optimizer, name="adamw", lr=sizes.lr, betas=[0.5, 0.999], milestones=milestones)
         optimizer, scheduler = build_optimizer(critic, settings, max(0, config.steps - start))
         step = objective.discriminator_step
         phases.append(Phase(DISCRIMINATOR, critic, optimizer, step, scheduler=scheduler, start=start))
