@@ -122,8 +122,8 @@ def bench(session: nox.Session) -> None:
     """Run the benchmarks beside their peers: all, or those whose names start with the words after `--`."""
     scripts = [
         path
-        for path in sorted(ROOT.glob("benchmarks/*.py"))
-        if path.stem.startswith(tuple(session.posargs or PACKAGES))
+        for path in sorted(ROOT.glob("benchmarks/[!_]*.py"))
+        if path.stem.startswith(tuple(session.posargs or [""]))
     ]
     if not scripts:
         session.error(f"No script in benchmarks/ starts with {' or '.join(session.posargs)}.")

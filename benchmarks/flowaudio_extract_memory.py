@@ -1,10 +1,9 @@
 """The peak memory of `flowaudio extract` for a set of sounds, and for one ten times as large."""
 
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+
+from _commands import measure
 
 from treadle.flowaudio.data.samples import SAMPLE_SOUNDS
 
@@ -12,23 +11,18 @@ from treadle.flowaudio.data.samples import SAMPLE_SOUNDS
 SETTINGS = ["model.duration_s=8", "model.codec.channels=160"]
 
 
-def measure(files):
+def sizes(files):
     """Return the store's size and the process's peak resident size, in MB."""
     with tempfile.TemporaryDirectory() as scratch:
         media, store = Path(scratch, "media"), Path(scratch, "store")
         media.mkdir()
         for index in range(files):
             (media / f"{index}.flac").symlink_to(SAMPLE_SOUNDS / "drum_roll.flac")
-        command = [sys.executable, "-m", "treadle.flowaudio", "extract", media, "-o", store, "--config", *SETTINGS]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("flowaudio extract failed.")
-        peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return sum(path.stat().st_size for path in store.iterdir()) / 1e6, peak_bytes / 1e6
+        cost = measure("flowaudio", "extract", media, "-o", store, "--config", *SETTINGS)
+        return sum(path.stat().st_size for path in store.iterdir()) / 1e6, cost.peak_mb
 
 
 if __name__ == "__main__":
     print("clips  store MB  peak memory MB")
     for count in (100, 1000):
-        print("{:5}{:10.0f}{:16.0f}".format(count, *measure(count)))
+        print("{:5}{:10.0f}{:16.0f}".format(count, *sizes(count)))

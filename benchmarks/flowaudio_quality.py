@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from composed_clips import CLASSES, DURATION_S, FPS, RATE, compose
+from _commands import pace
+from _composed_clips import CLASSES, DURATION_S, FPS, RATE, compose
 
 from treadle.flowaudio import Audio, FlowAudio
 from treadle.flowaudio.cli import main as flowaudio
@@ -67,6 +68,7 @@ def train(folder, settings):
         sys.exit(1)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     print(f"train, with extraction: {wall:.0f} s, {cpu:.0f} s of CPU on {torch.get_num_threads()} threads")
+    print(pace(folder / "run"))
 
 
 def report(folder):

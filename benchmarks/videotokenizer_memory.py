@@ -4,12 +4,11 @@ Each command is a process of its own, so the figures include Python, torch, the 
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
-import time
-from pathlib import Path
+
+from _commands import measure
 
 MAKE_INPUTS = """
 import sys
@@ -27,20 +26,8 @@ COMMANDS = {
     "decode": "decode {0}.safetensors -o decoded.mp4",
     "reconstruct": "reconstruct {0}.mp4 -o reconstructed.mp4",
 }
+OPTIONS = ["--model=model", "--device=cpu"]
 CASES = {"laptop": (360, 640), "CV8x8x8-720p": (256, 256)}
-
-
-def measure(line, folder):
-    """Peak resident megabytes, CPU seconds and wall seconds. A child starts from our peak, so we import no torch."""
-    command = [sys.executable, "-m", "treadle.videotokenizer", *line.split(), "--model=model", "--device=cpu"]
-    start = time.perf_counter()
-    child = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
-        raise SystemExit(f"`{line}` failed.")
-    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    return megabytes, usage.ru_utime + usage.ru_stime, time.perf_counter() - start
 
 
 def main():
@@ -55,7 +42,8 @@ def main():
             subprocess.run(setup, cwd=folder, check=True)
             for command in args.commands:
                 short, long = (
-                    measure(COMMANDS[command].format(n), Path(folder)) for n in (args.frames, 10 * args.frames)
+                    measure("videotokenizer", *COMMANDS[command].format(n).split(), *OPTIONS, folder=folder, threads=1)
+                    for n in (args.frames, 10 * args.frames)
                 )
                 units = ("MB", "CPU s", "s")
                 figures = (

@@ -97,7 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     device, dtype = choose_device(), {"fp32": torch.float32, "bf16": torch.bfloat16}[args.precision]
     torch.backends.cudnn.allow_tf32 = False  # Or "fp32" would mean less for convolutions than for matrix products.
