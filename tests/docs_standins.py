@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 
 import torch
-from docs_blocks import ROOT
+from safetensors.torch import save_file
+from workspace import ROOT
 
 from treadle import videotokenizer
 from treadle.flowaudio.model_config import PRESETS
 from treadle.flowaudio.networks.flow import PRESETS as SHAPES
 from treadle.videotokenizer import video
+from treadle.videotokenizer.training.losses.perceptual import VGG16Features
 
 sys.path.append(str(ROOT / "packages/flowaudio/tests"))
 import flowaudio_standins
@@ -29,14 +31,15 @@ Audio = lambda samples, sample_rate: None
 
 def short_run(command, arguments):
     """Settings that turn a `train` line into two tiny steps."""
-    from_scratch = not any(argument.startswith("init_from=") for argument in arguments)
+    from_scratch = not any(argument.startswith(("init_from=", "preset=")) for argument in arguments)
     if command == "videotokenizer":
         model = ["model.channels=8", "model.z_channels=6"]
-        rest = ["clips.crop=16", "clips.frames=25", "clips.held_out_frames=9"]
+        rest = ["clips.crop=16", "clips.frames=9", "clips.held_out_frames=9", "losses.consistency.weight=0"]
     else:
         model = ["model.width=16", "model.heads=2", "model.joint_blocks=2", "model.fused_blocks=1"]
-        rest = ["model.duration_s=1", "sampling.steps=2"]
-    return ["steps=2", "global_batch=2", *rest, *(model if from_scratch else [])]
+        rest = ["model.duration_s=1", "sampling.steps=2", "previews.count=1", "inference.limit=2"]
+    common = ["steps=2", "global_batch=2", "workers=0", "precision=fp32", "compile=null"]
+    return [*common, *rest, *(model if from_scratch else [])]
 
 
 def write_user_files(folder):
@@ -73,6 +76,8 @@ def write_hub_cache(cache):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         videotokenizer.Tokenizer(narrow).save_pretrained(snapshot("nvidia/Cosmos-Tokenize1-CV8x8x8-720p"))
+
+        save_file(VGG16Features().half().state_dict(), snapshot("timm/vgg16.tv_in1k") / "model.safetensors")
 
     mmaudio = snapshot("hkchengrex/MMAudio")
     for name in TINY_NETWORKS:

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import docs_standins
 import pytest
-from docs_blocks import PAGES, ROOT, blocks, prose
+from docs_blocks import PAGES, blocks, prose
 from torch.distributed.run import get_args_parser
+from workspace import ROOT
 
 OURS = {
     point.name: point
@@ -51,7 +52,11 @@ def run_program(words):
     module = arguments[1] if words[:2] == ["python", "-m"] else None
     if program == "python":
         program, *arguments = arguments[1:] if module else arguments
-    if (command := program.removeprefix("treadle.")) in OURS and arguments[:1] == ["train"]:
+    if (
+        (command := program.removeprefix("treadle.")) in OURS
+        and arguments[:1] == ["train"]
+        and "--show-config" not in arguments
+    ):
         # argparse takes the settings in one run, before any flag.
         end = next((index for index, word in enumerate(arguments) if word.startswith("-")), len(arguments))
         arguments[end:end] = docs_standins.short_run(command, arguments)

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpointing import read_weights
+from treadle.checkpointing import fetch_from_hub, read_weights
 from treadle.videotokenizer.training.losses.masks import as_frames, confine, masked_mean, shrink
 
 VGG16 = "timm/vgg16.tv_in1k"
@@ -157,9 +158,6 @@ def _vgg_file(source: str) -> Path | None:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source, _WEIGHT_FILES[0]))
-    except Exception as error:  # The hub's errors have no common base.
-        raise OSError(
-            f"Cannot fetch {source} ({type(error).__name__}). Give a folder that holds its {_WEIGHT_FILES[0]}, or "
-            "another backbone such as microsoft/resnet-50."
-        ) from error
+        return Path(fetch_from_hub(source, partial(hf_hub_download, source, _WEIGHT_FILES[0])))
+    except OSError as error:
+        raise OSError(f"{error} Another backbone, such as microsoft/resnet-50, works too.") from error
