@@ -2,13 +2,14 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 from _commands import logged, measure, pace
 from _downloads import unpacked
 
 from treadle.checkpointing import atomic_output
+
+WORK = Path("runs/flowaudio_real")
 
 
 def fetch(media):
@@ -24,16 +25,21 @@ def fetch(media):
                 shutil.copy(caption, (folder / "_".join(parts)).with_suffix(".txt"))
 
 
-def main(work="runs/flowaudio_real"):
-    media, run = Path(work, "media"), Path(work, "run")
+def trained_run():
+    """The media folder and the run folder. What is there already is not fetched or trained again."""
+    media, run = WORK / "media", WORK / "run"
     if not media.exists():
         fetch(media)
-    print(len(list(media.glob("*.mkv"))), "cartoons,", len(list(media.glob("*.ogg"))), "sounds")
-    cost = measure("flowaudio", "train", f"data={media}", f"run_dir={run}", "steps=400", "validate_every=100")
-    print(f"{cost.wall_s:.0f} s; {pace(run)}")
+    measure("flowaudio", "train", f"data={media}", f"run_dir={run}", "steps=400", "validate_every=100")
+    return media, run
+
+
+def main():
+    media, run = trained_run()
+    print(len(list(media.glob("*.mkv"))), "cartoons,", len(list(media.glob("*.ogg"))), "sounds;", pace(run))
     print("validation loss:", {step: round(loss, 3) for step, loss in logged(run, "val/loss").items()})
     print("held out:", json.loads((run / "inference/scores.json").read_text()))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

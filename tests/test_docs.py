@@ -60,6 +60,8 @@ def run_program(words):
         # argparse takes the settings in one run, before any flag.
         end = next((index for index, word in enumerate(arguments) if word.startswith("-")), len(arguments))
         arguments[end:end] = docs_standins.short_run(command, arguments)
+    if command == "flowaudio" and arguments[:1] == ["extract"]:  # A store suits one model.
+        arguments += ["--config"] * ("--config" not in arguments) + docs_standins.short_run(command, arguments)
     sys.argv = [program, *arguments]
     try:
         if module:
