@@ -9,7 +9,7 @@ from urllib.parse import urlparse
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 from tokenizer_fixtures import assert_same_model, tiny, write_archive
 
 from treadle.videotokenizer import Tokenizer
@@ -66,6 +66,7 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(file_download, name, value, raising=False)  # Older releases keep copies there.
     monkeypatch.setenv("no_proxy", "*")
     resolve = socket.getaddrinfo
 

@@ -235,9 +235,12 @@ def decode(node: Any) -> Any:
     if tag == "complex128":
         return Derived((decode(node["data"]),), torch.view_as_complex)
     if tag == "sparse":
-        options = {"size": node["shape"], "is_coalesced": node["coalesced"], "check_invariants": True}
-        parts = (decode(node["indices"]), decode(node["values"]))
-        return Derived(parts, lambda indices, values: torch.sparse_coo_tensor(indices, values, **options))
+
+        def sparse(indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+            with torch.sparse.check_sparse_tensor_invariants():  # With only the argument, torch 2.11 warns.
+                return torch.sparse_coo_tensor(indices, values, node["shape"], is_coalesced=node["coalesced"])
+
+        return Derived((decode(node["indices"]), decode(node["values"])), sparse)
     raise ValueError(f"The checkpoint holds a value with the unknown tag {tag!r}.")
 
 

@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from treadle.trainloop.batchnorm import is_synced
 from treadle.trainloop.engines import Caller, Engine, Forward, broadcast, stored_buffers
@@ -29,14 +30,9 @@ class Sharded(Engine):
         names = {parameter: name for name, parameter in model.named_parameters()}
         mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
         for block in reversed(blocks):  # Children before their parents.
-            fully_shard(block, mesh=mesh)
+            _shard(block, mesh)
         self._caller = Caller(model)
-        self._root = fully_shard(self._caller, mesh=mesh)
-        # Ranks that use different parameters need this. With a torch that lacks it, they must use the same.
-        if hasattr(self._root, "set_reduce_scatter_unused_params"):
-            self._root.set_reduce_scatter_unused_params(True)
-        else:
-            self.lockstep = True
+        self._root = _shard(self._caller, mesh)
         shards = dict(model.named_parameters())
         for optimizer in {phase.optimizer for phase in phases}:
             _rebind(optimizer, lambda parameter: shards[names[parameter]])
@@ -81,6 +77,35 @@ class Sharded(Engine):
         for module in self._caller.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+
+def _shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
+    """Shard what is not sharded yet, and give each such parameter a gradient in every backward pass, if only zeros.
+
+    FSDP sends the gradients that exist, so ranks that used different parameters would send messages of different sizes.
+    """
+    places = [
+        (owner, name)
+        for owner in module.modules()
+        for name, parameter in owner.named_parameters(recurse=False)
+        if not isinstance(parameter, DTensor)
+    ]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator,unused-ignore]
+    def after_forward(module: nn.Module, inputs: object, outputs: object) -> None:
+        gathered = [getattr(owner, name) for owner, name in places]
+
+        def before_backward(grad: Tensor) -> None:
+            for parameter in gathered:
+                if parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+
+        for output in tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.register_hook(before_backward)
+
+    module.register_forward_hook(after_forward)  # Ahead of FSDP's own, which puts the shards back.
+    return fully_shard(module, mesh=mesh)
 
 
 def _rebind(optimizer: Optimizer, shard_of: Callable[[nn.Parameter], nn.Parameter]) -> None:
