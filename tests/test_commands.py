@@ -65,7 +65,7 @@ def test_a_model_is_named_the_same_way_everywhere():
 def test_the_config_that_is_shown_loads_as_it_is(package, tmp_path, capsys):
     shared = [
         "optimizer.clip_norm=0",
-        "optimizer.decay=step",
+        "optimizer.decay=Step",
         "optimizer.milestones=5,9",
         "compile=eager",
         "init=random",
@@ -81,7 +81,14 @@ def test_the_config_that_is_shown_loads_as_it_is(package, tmp_path, capsys):
 @pytest.mark.parametrize("package", MODELS)
 @pytest.mark.parametrize(
     "setting",
-    ["optimizer.lr=-1", "optimizer.betas=0.9,1", "optimizer.betas=0.9", "optimizer.decay=step", "compile=true"],
+    [
+        "optimizer.lr=-1",
+        "optimizer.betas=0.9,1",
+        "optimizer.betas=0.9",
+        "optimizer.decay=step",
+        "compile=true",
+        "steps=null",
+    ],
 )
 def test_a_shared_key_is_checked_in_both(package, setting, capsys):
     assert main(package, "train", setting, "--show-config") == 1

@@ -93,6 +93,7 @@ def test_a_list_gives_each_row_the_sound_that_it_gets_alone(generate, model):
         'prompt,duration,seed\n"rain, café",2.5,7\n',
         "\ufeffMy sounds\r\n\r\nPrompt; Duration (s); SEED\r\n;;\r\nrain, café; 2,5; 7\r\n",
         '```csv\nprompt,duration,seed\n"rain, café",2.5E+00,7\n```\n',
+        'prompt,duration,seed\n"rain,\xa0café",2.5,7\n',
         "Seed\tCaption\tSeconds\tnotes\n7.0\train, café\t2.5 s\tfor the intro\n",
     ],
 )
@@ -105,6 +106,7 @@ def test_lists_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("line", "table", "message"),
     [
+        ("--list list.csv -o out", "prompt,duration\nrain,2\nTotal,2\n", "line 3: 'Total' may be a spreadsheet's sum"),
         ("-o a.wav", None, "give --video, --prompt or both"),
         ("--video absent.mp4 -o a.wav", None, "absent.mp4"),
         ("--video model/config.json -o a.wav", None, "config.json"),

@@ -71,8 +71,8 @@ class RunConfig:
         check_range(self, "global_batch", "accumulate", "log_every", "validate_every", "checkpoint_every", low=1)
         check_range(self, "keep_last", low=1)
         check_range(self, "steps", "workers")
-        check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
-        check_choice("strategy", self.strategy, ("ddp", "fsdp"))
+        self.precision = check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
+        self.strategy = check_choice("strategy", self.strategy, ("ddp", "fsdp"))
         if self.compile is not None:
             import torch
 
@@ -119,7 +119,7 @@ class OptimizerConfig:
         check_range(self, "lr", "eps", "weight_decay", "clip_norm", "warmup", "power", "gamma", prefix="optimizer.")
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ConfigError(f"optimizer.betas is {self.betas}; give two numbers, each at least 0 and under 1.")
-        check_choice("optimizer.decay", self.decay, ("constant", "polynomial", "cosine", "step"))
+        self.decay = check_choice("optimizer.decay", self.decay, ("constant", "polynomial", "cosine", "step"))
         if self.decay == "step" and not self.milestones:
             raise ConfigError("optimizer.decay is 'step', which needs optimizer.milestones.")
 
@@ -137,10 +137,12 @@ def check_range(section: object, *keys: str, low: float = 0, high: float = math.
             raise ConfigError(f"{prefix}{key} is {value}; it must be {allowed}.")
 
 
-def check_choice(key: str, value: str, choices: Sequence[str]) -> None:
-    """Refuse a value that is not one of the choices."""
-    if value not in choices:
-        raise ConfigError(f"{key} is {value!r}; choose one of {', '.join(choices)}.")
+def check_choice(key: str, value: str, choices: Sequence[str]) -> str:
+    """Return the choice that `value` names, in any letter case, or refuse it."""
+    for choice in choices:
+        if choice.casefold() == value.casefold():
+            return choice
+    raise ConfigError(f"{key} is {value!r}; choose one of {', '.join(choices)}.")
 
 
 def load_config(schema: type[T], arguments: Sequence[str] = (), *, presets: Path | None = None) -> T:

@@ -64,6 +64,8 @@ def checked(value: Any, schema: Any) -> Any:
             raise ConfigError(f"{path[:-1]} is a section, not a value; its keys are {', '.join(fields)}.")
         if isinstance(value, list | tuple):
             return [walk(item, _child(hint, index), f"{path}{index}.") for index, item in enumerate(value)]
+        if value is None and hint in (str, int, float, bool):
+            raise ConfigError(f"{path[:-1]} has no value. Give it one, or leave the key out.")
         if value == MISSING:
             raise ConfigError(f"{path[:-1]} is {MISSING}; give it a value.")
         if _bare(hint) in _NODES and value is not None:

@@ -67,6 +67,10 @@ def _job(row: dict[str, str], number: int, folder: Path, defaults: Job) -> Job:
             raise ValueError(f"two columns give the {_MEANINGS[name]}: {cells[_MEANINGS[name]]!r} and {text!r}.")
     if "video" not in cells and "prompt" not in cells:
         raise ValueError("the row has neither a video nor a prompt.")
+    for name in cells.keys() & {"prompt", "negative_prompt"}:  # As for captions: web pages leave no-break spaces.
+        cells[name] = " ".join(cells[name].split())
+    if not cells.keys() & {"video", "output"} and re.fullmatch(r"(grand )?(total|sum)s?:?", cells["prompt"].lower()):
+        raise ValueError(f"{cells['prompt']!r} may be a spreadsheet's sum. Remove the row, or give it an output.")
     video = folder / _path(cells["video"]).expanduser() if "video" in cells else None
     if video is not None and not video.exists():
         raise ValueError(f"there is no file {video}.")

@@ -172,7 +172,7 @@ class TrainConfig(RunConfig):
         check_range(self, "video_weight")
         check_range(self, "val_fraction", low=0.001, high=0.9)
         check_range(self, "frame_batch", low=1)
-        check_choice("init", self.init, ("pass_through", "random"))
+        self.init = check_choice("init", self.init, ("pass_through", "random"))
         if self.lora.rank is not None and self.init_from is None:
             raise ConfigError("lora.rank adapts a trained model, so it needs init_from.")
 

@@ -103,8 +103,7 @@ class TokenizerOptimizer(OptimizerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.name = self.name.lower()
-        check_choice("optimizer.name", self.name, ("muon", "adamw"))
+        self.name = check_choice("optimizer.name", self.name, ("muon", "adamw"))
 
 
 @dataclass
@@ -141,9 +140,8 @@ class ExportConfig:
     strict: bool = True
 
     def __post_init__(self) -> None:
-        for name in self.formats:
-            check_choice("export.formats", name, ("folder", "pt2", "jit"))
-        check_choice("export.precision", self.precision, ("fp32", "bf16"))
+        self.formats = [check_choice("export.formats", name, ("folder", "pt2", "jit")) for name in self.formats]
+        self.precision = check_choice("export.precision", self.precision, ("fp32", "bf16"))
 
 
 @dataclass(kw_only=True)
@@ -169,7 +167,7 @@ class TrainConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("init", self.init, ("linear", "random"))
+        self.init = check_choice("init", self.init, ("linear", "random"))
         check_range(self, "compile_after")
         if self.compile_after and self.compile is None:
             raise ConfigError("compile_after says when to compile. Add compile=inductor to do so.")
