@@ -3,14 +3,12 @@
 `python tests/public_api.py` adds what is new to the records in tests/stored/api. It refuses to drop anything.
 """
 
-import argparse
 import ast
 import dataclasses
 import importlib
 import inspect
 import re
 import sys
-import typing
 
 from workspace import PACKAGES, ROOT
 
@@ -19,6 +17,8 @@ SUBMODULES = {
     "videotokenizer": ("export", "training", "video"),
     "flowaudio": ("flow_matching", "training"),
 }
+_SUBCLASSED = ("Callback", "EveryN", "Logger")  # A further argument would break what users have written.
+_LITERAL = r"None|True|False|[-\d.e]+|'.*'|\([-\w.,' ]*\)"
 _PROTOCOLS = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
 
 
@@ -43,7 +43,7 @@ def surface(package):
         if "training" in SUBMODULES.get(package, ()):
             config = importlib.import_module(f"treadle.{package}.training.config")
             lines += [f"{command} train {path.stem}" for path in config.READY_CONFIGS.glob("*.yaml")]
-            lines += [f"{command} train {key}=" for key in _keys(config.TrainConfig)]
+            lines += [f"{command} train {line}" for line in _keys(dataclasses.asdict(config.TrainConfig()))]
     return sorted(set(lines))
 
 
@@ -66,6 +66,8 @@ def describe(name, value):
     if built and any(parameter.startswith("_") for parameter in inspect.signature(value).parameters):
         built = False  # Only the package itself builds these.
     lines = [name + (_signature(value) if built else ""), *(f"{name} is a {base.__name__}" for base in bases)]
+    if issubclass(value, tuple) and "Read the fields by name" not in value.__doc__:
+        lines.append(f"{name} unpacks to {', '.join(value._fields)}")
     inherited = {member for base in bases if base in ours for member in _members(base)}
     for member in {member for base in ours for member in _members(base)} - inherited:
         found = inspect.getattr_static(value, member, None)
@@ -73,6 +75,8 @@ def describe(name, value):
             lines += describe(f"{name}.{member}", getattr(value, member))
         else:
             lines += describe(f"{name}.{member}", found.__get__(value) if inspect.isfunction(found) else None)
+        if inspect.isfunction(found) and value.__name__ in _SUBCLASSED:
+            lines.append(f"{name}.{member} is overridden with: {' '.join(inspect.signature(found).parameters)}")
     return lines
 
 
@@ -92,13 +96,13 @@ def _is_public_base(base):
 
 
 def _signature(function):
-    """Without types. A default that is no plain value is `...`."""
+    """Without types. A default that has no literal is `...`, or for a dtype or a float its name."""
 
     def plain(parameter):
         default = parameter.default
-        if default is not parameter.empty and not re.fullmatch(
-            r"None|True|False|[-\d.e]+|'.*'|\([-\w.,' ]*\)", repr(default)
-        ):
+        if re.fullmatch(r"torch\.\w+|inf", repr(default)):
+            default = repr(default)
+        elif default is not parameter.empty and not re.fullmatch(_LITERAL, repr(default)):
             default = ...
         return parameter.replace(annotation=parameter.empty, default=default)
 
@@ -108,21 +112,20 @@ def _signature(function):
 
 def _flags(parser):
     for action in parser._actions:
-        if not isinstance(action, argparse._SubParsersAction):
-            for flag in action.option_strings or [action.dest.upper()]:
-                yield f"{parser.prog} {flag}"
-                yield from (f"{parser.prog} {flag} {choice}" for choice in action.choices or ())
-    required = [action.option_strings[-1] for action in parser._actions if action.required and action.option_strings]
-    yield f"{parser.prog} needs only: {' '.join(required) or 'its arguments'}"
+        for flag in action.option_strings:
+            default = "" if action.nargs == 0 or action.default is None else f", by default {action.default}."
+            yield f"{parser.prog} {flag}{default}"
+            yield from (f"{parser.prog} {flag} {choice}" for choice in action.choices or ())
+    needed = (action.option_strings[-1:] or ["ARGUMENT"] for action in parser._actions if action.required)
+    yield f"{parser.prog} needs only: {' '.join(sorted(name for (name,) in needed))}".strip()
 
 
-def _keys(schema, prefix=""):
-    types = typing.get_type_hints(schema)
-    for field in dataclasses.fields(schema):
-        yield prefix + field.name
-        for kind in (types[field.name], *typing.get_args(types[field.name])):
-            if dataclasses.is_dataclass(kind):
-                yield from _keys(kind, f"{prefix}{field.name}.")
+def _keys(values, prefix=""):
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _keys(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}, by default {value}."
 
 
 def broken(recorded, current):
@@ -131,7 +134,7 @@ def broken(recorded, current):
 
     def holds(line):
         name, bracket, old = line.partition("(")
-        return line in current or (name in signatures and _accepts(signatures[name], old if bracket else ")"))
+        return line in current or bool(bracket and name in signatures and _accepts(signatures[name], old))
 
     return [line for line in recorded if not holds(line)]
 
@@ -150,7 +153,7 @@ def _accepts(new, old):
 def _parsed(signature):
     """The positional names in order; each name's default as text, or None; and which of * and ** it takes."""
     arguments = ast.parse(f"def f({signature}: pass").body[0].args
-    order = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+    order = [*(f"/{each.arg}" for each in arguments.posonlyargs), *(each.arg for each in arguments.args)]
     names = [*order, *(each.arg for each in arguments.kwonlyargs)]
     values = [*[None] * (len(order) - len(arguments.defaults)), *arguments.defaults, *arguments.kw_defaults]
     rest = {star for star, taken in (("*", arguments.vararg), ("**", arguments.kwarg)) if taken}

@@ -53,6 +53,7 @@ def test_the_public_surface_is_the_recorded_one(package):
         ("f(a=0, b=1, c=2, **more)", True),
         ("g(a, b=1, *, c=2)", False),
         ("f", False),
+        ("f(a, /, b=1, *, c=2)", False),
         ("f(a, b=1)", False),
         ("f(x, b=1, *, c=2)", False),
         ("f(a, *, b=1, c=2)", False),

@@ -194,10 +194,13 @@ def test_a_run_folder_gives_its_latest_averaged_weights(tmp_path):
     assert (marker(tmp_path), marker(tmp_path, ema=False)) == (11, 10)
     model.network.empty_clip_feat.data.fill_(-1)
     model.save_pretrained(tmp_path / "model")
-    (tmp_path / "summary.json").write_text('{"step": 10}')
-    assert (marker(tmp_path), marker(tmp_path, ema=False)) == (-1, 10)
+    assert marker(tmp_path) == 11  # `model` may be that of an earlier run in this folder.
     checkpoint(20)
     assert (marker(tmp_path), marker(tmp_path / "checkpoints/step_000000010")) == (21, 11)
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert marker(tmp_path) == -1
+    with pytest.raises(FileNotFoundError, match="only its averaged weights"):
+        load(tmp_path, ema=False)
 
 
 def test_a_checkpoint_of_a_lora_run_loads_with_its_adapter_merged(tmp_path):

@@ -234,6 +234,8 @@ def test_a_lora_adapter_saves_alone_and_merges(run, media, tmp_path, capsys):
     )
     summaries = [json.loads((folder / "summary.json").read_text()) for folder in (tuned, tmp_path / "c")]
     assert summaries[1]["before"]["loss"] == pytest.approx(summaries[0]["after"]["loss"], rel=1e-6)
+    for own in (tuned, tuned / "model"):
+        assert "holds the model itself" in refusal(capsys, "export", "--model", tuned, "--no-ema", "-o", own)
     wrong = run / "model" / "model.safetensors"
     assert "not a flowaudio adapter" in refusal(
         capsys, "export", "--model", run, "--adapter", wrong, "-o", tmp_path / "x"

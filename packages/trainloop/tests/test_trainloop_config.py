@@ -56,7 +56,7 @@ def test_text_stays_text_through_saving(text, tmp_path_factory):
         ("steps=1.5", "steps: .*'1.5'"),
         ("steps=true", "steps: "),
         ("run_dir=???", "give it a value"),
-        ("steps=", "steps: "),
+        ("steps=", "steps has no value"),
         ("steps=-1", "at least 0"),
         ("model=big", "model is a section"),
         ("model.widths=a,b", "model.widths"),
@@ -95,7 +95,7 @@ def test_a_wrong_file_is_named(content, message, tmp_path):
 
 def test_presets_and_the_global_batch(tmp_path, monkeypatch):
     (tmp_path / "large.yaml").write_text("global_batch: 12\naccumulate: 2")
-    config = load_config(Config, ["large"], presets=tmp_path)
+    config = load_config(Config, ["large"], ready=tmp_path)
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert config.batch_size() == 2
     monkeypatch.setenv("WORLD_SIZE", "4")

@@ -1,5 +1,6 @@
 """Several real processes against one. Each scenario runs on every rank, under each engine."""
 
+import dataclasses
 import os
 from contextlib import contextmanager
 
@@ -67,6 +68,34 @@ def unused_parameters_and_own_methods(options):
     trainer = Trainer(model, sgd(model), lambda model, batch: model.loss(batch, rank() == 1), **options)
     run = trainer.fit(Loader(data, 2), steps=1)
     ((expected.loss(data[0::2], False) + expected.loss(data[1::2], True)) / 2).backward()
+    sgd(expected).step()
+    torch.testing.assert_close(run.full_weights(), weights(expected))
+
+
+@dataclasses.dataclass
+class Output:
+    value: torch.Tensor
+
+
+def each_rank_takes_its_own_expert(options):
+    """The two gradients have one size, so that mistaking one for the other would raise nothing."""
+
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList([network(seed=1), network(seed=2)])
+
+        def forward(self, x, which):
+            return {"nested": Output(self.experts[which](x))}
+
+    def loss(model, batch, which):
+        return regress(lambda x: model[0](x, which)["nested"].value, batch)
+
+    model, expected, data = nn.ModuleList([Experts()]), nn.ModuleList([Experts()]), pairs(4)
+    options = {**options, "shard": Experts} if "shard" in options else options
+    trainer = Trainer(model, sgd(model), lambda model, batch: loss(model, batch, rank()), **options)
+    run = trainer.fit(Loader(data, 2), steps=1)
+    ((loss(expected, data[0::2], 0) + loss(expected, data[1::2], 1)) / 2).backward()
     sgd(expected).step()
     torch.testing.assert_close(run.full_weights(), weights(expected))
 
@@ -193,6 +222,7 @@ def run_all(engine, device):
         lists_of_unequal_length,
         one_rank_skips,
         unused_parameters_and_own_methods,
+        each_rank_takes_its_own_expert,
         phases,
         batch_norm_over_all_ranks,
         one_rank_overflows_in_fp16,
@@ -213,7 +243,7 @@ def test_two_ranks_equal_one_process(engine, device, launch):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     job = launch(run_all, engine, device.type, ranks=2)
-    assert job.results() == [13, 13]
+    assert job.results() == [14, 14]
     assert "Step 2 is skipped: the loss is not finite" in job.stderr(0)
     assert "find_unused_parameters" not in job.stderr()
 

@@ -9,7 +9,7 @@ from urllib.parse import urlparse
 
 import pytest
 import torch
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, utils
 from tokenizer_fixtures import assert_same_model, tiny, write_archive
 
 from treadle.videotokenizer import Tokenizer
@@ -76,7 +76,10 @@ def hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    forget_sessions = getattr(utils, "reset_sessions", lambda: None)  # In older releases they remember being offline.
+    forget_sessions()
     yield server
+    forget_sessions()
     server.shutdown()
     server.server_close()
 

@@ -14,7 +14,7 @@ from tokenizer_fixtures import BOTTLENECKS, TINY, error, narrow, noise, run_one_
 from torch.testing import assert_close
 
 from treadle.videotokenizer import Architecture, Tokenizer
-from treadle.videotokenizer.networks import quantizers, winograd, winograd_training
+from treadle.videotokenizer.networks import layers, quantizers, winograd, winograd_training
 from treadle.videotokenizer.networks.wavelets import Haar, InverseHaar
 
 
@@ -292,3 +292,12 @@ def test_a_compiled_encoder_is_one_graph_and_streams(monkeypatch):
     assert error(torch.cat(list(model.encode_stream(clip.split([5, 4], 2))), 2), plain.encode(clip)) < 1e-5
     assert len(graphs) == 2  # The first chunk, and a later one.
     assert list(model.state_dict()) == list(plain.state_dict())
+
+
+def test_a_wide_layer_works_under_torch_func_and_with_its_backward_pass_inside_autocast():
+    layer, x = layers.ConvPair(128, 128), noise("x", (1, 5, 8, 8, 128)).requires_grad_()
+    assert winograd.suits_training(x, layer[0].conv3d.weight)
+    loss = layer(x).square().sum()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss.backward()
+    assert error(x.grad, torch.func.grad(lambda x: layer(x).square().sum())(x.detach())) < 1e-4

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from dataclasses import replace
 
@@ -237,3 +238,19 @@ def test_a_mistake_is_one_line(data, tmp_path, capsys, setting, message):
     assert cli.main(["train", *SMALL, f"data={data}", f"run_dir={tmp_path}", "init=random", setting]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not (tmp_path / "config.yaml").exists()
+
+
+def test_a_resume_keeps_or_refuses_what_its_optimizer_holds_and_the_model_outlives_the_checkpoints(data, tmp_path):
+    run(data, tmp_path, "init=random")
+    for setting in ("optimizer.name=adamw", "freeze=encoder", "discriminator.lr=1"):
+        with pytest.raises(ValueError, match=f"with another {setting.partition('=')[0].removesuffix('.lr')}"):
+            run(data, tmp_path, setting, "steps=3")
+    run(data, tmp_path, "optimizer.lr=0.1", "steps=3")
+    assert TrainConfig.from_arguments(str(tmp_path / "config.yaml")).optimizer.lr == TrainConfig().optimizer.lr
+
+    assert cli.main(["export", "--model", str(tmp_path), "--no-ema", "-o", str(tmp_path / "model")]) == 1
+    averaged = Tokenizer.from_pretrained(tmp_path).state_dict()
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert_same_bits(Tokenizer.from_pretrained(tmp_path).state_dict(), averaged)
+    with pytest.raises(FileNotFoundError, match="only its averaged weights"):
+        Tokenizer.from_pretrained(tmp_path, ema=False)

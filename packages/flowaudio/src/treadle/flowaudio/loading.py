@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -145,27 +144,18 @@ def _snapshot(repository: str, revision: str | None) -> Path:
 
 
 def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, State]:
-    final, steps = run / "model", list_steps(run / "checkpoints")
-    if checkpoints == run / "checkpoints":
-        # The final weights, unless the run has since been carried further.
-        if is_model_folder(final) and (not steps or (ema and _finished_steps(run) >= max(steps))):
-            return _from_model_folder(final)
-        if not steps:
-            raise FileNotFoundError(f"The run in {run} has no checkpoint yet.")
+    if checkpoints == run / "checkpoints" and not list_steps(checkpoints):
+        if not is_model_folder(run / "model"):
+            raise FileNotFoundError(f"{run} is a run with no checkpoint yet.")
+        if not ema:
+            raise FileNotFoundError(f"{run} has no checkpoint left, and so only its averaged weights.")
+        return _from_model_folder(run / "model")
     settings = read_config(run / "config.yaml").get("model")
     if not isinstance(settings, dict) or "codec" not in settings:
         raise ValueError(f"{run} is not a flowaudio run.")
     state = read_checkpoint(checkpoints, entries=["model"], optional=["ema"] if ema else []).state
     weights = merged_weights({**state["model"], **state.get("ema", {}).get("weights", {})})
     return from_mapping(ModelConfig, settings), weights
-
-
-def _finished_steps(run: Path) -> int:
-    """The step at which the run last wrote its final weights, or -1 if that is not on record."""
-    try:
-        return int(json.loads((run / "summary.json").read_bytes())["step"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return -1
 
 
 def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:

@@ -1,13 +1,14 @@
 """Configs: dataclasses filled from a YAML file and `key=value` arguments, and checked before any work."""
 
 import dataclasses
+import logging
 import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import yaml
 from omegaconf import OmegaConf
@@ -30,6 +31,7 @@ __all__ = [
 
 T = TypeVar("T")
 
+_LOG = logging.getLogger(__name__)
 _VERSION_KEY = "config_version"
 _VERSION = 1
 
@@ -122,6 +124,21 @@ class OptimizerConfig:
         self.decay = check_choice("optimizer.decay", self.decay, ("constant", "polynomial", "cosine", "step"))
         if self.decay == "step" and not self.milestones:
             raise ConfigError("optimizer.decay is 'step', which needs optimizer.milestones.")
+        if any(step < 0 for step in self.milestones):
+            raise ConfigError(f"optimizer.milestones is {self.milestones}; none may be negative.")
+
+    def resumed(self, saved: Self, *more: str) -> Self:
+        """These settings, but for those that a checkpoint restores with the optimizer, so that a run's record is true.
+
+        Args:
+            saved: The settings that the checkpoint was trained with.
+            more: A subclass's own keys of that kind.
+        """
+        keys = ("lr", "betas", "eps", "weight_decay", *more)
+        if kept := {key: getattr(saved, key) for key in keys if getattr(saved, key) != getattr(self, key)}:
+            settings = ", ".join(f"optimizer.{key}={value}" for key, value in kept.items())
+            _LOG.warning("A resumed run keeps its %s. To change that, start a new run_dir with init_from.", settings)
+        return dataclasses.replace(self, **kept)
 
     def schedule_options(self) -> dict[str, Any]:
         """The keyword arguments of `schedule` that these keys settle."""
@@ -145,14 +162,14 @@ def check_choice(key: str, value: str, choices: Sequence[str]) -> str:
     raise ConfigError(f"{key} is {value!r}; choose one of {', '.join(choices)}.")
 
 
-def load_config(schema: type[T], arguments: Sequence[str] = (), *, presets: Path | None = None) -> T:
+def load_config(schema: type[T], arguments: Sequence[str] = (), *, ready: Path | None = None) -> T:
     """Build the dataclass `schema` from a command's arguments: YAML files, and `key=value` with dots for nesting.
 
     Later files win over earlier ones, and `key=value` over files. Text is taken as it is typed: nothing is
-    interpolated, and `run_dir=007` is a folder called 007. `NAME` may stand for `presets/NAME.yaml`.
+    interpolated, and `run_dir=007` is a folder called 007. `NAME` may stand for `NAME.yaml` in the folder `ready`.
     """
     overrides = [text for text in arguments if re.match(r"[\w.-]+=", text) and not os.path.isfile(text)]  # noqa: PTH113
-    paths = [_find(argument, presets) for argument in arguments if argument not in overrides]
+    paths = [_find(argument, ready) for argument in arguments if argument not in overrides]
     layers = [(f"{path}: ", _without_version(parse_file(path, schema), path)) for path in paths]
     return _build(schema, layers + [("", parse_override(text, schema)) for text in overrides])
 
@@ -184,18 +201,18 @@ def save_config(config: Any, path: str | Path) -> None:
     aside.replace(path)
 
 
-def _find(argument: str, presets: Path | None) -> Path:
-    known = {} if presets is None else {path.stem: path for path in sorted(presets.glob("*.yaml"))}
+def _find(argument: str, ready: Path | None) -> Path:
+    known = {} if ready is None else {path.stem: path for path in sorted(ready.glob("*.yaml"))}
     if Path(argument).is_file():
         return Path(argument)
-    if (preset := known.get(argument.removesuffix(".yaml"))) is not None:
-        return preset
-    ready = f" The ready configs are {', '.join(known)}." if known else ""
-    raise ConfigError(f"{argument!r} is neither a config file nor key=value (with no spaces around the =).{ready}")
+    if (found := known.get(argument.removesuffix(".yaml"))) is not None:
+        return found
+    hint = f" The ready configs are {', '.join(known)}." if known else ""
+    raise ConfigError(f"{argument!r} is neither a config file nor key=value (with no spaces around the =).{hint}")
 
 
 def _without_version(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    if (version := values.pop(_VERSION_KEY, _VERSION)) != _VERSION:
+    if (version := str(values.pop(_VERSION_KEY, _VERSION))) != str(_VERSION):
         raise ConfigError(f"{path} has {_VERSION_KEY} {version}; this release reads {_VERSION}. Upgrade Treadle.")
     return values
 

@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from treadle.trainloop.batches import map_tensors
 from treadle.trainloop.batchnorm import is_synced
 from treadle.trainloop.engines import Caller, Engine, Forward, broadcast, stored_buffers
 from treadle.trainloop.ranks import Ranks
@@ -100,9 +100,13 @@ def _shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
                 if parameter.requires_grad and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
 
-        for output in tree_leaves(outputs):
-            if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.register_hook(before_backward)
+        def watch(output: object) -> object:
+            for tensor in output if isinstance(output, tuple) else [output]:  # A PackedSequence comes whole.
+                if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
+                    tensor.register_hook(before_backward)
+            return output
+
+        map_tensors(watch, outputs)
 
     module.register_forward_hook(after_forward)  # Ahead of FSDP's own, which puts the shards back.
     return fully_shard(module, mesh=mesh)

@@ -26,6 +26,9 @@ def add_command(commands: argparse._SubParsersAction[Any]) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
+    source = path_argument(args.model).resolve()
+    if source.exists() and args.output.resolve() in (source, source / "model"):
+        raise ValueError(f"{args.output} holds the model itself. Choose another output.")
     if args.sigma_rel is not None and not args.ema:
         raise ValueError("--sigma-rel asks for an average of the weights, and --no-ema for none. Give one of them.")
 

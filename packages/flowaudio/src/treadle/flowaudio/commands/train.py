@@ -19,7 +19,9 @@ def add_command(commands: argparse._SubParsersAction[Any]) -> None:
         example="flowaudio train run_dir=runs/samples steps=400\n"
         "flowaudio train finetune init_from=large_44k_v2 data=media run_dir=runs/tuned",
     )
-    parser.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value", help="later ones win")
+    parser.add_argument(
+        "settings", nargs="*", metavar="CONFIG.yaml | key=value", help="later files win, and keys over files"
+    )
     parser.add_argument("--show-config", action="store_true", help="print every key with its value, and stop")
     parser.set_defaults(handler=_train)
 

@@ -61,6 +61,11 @@ class FlowOptimizer(OptimizerConfig):
     power: float = 0.9
     rates: dict[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 <= rate < float("inf") for rate in self.rates.values()):
+            raise ConfigError(f"optimizer.rates is {self.rates}; each must be at least 0.")
+
 
 @dataclass
 class EMAConfig:
@@ -183,16 +188,16 @@ class TrainConfig(RunConfig):
         With `init_from`, the keys under `model` default to that model's, so only those that are given change it.
         """
         # Until those defaults are known, the given keys cannot be checked.
-        first = load_config(cls, [each for each in arguments if not _MODEL_KEY.match(each)], presets=READY_CONFIGS)
+        first = load_config(cls, [each for each in arguments if not _MODEL_KEY.match(each)], ready=READY_CONFIGS)
         if first.init_from is None:
-            return load_config(cls, arguments, presets=READY_CONFIGS)
+            return load_config(cls, arguments, ready=READY_CONFIGS)
         from treadle.flowaudio.loading import load_config as model_of
 
         saved = saved_config(Path(first.run_dir).expanduser())
         model = saved.model if saved else model_of(first.init_from)
         default = [("model", ModelConfig, field(default_factory=lambda: model))]
         schema = make_dataclass(cls.__name__, default, bases=(cls,))
-        return cls(**vars(load_config(schema, arguments, presets=READY_CONFIGS)))
+        return cls(**vars(load_config(schema, arguments, ready=READY_CONFIGS)))
 
 
 def saved_config(run_dir: Path) -> TrainConfig | None:

@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 _SIZES = ("version", "width", "heads", "joint_blocks", "fused_blocks")
 _ROLES = ("codec", "clip", "sync", "text")
-_IN_OPTIMIZER_STATE = ("lr", "betas", "eps", "weight_decay", "rates")
 
 
 class Trained(NamedTuple):
@@ -51,19 +50,9 @@ def resolve(config: TrainConfig) -> tuple[TrainConfig, Trained | None]:
     if trained and (changed := _differences(trained.config, model, _SIZES)):
         key = changed[0]
         raise ValueError(f"model.{key} is {getattr(model, key)}, but init_from has {getattr(trained.config, key)}.")
-    return _with_saved_optimizer(config, saved) if saved else config, trained
-
-
-def _with_saved_optimizer(config: TrainConfig, saved: TrainConfig) -> TrainConfig:
-    """A checkpoint restores these settings with the optimizer, so the config must not claim others."""
-    kept = {
-        key: getattr(saved.optimizer, key)
-        for key in _differences(saved.optimizer, config.optimizer, _IN_OPTIMIZER_STATE)
-    }
-    if kept:
-        settings = ", ".join(f"optimizer.{key}={value}" for key, value in kept.items())
-        log.warning("A resumed run keeps its %s. To change that, start a new run_dir with init_from.", settings)
-    return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, **kept))
+    if saved:
+        config = dataclasses.replace(config, optimizer=config.optimizer.resumed(saved.optimizer, "rates"))
+    return config, trained
 
 
 def _differences(first: object, second: object, keys: Iterable[str]) -> list[str]:

@@ -28,6 +28,8 @@ def _export(args: argparse.Namespace) -> None:
     source = path_argument(args.model)
     if source.exists() and source.resolve().is_relative_to(args.output.resolve()):
         raise ValueError(f"An export replaces {args.output}, which holds the model itself. Choose another output.")
+    if args.output.resolve() == (source / "model").resolve():
+        raise ValueError(f"{args.output} is the run's own final model. Choose another output.")
     from treadle.videotokenizer.export import export
 
     options = {name: getattr(args, name) for name in ("formats", "shape", "device", "strict")}

@@ -21,7 +21,9 @@ def add_command(commands: argparse._SubParsersAction[Any]) -> None:
         example="videotokenizer train run_dir=runs/samples steps=200\n"
         "videotokenizer train finetune init_from=CV8x8x8-720p data=videos run_dir=runs/tuned",
     )
-    parser.add_argument("settings", nargs="*", metavar="CONFIG.yaml | key=value", help="later ones win")
+    parser.add_argument(
+        "settings", nargs="*", metavar="CONFIG.yaml | key=value", help="later files win, and keys over files"
+    )
     parser.add_argument("--show-config", action="store_true", help="print every key with its value, and stop")
     parser.set_defaults(handler=_train)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.checkpointing import read_checkpoint, read_model_config, read_model_weights, save_model_folder
+from treadle.checkpointing import list_steps, read_checkpoint, read_model_config, read_model_weights, save_model_folder
 from treadle.trainloop.config import from_mapping, read_config
 from treadle.videotokenizer.architecture import Architecture, LatentStats
 from treadle.videotokenizer.loading.stored import Stored, part_held, prefixes
@@ -36,7 +36,7 @@ def run_of(folder: Path) -> Path | None:
     """The run that `folder` is, or is the `checkpoints` folder of, or is one checkpoint of."""
     for run in (folder, *folder.resolve().parents[:2]):
         inside = run == folder or folder.resolve().is_relative_to(run / "checkpoints")
-        if inside and (run / "config.yaml").is_file() and (run / "checkpoints").is_dir():
+        if inside and (run / "config.yaml").is_file() and list_steps(run / "checkpoints"):
             return run
     return None
 

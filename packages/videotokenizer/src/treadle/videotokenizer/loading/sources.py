@@ -43,7 +43,11 @@ def _files_in(folder: Path, part: str | None, *, ema: bool) -> list[Path]:
                 f"{folder} has {have}.jit but no {lack}.jit. Download it, or pass {have}.jit itself."
             )
     if (folder / "config.yaml").is_file():
-        raise FileNotFoundError(f"{folder} is a run with no checkpoint yet.")
+        if not is_model_folder(folder / "model"):
+            raise FileNotFoundError(f"{folder} is a run with no checkpoint yet.")
+        if not ema:
+            raise FileNotFoundError(f"{folder} has no checkpoint left, and so only its averaged weights.")
+        return [folder / "model" / name for name in OURS]
     raise FileNotFoundError(f"{folder} holds no tokenizer. It needs {EXPECTED}; or pass a weights file itself.")
 
 

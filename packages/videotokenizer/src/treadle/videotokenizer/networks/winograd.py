@@ -52,6 +52,7 @@ def _is_wide_float32(x: Tensor, weight: Tensor, positions: int) -> bool:
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
         and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and min(weight.shape[:2]) >= MIN_CHANNELS

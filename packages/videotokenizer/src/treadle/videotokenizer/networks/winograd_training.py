@@ -90,6 +90,7 @@ class _Convolve(torch.autograd.Function):
     """Pictures (count, rows, columns, inputs) that hold whole windows, by a weight (outputs, inputs, taps)."""
 
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def forward(ctx: Any, x: Tensor, weight: Tensor, scheme: _Scheme) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.scheme = scheme
@@ -101,6 +102,7 @@ class _Convolve(torch.autograd.Function):
         return _scatter(y, joined, scheme.collect, scheme.tile, scheme.tile)
 
     @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), scheme = ctx.saved_tensors, ctx.scheme
         product_grad = _gather(grads[0], scheme.collect.T, scheme.tile, scheme.tile)

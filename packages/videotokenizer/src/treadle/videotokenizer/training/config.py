@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
 from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.presets import preset
 
 READY_CONFIGS = Path(__file__).parent / "configs"
 
@@ -184,4 +185,7 @@ class TrainConfig(RunConfig):
     @classmethod
     def from_arguments(cls, *arguments: str) -> "TrainConfig":
         """Build a config as the command does, from YAML files, names of ready configs and `key=value`."""
-        return load_config(cls, arguments, presets=READY_CONFIGS)
+        config = load_config(cls, arguments, ready=READY_CONFIGS)
+        if config.preset and config.model == Architecture():
+            config.model = preset(config.preset)
+        return config

@@ -45,9 +45,13 @@ def train(
     batch_size, ranks = config.batch_size(), Ranks(config.device)
     run_dir = Path(config.run_dir).expanduser()
     resuming = ranks.broadcast(bool(list_steps(run_dir / "checkpoints")))
+    saved = None
+    if resuming and (run_dir / "config.yaml").is_file():
+        saved = from_mapping(TrainConfig, read_config(run_dir / "config.yaml"))
+        config = _resumed(config, saved)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = _starting_model(config, run_dir, resuming)
+        model = _starting_model(config, saved.model if saved else None)
         config = replace(config, model=model.config, run_dir=str(run_dir))
         model.checkpoint_activations(config.checkpoint_activations)
         freeze(model, _frozen(config))
@@ -85,15 +89,29 @@ def train(
     return results.summary(run.step)
 
 
-def _starting_model(config: TrainConfig, run_dir: Path, resuming: bool) -> Tokenizer:
+def _resumed(config: TrainConfig, saved: TrainConfig) -> TrainConfig:
+    """Refuse what the checkpoint's optimizers cannot follow, and keep the settings that they restore."""
+    fixed = {
+        "optimizer.name": (saved.optimizer.name, config.optimizer.name),
+        "freeze": (sorted(saved.freeze), sorted(config.freeze)),
+        "discriminator": (saved.discriminator, config.discriminator),
+    }
+    if changed := [key for key, (old, new) in fixed.items() if old != new]:
+        raise ValueError(
+            f"{config.run_dir} has a checkpoint of a run with another {', '.join(changed)}. Go on with its own "
+            "config.yaml, or choose a new run_dir and name this one as init_from."
+        )
+    return replace(config, optimizer=config.optimizer.resumed(saved.optimizer))
+
+
+def _starting_model(config: TrainConfig, saved: Architecture | None) -> Tokenizer:
     asked = preset(config.preset) if config.preset else config.model
     if config.preset and config.model not in (Architecture(), asked):
         raise ValueError("preset= replaces the model.* keys. Give one or the other.")
-    if resuming and (run_dir / "config.yaml").is_file():
-        saved = from_mapping(Architecture, read_config(run_dir / "config.yaml").get("model", {}))
+    if saved is not None:
         if asked not in (saved, Architecture()):
             changed = [name for name, value in vars(asked).items() if value != getattr(saved, name)]
-            raise ValueError(f"The run in {run_dir} has another model.{changed[0]}. Choose another run_dir.")
+            raise ValueError(f"The run in {config.run_dir} has another model.{changed[0]}. Choose another run_dir.")
         return Tokenizer(saved)
     if config.init_from is None:
         return Tokenizer(asked)

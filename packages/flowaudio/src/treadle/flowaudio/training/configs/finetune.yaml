@@ -1,4 +1,6 @@
-# A starting point for fine-tuning a published model on one GPU. Add init_from=, and lora.rank=16 for LoRA.
+# A starting point for fine-tuning a published model on one GPU.
+# Choose another with init_from=M. Add lora.rank=16 for LoRA.
+init_from: large_44k_v2
 steps: 5000
 global_batch: 16
 precision: bf16
