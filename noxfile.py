@@ -1,5 +1,6 @@
 """Every task of the project. `nox --list` shows them; plain `nox` runs lint, types and all CPU tests."""
 
+import fcntl
 import os
 import shutil
 import sys
@@ -16,13 +17,15 @@ TOOLS = nox.project.load_toml(ROOT / "pyproject.toml")
 (TORCH,) = nox.project.dependency_groups(TOOLS, "torch")
 HAS_GPU = shutil.which("nvidia-smi") is not None
 GPU_TESTS = "gpu and not parity and not published"
+SESSIONS_AT_ONCE = int(os.environ.get("NOX_PARALLEL", "1").replace("auto", str(os.cpu_count())))
 
-nox.options.sessions = ["lint", "types", *(f"tests({name}, cpu)" for name in PACKAGES), "integration"]
+nox.needs_version = ">=2026.10.20"
+# Those that need the most siblings take the longest, and so start first.
+_LONGEST_FIRST = sorted(PACKAGES, key=lambda name: -len(with_siblings(name)))
+nox.options.sessions = ["lint", *(f"tests({name}, cpu)" for name in _LONGEST_FIRST), "types", "integration"]
 
-_wheels: dict[str, Path] = {}
 
-
-@nox.session
+@nox.session(allow_parallel=True)
 def lint(session: nox.Session) -> None:
     """Check style, formatting, and who imports whom."""
     session.install(*group(TOOLS, "lint"))
@@ -32,14 +35,14 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def types(session: nox.Session) -> None:
     """Check the types of the source, strictly."""
     install(session, PACKAGES, group(TOOLS, "types"))
     session.run("mypy", *(f"packages/{name}/src" for name in PACKAGES))
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 @nox.parametrize(
     "package,device",
     [nox.param(name, on, id=f"{name}, {on}", tags=[on]) for on in ("cpu", "gpu") for name in PACKAGES],
@@ -52,7 +55,9 @@ def tests(session: nox.Session, package: str, device: str) -> None:
     # Before the test tools arrive with dependencies of their own, which could hide an undeclared import.
     session.run("python", "tests/import_everything.py", f"treadle.{package}")
     pip_install(session, *group(TOOLS, "test"), *group(PACKAGES[package], "test"))
-    pytest(session, f"packages/{package}/tests", *(["-m", GPU_TESTS] if device == "gpu" else []))
+    pytest(
+        session, f"packages/{package}/tests", *(["-m", GPU_TESTS] if device == "gpu" else []), sharing=SESSIONS_AT_ONCE
+    )
 
 
 @nox.session(tags=["cpu"])
@@ -153,11 +158,11 @@ def require_gpu(session: nox.Session) -> None:
     session.run("python", "-c", f"import sys, torch; torch.cuda.is_available() or sys.exit({message!r})")
 
 
-def pytest(session: nox.Session, *arguments: str) -> None:
-    """One worker per core, with one thread each."""
-    session.run(
-        "pytest", "-n", "auto", "--dist", "worksteal", *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"}
-    )
+def pytest(session: nox.Session, *arguments: str, sharing: int = 1) -> None:
+    """One worker with one thread for each core that is this session's. `sharing` sessions run at once."""
+    cores = (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // sharing
+    workers = ["-n", str(cores), "--dist", "worksteal"] if cores > 1 else []
+    session.run("pytest", *workers, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 def install(session: nox.Session, packages: Iterable[str], others: Sequence[str] = (), torch: str = TORCH) -> None:
@@ -177,16 +182,14 @@ def pip_install(session: nox.Session, *arguments: str) -> None:
 
 
 def wheel(session: nox.Session, name: str) -> Path:
-    """Build a package's wheel, once per run of nox."""
-    if name not in _wheels:
-        backend = shared_folder(session, "_hatchling", PACKAGES[name]["build-system"]["requires"])
-        output = SHARED / "_wheels" / name
-        shutil.rmtree(output, ignore_errors=True)
-        with session.chdir(ROOT / "packages" / name):
-            command = ["python", "-m", "hatchling", "build", "--target", "wheel", "--directory", str(output)]
-            session.run_install(*command, env={"PYTHONPATH": str(backend)}, silent=True, log=False)
-        (_wheels[name],) = output.glob("*.whl")
-    return _wheels[name]
+    backend = shared_folder(session, "_hatchling", PACKAGES[name]["build-system"]["requires"])
+    output = Path(session.create_tmp()).resolve() / name
+    shutil.rmtree(output, ignore_errors=True)
+    with session.chdir(ROOT / "packages" / name):
+        command = ["python", "-m", "hatchling", "build", "--target", "wheel", "--directory", str(output)]
+        session.run_install(*command, env={"PYTHONPATH": str(backend)}, silent=True, log=False)
+    (built,) = output.glob("*.whl")
+    return built
 
 
 def share_torch(session: nox.Session, pinned: str = TORCH) -> bool:
@@ -206,8 +209,9 @@ def share_torch(session: nox.Session, pinned: str = TORCH) -> bool:
 def shared_folder(session: nox.Session, name: str, *choices: Sequence[str]) -> Path:
     """A folder with the first of `choices` that pip can install. All sessions share it, and it is filled once."""
     folder = SHARED / f"{name}-{sys.implementation.cache_tag}"
-    if not (folder / "ready").exists():
-        for requirements in choices:
+    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for requirements in () if (folder / "ready").exists() else choices:
             shutil.rmtree(folder, ignore_errors=True)
             try:
                 pip_install(session, "--target", str(folder), *requirements)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from workspace import ROOT
 
 from treadle import videotokenizer
-from treadle.flowaudio.model_config import PRESETS
+from treadle.flowaudio.model_config import PRESETS, EncoderConfig
 from treadle.flowaudio.networks.flow import PRESETS as SHAPES
 from treadle.videotokenizer import video
 from treadle.videotokenizer.training.losses.perceptual import VGG16Features
@@ -97,6 +97,9 @@ def enter(folder, cache):
     sys.path.insert(0, str(folder))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.update(HF_HUB_CACHE=str(cache), HF_HUB_OFFLINE="1", PATH=path)
+    # Named by their files, the encoders have their own widths in place of the published ones.
+    clip = EncoderConfig("clip", str(next(cache.glob("*CLIP*/snapshots/*"))))
+    sync = EncoderConfig("synchformer", str(next(cache.rglob("synchformer_state_dict.pth"))))
     for name, tiny in TINY_NETWORKS.items():
         sizes = {key: getattr(SHAPES[tiny], key) for key in ("width", "heads", "joint_blocks", "fused_blocks")}
-        PRESETS[name] = dataclasses.replace(PRESETS[name], **sizes)
+        PRESETS[name] = dataclasses.replace(PRESETS[name], **sizes, clip=clip, text=clip, sync=sync)

@@ -30,7 +30,7 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(gradients[0], context.group), None  # type: ignore[no-untyped-call]
+        return _SumOverRanks.apply(gradients[0], context.group), None  # type: ignore[no-untyped-call,unused-ignore]
 
 
 class _CpuSyncBatchNorm(_BatchNorm):  # Not a SyncBatchNorm, because DDP refuses those on the CPU.
@@ -47,7 +47,7 @@ class _CpuSyncBatchNorm(_BatchNorm):  # Not a SyncBatchNorm, because DDP refuses
         local = torch.stack(
             [columns.sum(0), columns.square().sum(0), columns.new_full(columns.shape[1:], len(columns))]
         )
-        total, squares, count = _SumOverRanks.apply(local, self.process_group)  # type: ignore[no-untyped-call]
+        total, squares, count = _SumOverRanks.apply(local, self.process_group)  # type: ignore[no-untyped-call,unused-ignore]
         mean = total / count
         variance = (squares / count - mean.square()).clamp(min=0)
         self._track(mean.detach(), variance.detach() * count.detach() / (count.detach() - 1))

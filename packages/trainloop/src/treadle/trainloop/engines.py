@@ -90,7 +90,7 @@ class Replicated(Engine):
         self._phases: dict[str, tuple[list[bool], DistributedDataParallel]] = {}
         broadcast([*model.parameters(), *model.buffers()])
         with warnings.catch_warnings(action="ignore"):
-            _SpendWarning.apply(ranks.device)  # type: ignore[no-untyped-call]
+            _SpendWarning.apply(ranks.device)  # type: ignore[no-untyped-call,unused-ignore]
 
     def backward(self, phase: Phase, forward: Forward, sync: bool) -> None:
         wrapped = self._wrapped(phase)
