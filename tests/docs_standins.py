@@ -39,7 +39,7 @@ def short_run(command, arguments):
         model = ["model.width=16", "model.heads=2", "model.joint_blocks=2", "model.fused_blocks=1"]
         if "small_16k" in arguments:  # New weights would get the published parts' widths, not the stand-ins'.
             model += ["model.codec.kind=mel", *(f"model.{role}.kind=small" for role in ("clip", "sync", "text"))]
-        rest = ["model.duration_s=1", "sampling.steps=2", "previews.count=1", "inference.limit=2"]
+        rest = ["model.duration_s=1", "sampling.steps=2", "previews.count=0", "inference.every=null"]
     common = ["steps=2", "global_batch=2", "workers=0", "precision=fp32", "compile=null"]
     return [*common, *rest, *(model if from_scratch else [])]
 
