@@ -38,7 +38,7 @@ def main():
     media, run = trained_run()
     print(len(list(media.glob("*.mkv"))), "cartoons,", len(list(media.glob("*.ogg"))), "sounds;", pace(run))
     print("validation loss:", {step: round(loss, 3) for step, loss in logged(run, "val/loss").items()})
-    print("held out:", json.loads((run / "inference/scores.json").read_text()))
+    print("held out:", json.loads((run / "inference/latest/scores.json").read_text()))
 
 
 if __name__ == "__main__":
