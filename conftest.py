@@ -89,6 +89,10 @@ class Job:
         self.wait()
 
 
+def _refuse_racy_gather(*arguments):
+    raise AssertionError("This gather crashes gloo now and then. Use treadle.trainloop.full_tensor, which says why.")
+
+
 def _rank(function, arguments, variables, folder):
     import torch
 
@@ -96,6 +100,8 @@ def _rank(function, arguments, variables, folder):
     os.environ.update({name: str(value) for name, value in variables.items()})
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
+    collectives = torch.library.Library("_c10d_functional", "IMPL")
+    collectives.impl("all_gather_into_tensor", _refuse_racy_gather, "CPU")
     sys.stderr = (folder / f"{variables['RANK']}.stderr").open("w", buffering=1)
     os.dup2(sys.stderr.fileno(), 2)
     (folder / f"{variables['RANK']}.result").write_bytes(pickle.dumps(function(*arguments)))

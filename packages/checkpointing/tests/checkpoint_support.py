@@ -163,6 +163,20 @@ def assert_same(got, want):
         assert got == want
 
 
+def gathered(tensor):
+    """A sharded tensor, whole. Its own `full_tensor()` now and then crashes gloo."""
+    from torch.distributed.tensor import distribute_tensor
+
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+    places = torch.arange(whole.numel()).view(whole.shape)
+    own = distribute_tensor(places, tensor.device_mesh, tensor.placements, src_data_rank=None).to_local()
+    shards = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(shards, (own.cpu(), tensor.to_local().detach().cpu()))
+    for where, values in shards:
+        whole.view(-1)[where.flatten()] = values.flatten()
+    return whole
+
+
 def _bits(tensor):
-    tensor = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().to_dense().cpu()
+    tensor = (gathered(tensor) if hasattr(tensor, "full_tensor") else tensor).detach().to_dense().cpu()
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).reshape(-1).view(torch.uint8).numpy().tobytes()

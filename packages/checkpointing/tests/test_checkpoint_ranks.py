@@ -14,6 +14,7 @@ from checkpoint_support import (
     assert_same,
     flip,
     full_disk,
+    gathered,
     load_stamp,
     names,
     network,
@@ -66,7 +67,7 @@ class Position(Box):
 def whole(value):
     if isinstance(value, dict):
         return {key: whole(item) for key, item in value.items()}
-    return value.full_tensor() if hasattr(value, "full_tensor") else copy.deepcopy(value)
+    return gathered(value) if hasattr(value, "full_tensor") else copy.deepcopy(value)
 
 
 def sharded_state(seed, rank, size):

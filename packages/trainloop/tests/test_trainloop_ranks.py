@@ -1,6 +1,7 @@
 """Several real processes against one. Each scenario runs on every rank, under each engine."""
 
 import dataclasses
+import itertools
 import os
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from trainloop_parts import assert_same_bits, by_hand, hooks, network, pairs, regress, sgd, weights
 
-from treadle.trainloop import Loader, Phase, StepResult, Trainer
+from treadle.trainloop import Loader, Phase, Ranks, StepResult, Trainer, full_tensor
 
 ENGINES = {"ddp": {}, "fsdp": {"strategy": "fsdp"}, "fsdp-blocks": {"strategy": "fsdp", "shard": nn.Linear}}
 
@@ -282,3 +283,20 @@ def test_the_timeout_bounds_the_wait_for_another_rank(launch):
     job = launch(wait_for_a_slow_rank, ranks=2)
     assert job.wait_for_first() == 1
     assert "3000" in job.stderr(0)
+
+
+def gather_every_length():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (Ranks("cpu").world_size,))
+    torch.manual_seed(0)
+    for rows, rest, dtype in itertools.product(range(1, 8), [(), (2, 3)], [torch.float32, torch.bfloat16]):
+        tensor = nn.Parameter(torch.randn(rows, *rest, dtype=dtype))
+        assert full_tensor(tensor) is tensor
+        for placement in (Shard(0), Replicate()):
+            whole = full_tensor(distribute_tensor(tensor, mesh, [placement]))
+            torch.testing.assert_close(whole, tensor, rtol=0, atol=0)
+
+
+def test_uneven_and_empty_shards_are_gathered_whole(launch):
+    launch(gather_every_length, ranks=3).results()

@@ -13,8 +13,7 @@ from treadle.callbacks import snapshots
 from treadle.callbacks.average import Average, power_decay, power_exponent
 from treadle.callbacks.checks import whole
 from treadle.callbacks.stored import VERSION, check_version
-from treadle.callbacks.tensors import gathered
-from treadle.trainloop import Callback, Run, StepResult
+from treadle.trainloop import Callback, Run, StepResult, full_tensor
 
 log = logging.getLogger("treadle.callbacks")
 
@@ -141,7 +140,7 @@ class PostHocEMA(Callback):
         for average, sigma_rel in zip(self._averages, self._sigma_rels, strict=True):
             weights = {}
             for key, shadow in average.weights.items():
-                full = gathered(shadow)
+                full = full_tensor(shadow)
                 if run.is_main:
                     weights[key] = full.to("cpu", copy=True, memory_format=torch.contiguous_format)
             if run.is_main:

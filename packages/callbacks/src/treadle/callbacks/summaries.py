@@ -28,7 +28,7 @@ def summarize(name: str, media: Media) -> Summary.Value:
         return _text(name, str(media.data))
     data = torch.as_tensor(media.data).detach()
     if is_sharded(data):  # Only rank 0 comes here, so it cannot gather.
-        raise ValueError(f"The {media.kind} is sharded. Call its full_tensor() on every rank, and log the result.")
+        raise ValueError(f"The {media.kind} is sharded. Call trainloop.full_tensor on it on every rank, and log that.")
     data = data.cpu()
     if not data.numel():
         raise ValueError(f"The {media.kind} is empty: its shape is {tuple(data.shape)}.")

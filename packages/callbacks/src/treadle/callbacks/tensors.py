@@ -22,12 +22,6 @@ def local(tensor: Any) -> Tensor:
     return part
 
 
-def gathered(tensor: Any) -> Tensor:
-    """The whole of a tensor. If it is sharded, every rank must call this."""
-    full: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
-    return full
-
-
 def with_gradients(optimizer: Optimizer) -> tuple[list[nn.Parameter], list[Tensor]]:
     """The optimizer's parameters that have a gradient, and those gradients. Sparse ones are coalesced first."""
     parameters = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from treadle.trainloop.callback import Callback, Media
+    from treadle.trainloop.gathering import full_tensor
     from treadle.trainloop.loader import Loader
     from treadle.trainloop.metrics import Binned, Metrics
     from treadle.trainloop.order import Mix
@@ -32,6 +33,7 @@ __all__ = [
     "Trainer",
     "choose_device",
     "freeze",
+    "full_tensor",
     "parameter_groups",
     "schedule",
 ]
@@ -52,6 +54,7 @@ _MODULES = {
     "Trainer": "trainer",
     "choose_device": "ranks",
     "freeze": "parameters",
+    "full_tensor": "gathering",
     "parameter_groups": "parameters",
     "schedule": "schedules",
 }

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from treadle.trainloop.batchnorm import is_synced
+from treadle.trainloop.gathering import full_tensor
 from treadle.trainloop.ranks import Ranks
 from treadle.trainloop.step import Phase
 
@@ -60,7 +61,7 @@ class Engine:
     def full_weights(self) -> dict[str, Tensor]:
         """A CPU copy of the model's state dict, with sharded tensors gathered."""
         return {
-            key: (value.full_tensor() if hasattr(value, "full_tensor") else value).to("cpu", copy=True)
+            key: full_tensor(value).to("cpu", copy=True)
             for key, value in self.model.state_dict().items()
             if isinstance(value, Tensor)
         }

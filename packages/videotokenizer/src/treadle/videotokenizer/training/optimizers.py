@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from treadle.trainloop import schedule
+from treadle.trainloop import full_tensor, schedule
 from treadle.videotokenizer.training.config import TokenizerOptimizer
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -67,7 +67,7 @@ def _orthogonal(kernel: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor, distribute_tensor
 
         assert isinstance(kernel, DTensor)
-        whole = _orthogonal(kernel.full_tensor())
+        whole = _orthogonal(full_tensor(kernel))
         return distribute_tensor(whole, kernel.device_mesh, kernel.placements, src_data_rank=None)
     matrix = kernel.flatten(1)
     tall = matrix.shape[0] > matrix.shape[1]
