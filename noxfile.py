@@ -208,8 +208,9 @@ def share_torch(session: nox.Session, pinned: str = TORCH) -> bool:
 
 def shared_folder(session: nox.Session, name: str, *choices: Sequence[str]) -> Path:
     """A folder with the first of `choices` that pip can install. All sessions share it, and it is filled once."""
-    folder = SHARED / f"{name}-{sys.implementation.cache_tag}"
-    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+    name = f"{name}-{sys.implementation.cache_tag}"
+    folder = SHARED / name / "site-packages"  # Elsewhere, Hypothesis takes torch for our code and parses all of it.
+    with (SHARED / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for requirements in () if (folder / "ready").exists() else choices:
             shutil.rmtree(folder, ignore_errors=True)
