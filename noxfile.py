@@ -22,7 +22,7 @@ SESSIONS_AT_ONCE = int(os.environ.get("NOX_PARALLEL", "1").replace("auto", str(o
 nox.needs_version = ">=2026.10.20"
 # Those that need the most siblings take the longest, and so start first.
 _LONGEST_FIRST = sorted(PACKAGES, key=lambda name: -len(with_siblings(name)))
-nox.options.sessions = ["lint", *(f"tests({name}, cpu)" for name in _LONGEST_FIRST), "types", "integration"]
+nox.options.sessions = ["lint", "integration", *(f"tests({name}, cpu)" for name in _LONGEST_FIRST), "types"]
 
 
 @nox.session(allow_parallel=True)
@@ -55,12 +55,10 @@ def tests(session: nox.Session, package: str, device: str) -> None:
     # Before the test tools arrive with dependencies of their own, which could hide an undeclared import.
     session.run("python", "tests/import_everything.py", f"treadle.{package}")
     pip_install(session, *group(TOOLS, "test"), *group(PACKAGES[package], "test"))
-    pytest(
-        session, f"packages/{package}/tests", *(["-m", GPU_TESTS] if device == "gpu" else []), sharing=SESSIONS_AT_ONCE
-    )
+    pytest(session, f"packages/{package}/tests", *(["-m", GPU_TESTS] if device == "gpu" else []))
 
 
-@nox.session(tags=["cpu"])
+@nox.session(tags=["cpu"], allow_parallel=True)
 def integration(session: nox.Session) -> None:
     """Test what crosses packages: resume, kills, torchrun, installs, public names, examples and docs."""
     install(session, PACKAGES, group(TOOLS, "test", "integration"))
@@ -158,9 +156,9 @@ def require_gpu(session: nox.Session) -> None:
     session.run("python", "-c", f"import sys, torch; torch.cuda.is_available() or sys.exit({message!r})")
 
 
-def pytest(session: nox.Session, *arguments: str, sharing: int = 1) -> None:
-    """One worker with one thread for each core that is this session's. `sharing` sessions run at once."""
-    cores = (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // sharing
+def pytest(session: nox.Session, *arguments: str) -> None:
+    """One worker with one thread for each core that is this session's."""
+    cores = (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // SESSIONS_AT_ONCE
     workers = ["-n", str(cores), "--dist", "worksteal"] if cores > 1 else []
     session.run("pytest", *workers, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
