@@ -38,6 +38,8 @@ def live(folder, steps, options, doom=None):
             (folder / "workers").write_text(" ".join(str(child.pid) for child in multiprocessing.active_children()))
             delay = doom[2] * min(starts[-1] - starts[-2], 0.2)
             threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        if doom and run.rank == doom[0] and run.step >= doom[1] + 3:  # However late the timer is.
+            signal.pause()
 
     def wait_for_the_end(run):
         if doom:
@@ -50,13 +52,15 @@ def live(folder, steps, options, doom=None):
 @pytest.mark.timeout(120 + 60 * KILLS)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_run_killed_at_random_moments_ends_on_the_same_bits(engine, launch, tmp_path):
-    (ranks, options), steps, chance = ENGINES[engine], 5 * KILLS + 8, random.Random(engine)
+    (ranks, options), steps, chance = ENGINES[engine], 8 * KILLS + 4, random.Random(engine)
     unbroken = launch(live, tmp_path / "unbroken", steps, options, ranks=ranks).results()
-    resumed_from = set()
+    resumed_from, step = set(), 0
     for kill in range(KILLS):
-        doom = chance.randrange(ranks), 5 * kill + chance.randint(1, 5), chance.uniform(0, 2)
+        # Every other life is long enough to start two saves, so one is durable on the slowest disk. The rest are brief.
+        step += chance.randint(0, 3) if kill % 2 else chance.randint(9, 11)
+        doom = chance.randrange(ranks), step, chance.uniform(0, 2)
         saved = list_steps(tmp_path / "checkpoints")
-        job = launch(live, tmp_path, steps, options, (doom[0], min(doom[1], steps - 1), doom[2]), ranks=ranks)
+        job = launch(live, tmp_path, steps, options, doom, ranks=ranks)
         job.wait_for_first()
         job.kill()
         assert job.wait()[doom[0]] == -signal.SIGKILL, job.stderr()
