@@ -92,8 +92,9 @@ def _shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
     ]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator,unused-ignore]
-    def after_forward(module: nn.Module, inputs: object, outputs: object) -> None:
+    def after_forward(module: nn.Module, inputs: object, outputs: object) -> tuple[object, list[Tensor]]:
         gathered = [getattr(owner, name) for owner, name in places]
+        watched: list[Tensor] = []
 
         def before_backward(grad: Tensor) -> None:
             for parameter in gathered:
@@ -104,12 +105,16 @@ def _shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
             for tensor in output if isinstance(output, tuple) else [output]:  # A PackedSequence comes whole.
                 if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
                     tensor.register_hook(before_backward)
+                    watched.append(tensor)
             return output
 
         map_tensors(watch, outputs)
+        return outputs, watched  # FSDP must watch them too, and in torch 2.11 it does not look inside a dataclass.
 
     module.register_forward_hook(after_forward)  # Ahead of FSDP's own, which puts the shards back.
-    return fully_shard(module, mesh=mesh)
+    sharded = fully_shard(module, mesh=mesh)
+    module.register_forward_hook(lambda module, inputs, pair: pair[0])
+    return sharded
 
 
 def _rebind(optimizer: Optimizer, shard_of: Callable[[nn.Parameter], nn.Parameter]) -> None:
