@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -47,11 +47,21 @@ class Callback:
 
     draws_random: bool = True
     per_rank: bool = False
+    _stored_as: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, *, stored_as: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._stored_as = stored_as
 
     @property
     def name(self) -> str:
-        """The entry that holds this callback's state in a checkpoint. A second callback of one name gets `_2`."""
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+        """The entry that holds this callback's state in a checkpoint. A second callback of one name gets `_2`.
+
+        It is the class's name in snake case, so renaming the class would lose its state. To keep the entry's name
+        apart from the class's, write `class Mine(Callback, stored_as="mine")`. Subclasses do not inherit that.
+        """
+        kind = type(self)
+        return vars(kind).get("_stored_as") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower()
 
     def setup(self, run: "Run") -> None:
         """Once per run, with the model placed and sharded, before any checkpoint loads: check settings, allocate."""

@@ -1,0 +1,17 @@
+from .bar import progress_bar as progress_bar
+from .compile import Compile as Compile
+from .ema import EMA as EMA
+from .every_n import EveryN as EveryN
+from .grad_clip import GradClip as GradClip
+from .json_lines import JSONLines as JSONLines
+from .logger import Logger as Logger
+from .norm_monitor import NormMonitor as NormMonitor
+from .post_hoc_ema import PostHocEMA as PostHocEMA
+from .profiler import Profiler as Profiler
+from .progress import Progress as Progress
+from .spike_rollback import SpikeRollback as SpikeRollback
+from .stopping import EarlyStopping as EarlyStopping
+from .stopping import TimeLimit as TimeLimit
+from .tensor_board import TensorBoard as TensorBoard
+from .throughput import Throughput as Throughput
+from .watchdog import Watchdog as Watchdog

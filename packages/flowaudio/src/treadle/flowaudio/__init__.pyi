@@ -1,0 +1,13 @@
+from . import flow_matching as flow_matching
+from .audio import Audio as Audio
+from .model import FlowAudio as FlowAudio
+from .model_config import PRESETS as PRESETS
+from .model_config import CodecConfig as CodecConfig
+from .model_config import EncoderConfig as EncoderConfig
+from .model_config import ModelConfig as ModelConfig
+from .networks.flow import FlowNetwork as FlowNetwork
+from .networks.flow import NetworkShape as NetworkShape
+from .networks.synchformer import Synchformer as Synchformer
+from .networks.vae import AudioVAE as AudioVAE
+from .networks.vocoder import Vocoder as Vocoder
+from .output import save_video as save_video

@@ -1,0 +1,2 @@
+from .config import TrainConfig as TrainConfig
+from .recipe import train as train

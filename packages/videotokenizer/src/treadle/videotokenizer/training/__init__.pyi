@@ -1,0 +1,3 @@
+from .callbacks import ExpandLossMask as ExpandLossMask
+from .config import TrainConfig as TrainConfig
+from .recipe import train as train
