@@ -12,7 +12,7 @@ from treadle.callbacks.checks import find_modules, whole
 from treadle.trainloop import Callback, Run, StepResult
 
 
-class Compile(Callback):
+class Compile(Callback, stored_as="compile"):
     """Compiles modules in place once `start` steps are done, so that a run shows its first steps, or errors, at once.
 
     Nothing is wrapped, so state-dict keys never change. Only `forward` is compiled, not hooks or other methods.

@@ -10,7 +10,7 @@ from treadle.callbacks.stored import VERSION, check_version
 from treadle.trainloop import Callback, Run, StepResult
 
 
-class EMA(Callback):
+class EMA(Callback, stored_as="ema"):
     """Averages the weights in float32 after each update, and offers the result as the weight variant "ema".
 
     Validation then reports `val_ema/...` beside `val/...`, `run.evaluating("ema")` puts the average in the model, and

@@ -9,7 +9,7 @@ from treadle.callbacks.checks import one_of, positive, whole
 from treadle.trainloop import Callback, Run, StepResult
 
 
-class EveryN(Callback):
+class EveryN(Callback, stored_as="every_n"):
     """Calls `function(run, batch, result)` now and then after a step. A subclass overrides `work` instead.
 
     The work runs on every rank, inside `Run.evaluating`, so using the model or drawing random numbers does not change

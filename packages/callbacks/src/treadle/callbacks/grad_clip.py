@@ -17,7 +17,7 @@ from treadle.trainloop import Callback, Run
 log = logging.getLogger("treadle.callbacks")
 
 
-class GradClip(Callback):
+class GradClip(Callback, stored_as="grad_clip"):
     """Clips each optimizer's gradients once per update, after they are accumulated, synced and unscaled.
 
     The size before clipping is logged as `train/grad_norm`, or with `max_value` as `train/grad_max`. An fp16 overflow

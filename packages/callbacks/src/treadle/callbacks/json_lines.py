@@ -14,7 +14,7 @@ _HOLE = bytes(8)
 """What a file may hold where a machine died before its last writes were synced. No text encoding has such a run."""
 
 
-class JSONLines(Logger):
+class JSONLines(Logger, stored_as="jsonlines"):
     """Appends a line `{"step": 50, "time": <Unix seconds>, "train/loss": 0.3, ...}` for each report.
 
     A step may have several lines. A value that is not finite is null, as JSON has no word for it. A scalar that is

@@ -12,7 +12,7 @@ from treadle.trainloop import Callback, Media, Run
 log = logging.getLogger("treadle.callbacks")
 
 
-class Logger(Callback):
+class Logger(Callback, stored_as="logger"):
     """Sends a run's logs somewhere. Override `write_scalars`, and whichever other of the five methods you need.
 
     They are called on rank 0 only, and only during training, so validating a live run cannot disturb its logs.

@@ -16,7 +16,7 @@ from treadle.trainloop import Callback, Run, StepResult
 log = logging.getLogger("treadle.callbacks")
 
 
-class NormMonitor(Callback):
+class NormMonitor(Callback, stored_as="norm_monitor"):
     """Logs the L2 norms `weight_norm` and `grad_norm`, and `weight_norm/<layer>` and `grad_norm/<layer>`.
 
     A report waits for the device once. It warns of each weight that is not finite, by name. Weights are measured after

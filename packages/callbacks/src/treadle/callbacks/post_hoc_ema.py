@@ -20,7 +20,7 @@ log = logging.getLogger("treadle.callbacks")
 Score = TypeVar("Score")
 
 
-class PostHocEMA(Callback):
+class PostHocEMA(Callback, stored_as="post_hoc_ema"):
     """Tracks a few power-function averages and stores snapshots, from which `synthesize` makes any other.
 
     The method is from Karras et al., "Analyzing and Improving the Training Dynamics of Diffusion Models" (EDM2).

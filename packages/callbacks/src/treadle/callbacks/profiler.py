@@ -13,7 +13,7 @@ from treadle.trainloop import Callback, Run, StepResult
 log = logging.getLogger("treadle.callbacks")
 
 
-class Profiler(Callback):
+class Profiler(Callback, stored_as="profiler"):
     """Profiles a few steps, with the data loading between them. It costs nothing outside its window.
 
     Each rank writes `steps_<first>-<last>_rank_<r>.json`, a trace for Perfetto, and a `.txt` table of the slowest

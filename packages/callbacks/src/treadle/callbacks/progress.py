@@ -18,7 +18,7 @@ _REDRAW_S = 0.2
 _RATE_OVER_S = 120.0
 
 
-class Progress(Callback):
+class Progress(Callback, stored_as="progress"):
     """Shows the step, loss, rate and time left: as a bar on a terminal, and as plain lines anywhere else.
 
     The loss is the mean since it was last shown. Each validation gets a line of its own.

@@ -18,7 +18,7 @@ _DEVIATIONS_PER_MAD = 1.4826
 """For a normal distribution, the standard deviation over the median absolute deviation."""
 
 
-class SpikeRollback(Callback):
+class SpikeRollback(Callback, stored_as="spike_rollback"):
     """When the loss diverges, goes back to the last good checkpoint and leaves out the batches that led there.
 
     A loss is bad if it is not finite, or lies more than `threshold` deviations above the median of the recent good

@@ -12,7 +12,7 @@ from treadle.trainloop import Callback, Run, StepResult
 log = logging.getLogger("treadle.callbacks")
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(Callback, stored_as="early_stopping"):
     """Ends the run when a validation metric has stopped improving. Started again, the run stays ended.
 
     A validation that is made only because the budget ends between two regular ones counts for nothing, so an extended
@@ -91,7 +91,7 @@ class EarlyStopping(Callback):
             self.best, self.best_step, self._waited = None, None, 0
 
 
-class TimeLimit(Callback):
+class TimeLimit(Callback, stored_as="time_limit"):
     """Saves and stops before a job's time is up; `fit` then raises `Preempted`. Each start gets the whole time again.
 
     The clock starts when this object is made. The run stops once another gap between two steps, as long as the longest

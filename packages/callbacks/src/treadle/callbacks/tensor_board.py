@@ -19,7 +19,7 @@ from treadle.trainloop import Media
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".treadle"
 
 
-class TensorBoard(Logger):
+class TensorBoard(Logger, stored_as="tensor_board"):
     """Writes scalars and every kind of `Media` to event files in `folder`.
 
     On a resume or a rollback, the events of later steps move to files called `abandoned.*`, which TensorBoard ignores.

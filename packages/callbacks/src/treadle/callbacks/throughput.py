@@ -19,7 +19,7 @@ class _Mark(NamedTuple):
     checkpoint_stall_s: float
 
 
-class Throughput(Callback):
+class Throughput(Callback, stored_as="throughput"):
     """Logs these under `throughput/`, each over the wall time since the last report, and for the worst rank.
 
     | name | meaning |

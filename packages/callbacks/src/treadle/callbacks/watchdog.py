@@ -13,7 +13,7 @@ from treadle.trainloop import Callback, Run, StepResult
 _STDERR = 2
 
 
-class Watchdog(Callback):
+class Watchdog(Callback, stored_as="watchdog"):
     """Dumps the stack of every thread when no step, validation batch or save has come for `timeout_s` seconds.
 
     It uses `faulthandler`'s timer, which fires even while native code holds the interpreter's lock. A process has one
