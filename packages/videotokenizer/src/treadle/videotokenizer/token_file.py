@@ -23,6 +23,11 @@ from treadle.videotokenizer.video import MAX_PIXELS
 
 FORMAT = "treadle-tokens"
 VERSION = 1
+# The keys of the stored metadata. `TokenFile` has a field of each name.
+_SIZE_KEYS = ("frames", "height", "width")
+_FRACTION_KEYS = ("rate", "pixel_aspect")
+_OPTION_KEYS = ("context_frames", "window", "tile")
+_METADATA_KEYS = ("fingerprint", *_SIZE_KEYS, *_FRACTION_KEYS, *_OPTION_KEYS, "source")
 _HEADER_BYTES = 1016  # With its 8-byte length, the tensors start at 1024.
 _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int32: "I32"}
 
@@ -121,11 +126,11 @@ class TokenFile:
 def _parse(record: dict[str, str]) -> dict[str, Any]:
     if record["version"] != str(VERSION):
         raise ValueError(f"version is {record['version']!r}")
-    numbers: dict[str, Any] = {name: int(record[name]) for name in ("frames", "height", "width")}
-    for name in ("rate", "pixel_aspect"):
+    numbers: dict[str, Any] = {name: int(record[name]) for name in _SIZE_KEYS}
+    for name in _FRACTION_KEYS:
         above, _, below = record[name].partition("/")
         numbers[name] = Fraction(int(above), int(below or 1))
-    numbers |= {name: int(record[name]) if name in record else None for name in ("context_frames", "window", "tile")}
+    numbers |= {name: int(record[name]) if name in record else None for name in _OPTION_KEYS}
     for name, value in numbers.items():
         if value is not None and not 0 < value < 2**31:
             raise ValueError(f"{name} is {value}")
@@ -141,7 +146,7 @@ def write_tokens(header: TokenFile, chunks: Iterable[Tensor]) -> None:
     another, and the header is filled in at the end.
     """
     record = {"format": FORMAT, "version": str(VERSION)}
-    record |= {k: str(v) for k, v in vars(header).items() if k not in ("path", "times_s") and v is not None}
+    record |= {key: str(value) for key in _METADATA_KEYS if (value := getattr(header, key)) is not None}
     table: dict[str, Any] = {"__metadata__": record}
     with atomic_output(header.path) as temporary, temporary.open("wb") as file:
         file.seek(8 + _HEADER_BYTES)

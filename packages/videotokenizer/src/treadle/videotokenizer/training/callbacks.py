@@ -19,7 +19,7 @@ _ERROR_GAIN = 4
 _VIDEO_SIDE, _VIDEO_FRAMES, _VIDEO_RATE = 96, 9, 8
 
 
-class ExpandLossMask(Callback):
+class ExpandLossMask(Callback, stored_as="expand_loss_mask"):
     """Widens each batch's `loss_mask` by a square max-pool, and keeps it off the padding, where `valid` is 0.
 
     Masks are (batch, 1, height, width) or (batch, 1, frames, height, width). Each frame is widened by itself.
@@ -40,7 +40,7 @@ class ExpandLossMask(Callback):
         batch["loss_mask"] = planes.view_as(mask) * batch.get("valid", 1)
 
 
-class ReconstructionGrid(Callback):
+class ReconstructionGrid(Callback, stored_as="reconstruction_grid"):
     """Logs validation's input, reconstruction and error (times 4) side by side: a frame, and a video of the centre.
 
     It shows the first `files` files that rank 0 validates, with the averaged weights if there are any.
@@ -74,7 +74,7 @@ def side_by_side(target: Tensor, reconstruction: Tensor) -> Tensor:
     return torch.cat([target, made, ((made - target).abs() * _ERROR_GAIN).clamp_max(1)], dim=3)
 
 
-class SkippedFiles(Callback):
+class SkippedFiles(Callback, stored_as="skipped_files"):
     """Names, once, each file that fails while it is read, logs the count, and stops the run if too many have.
 
     Args:
