@@ -17,6 +17,7 @@ from treadle.flowaudio.frames import video_features
 from treadle.flowaudio.parts import Codec, Parts
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, probe
 
+SILENT, NO_SOUND, UNREADABLE = "silent", "no sound", "unreadable"  # Stored, as the reasons for skipping.
 _PEAK = 0.95
 _SILENT_FILE = 1e-6
 _SILENT_CLIP = 1e-3  # Of the file's own peak: 60 dB under it.
@@ -72,7 +73,7 @@ def encode_file(
     except (ValueError, OSError, av.FFmpegError) as error:
         # The store must not depend on where the media lie.
         message = str(error).replace(str(file.path.absolute()), file.name).replace(str(file.path), file.name)
-        yield Skip("unreadable", message if file.name in message else f"{file.name}: {message}")
+        yield Skip(UNREADABLE, message if file.name in message else f"{file.name}: {message}")
 
 
 def _streams(path: Path) -> tuple[bool, bool]:
@@ -87,7 +88,7 @@ def _encode(
 ) -> Iterator[tuple[Item, dict[str, Tensor]] | Skip]:
     has_video, has_sound = _streams(file.path)
     if not has_sound:
-        yield Skip("no sound", file.name)
+        yield Skip(NO_SOUND, file.name)
         return
     codec, duration_s = parts.codec, cutting.duration_s
     samples = Audio.load(file.path, sample_rate=codec.sample_rate).samples
@@ -95,13 +96,13 @@ def _encode(
     if not math.isfinite(peak):
         raise ValueError("it has samples that are not finite.")
     if peak < _SILENT_FILE:
-        yield Skip("silent", file.name)
+        yield Skip(SILENT, file.name)
         return
     length_s = len(samples) / codec.sample_rate
     video, starts_s = probe(file.path) if has_video else None, []
     for start_s in cutting.starts_s(length_s if video is None else min(length_s, video.duration_s)):
         if clip_samples(samples, start_s, duration_s, codec).abs().max() < _SILENT_CLIP * peak:
-            yield Skip("silent", f"{file.name} at {start_s:g} s")
+            yield Skip(SILENT, f"{file.name} at {start_s:g} s")
         else:
             starts_s.append(start_s)
     if cutting.normalize:

@@ -47,7 +47,7 @@ def extract(
         "format": stores.FORMAT,
         "version": stores.VERSION,
         "made_by": stores.made_by(parts, cutting.duration_s),
-        "cutting": dataclasses.asdict(cutting),
+        "cutting": {"duration_s": cutting.duration_s, "normalize": cutting.normalize, "max_clips": cutting.max_clips},
         "groups": None,
     }
     _check_output(path, manifest)
@@ -112,9 +112,9 @@ class _GroupWriter:
     def add(self, results: Iterable[tuple[stores.Item, dict[str, Tensor]] | Skip]) -> None:
         for result in results:
             if isinstance(result, Skip):
-                self._skipped.append(dataclasses.asdict(result))
+                self._skipped.append({"reason": result.reason, "detail": result.detail})
                 continue
-            self._items.append(dataclasses.asdict(result[0]))
+            self._items.append(result[0].to_json())
             for name, array in result[1].items():
                 self._arrays[name].append(array)
                 self._bytes += array.nbytes

@@ -42,6 +42,14 @@ class Item:
     caption: str
     has_video: bool
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the clip's record in a group's index. The keys are part of the stored format."""
+        return {"source": self.source, "start_s": self.start_s, "caption": self.caption, "has_video": self.has_video}
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Item":
+        return cls(record["source"], record["start_s"], record["caption"], record["has_video"])
+
 
 def item_shapes(parts: Parts, duration_s: float) -> dict[str, tuple[int, int]]:
     """The (tokens, channels) of each array of one clip."""
@@ -153,7 +161,7 @@ class _ShardStore(Store):
             for part, records in enumerate(json.loads(read_text(group_index(path, group)))["shards"]):
                 shard, videos = shard_file(path, group, part), 0
                 for row, record in enumerate(records):
-                    self.items.append(Item(**record))
+                    self.items.append(Item.from_json(record))
                     self._places.append((shard, row, videos))
                     videos += record["has_video"]
 

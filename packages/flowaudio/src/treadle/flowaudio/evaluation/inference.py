@@ -148,7 +148,8 @@ class Inference:
         path = self.cache / f"real_{key}" / f"{clips.rows[index]}.safetensors"
         if not path.is_file():
             audio = self.sounds.real(clips, index)
-            arrays = {"samples": audio.samples, **self.embedder(audio)._asdict()}
+            features, logits = self.embedder(audio)
+            arrays = {"samples": audio.samples, "features": features, "logits": logits}
             with atomic_output(path) as partial:
                 partial.write_bytes(
                     safetensors.torch.save({k: x.contiguous() for k, x in arrays.items() if x is not None})

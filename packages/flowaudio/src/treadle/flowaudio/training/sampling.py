@@ -22,7 +22,7 @@ def plain_network(run: Run, weights: Mapping[str, torch.Tensor]) -> FlowNetwork:
     return FlowNetwork.from_state_dict(merged_weights(weights), preset=run.model.shape)
 
 
-class _Sampling(EveryN):
+class _Sampling(EveryN, stored_as="_sampling"):
     """Fires every so many steps and after the last.
 
     It samples from a copy of the network. The live one may be sharded, and then all ranks would have to call it
@@ -44,7 +44,7 @@ class _Sampling(EveryN):
         raise NotImplementedError
 
 
-class Previews(_Sampling):
+class Previews(_Sampling, stored_as="previews"):
     """Logs the real and the generated sound of a few fixed clips of each set, as audio and as spectrograms."""
 
     def __init__(self, every: int, sounds: Sounds, sets: Mapping[str, Clips]) -> None:
@@ -66,7 +66,7 @@ def _log_sound(run: Run, name: str, audio: Audio) -> None:
     run.log_media(f"{name}_spectrogram", Media("image", torch.from_numpy(spectrogram(audio)).permute(2, 0, 1)))
 
 
-class PeriodicInference(_Sampling):
+class PeriodicInference(_Sampling, stored_as="periodic_inference"):
     """Generates a held-out set on all ranks, writes it under `folder`, and logs its scores as `inference/...`."""
 
     def __init__(self, every: int, inference: Inference, clips: Clips, folder: Path, *, keep: bool) -> None:
