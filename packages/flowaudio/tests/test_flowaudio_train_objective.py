@@ -8,6 +8,7 @@ from flowaudio_train_media import QUICK, write_media
 from torch.testing import assert_close
 from torch.utils.data import default_collate
 
+from treadle.checkpointing import Checkpointer
 from treadle.flowaudio import FlowNetwork, NetworkShape
 from treadle.flowaudio.data.sources import Sources
 from treadle.flowaudio.model_config import PRESETS
@@ -17,7 +18,7 @@ from treadle.flowaudio.training.data import ValidationClips, hold_out, latent_st
 from treadle.flowaudio.training.objective import Objective
 from treadle.flowaudio.training.recipe import build_trainer
 from treadle.flowaudio.training.start import build_network
-from treadle.trainloop import Loader, Ranks
+from treadle.trainloop import Loader, Ranks, RunFolder
 
 
 class Watched(FlowNetwork):
@@ -133,7 +134,8 @@ def test_the_validation_loss_depends_on_the_weights_alone(folder):
     clips = ValidationClips(data.held_out, config.objective)
     losses = []
     for config.seed, batch_size in [(0, 64), (1, 22)]:
-        losses.append(build_trainer(config, network, []).validate(Loader(clips, batch_size))["val/loss"])
+        trainer = build_trainer(config, network, [], RunFolder(config, Checkpointer))
+        losses.append(trainer.validate(Loader(clips, batch_size))["val/loss"])
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
     logits = default_collate([clips[index] for index in range(len(clips))])["t"].logit()
     assert (float(logits.mean()), float(logits.std())) == pytest.approx((0, 1), abs=0.08)

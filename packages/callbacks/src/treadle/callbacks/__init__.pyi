@@ -9,6 +9,7 @@ from .norm_monitor import NormMonitor as NormMonitor
 from .post_hoc_ema import PostHocEMA as PostHocEMA
 from .profiler import Profiler as Profiler
 from .progress import Progress as Progress
+from .run_folder import run_loggers as run_loggers
 from .spike_rollback import SpikeRollback as SpikeRollback
 from .stopping import EarlyStopping as EarlyStopping
 from .stopping import TimeLimit as TimeLimit

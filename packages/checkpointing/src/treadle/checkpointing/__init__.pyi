@@ -8,6 +8,8 @@ from .errors import DamagedCheckpointError as DamagedCheckpointError
 from .errors import FolderInUseError as FolderInUseError
 from .errors import NewerFormatError as NewerFormatError
 from .hub import fetch_from_hub as fetch_from_hub
+from .interop.run_folder import find_run as find_run
+from .interop.run_folder import read_run_weights as read_run_weights
 from .model_folder import is_model_folder as is_model_folder
 from .model_folder import read_model_config as read_model_config
 from .model_folder import read_model_weights as read_model_weights

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from treadle.checkpointing import (
     fetch_from_hub,
+    find_run,
     is_model_folder,
-    list_steps,
-    read_checkpoint,
     read_model_config,
     read_model_weights,
+    read_run_weights,
     read_weights,
 )
 from treadle.flowaudio.hub import MMAUDIO, hub_file
@@ -96,11 +96,8 @@ def _preset_name(source: str) -> str | None:
 def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, State]:
     if is_model_folder(folder):
         return _from_model_folder(folder)
-    if (folder / "config.yaml").is_file():
-        return _from_run(folder, folder / "checkpoints", ema)
-    for run in folder.absolute().parents[:2]:  # A run's checkpoints folder, or one checkpoint in it.
-        if (run / "config.yaml").is_file() and folder.absolute().is_relative_to(run / "checkpoints"):
-            return _from_run(run, folder, ema)
+    if run := find_run(folder):
+        return _from_run(run, folder, ema)
     files = sorted([*folder.glob("weights/mmaudio_*.pth"), *folder.glob("mmaudio_*.pth")])
     chosen = files if len(files) == 1 else [file for file in files if file.stem == f"mmaudio_{DEFAULT_PRESET}"]
     if chosen:
@@ -143,19 +140,13 @@ def _snapshot(repository: str, revision: str | None) -> Path:
     return fetch_from_hub(repository, fetch)
 
 
-def _from_run(run: Path, checkpoints: Path, ema: bool) -> tuple[ModelConfig, State]:
-    if checkpoints == run / "checkpoints" and not list_steps(checkpoints):
-        if not is_model_folder(run / "model"):
-            raise FileNotFoundError(f"{run} is a run with no checkpoint yet.")
-        if not ema:
-            raise FileNotFoundError(f"{run} has no checkpoint left, and so only its averaged weights.")
+def _from_run(run: Path, source: Path, ema: bool) -> tuple[ModelConfig, State]:
+    if (weights := read_run_weights(source, ema=ema)) is None:
         return _from_model_folder(run / "model")
     settings = read_config(run / "config.yaml").get("model")
     if not isinstance(settings, dict) or "codec" not in settings:
         raise ValueError(f"{run} is not a flowaudio run.")
-    state = read_checkpoint(checkpoints, entries=["model"], optional=["ema"] if ema else []).state
-    weights = merged_weights({**state["model"], **state.get("ema", {}).get("weights", {})})
-    return from_mapping(ModelConfig, settings), weights
+    return from_mapping(ModelConfig, settings), merged_weights(weights)
 
 
 def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:

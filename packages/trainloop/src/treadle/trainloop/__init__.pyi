@@ -1,5 +1,6 @@
 from .callback import Callback as Callback
 from .callback import Media as Media
+from .commands.run_folder import RunFolder as RunFolder
 from .gathering import full_tensor as full_tensor
 from .loader import Loader as Loader
 from .metrics import Binned as Binned

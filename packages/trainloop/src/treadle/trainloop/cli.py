@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-__all__ = ["CommandParser", "count_argument", "path_argument", "run_command"]
+from treadle.trainloop.commands.train import add_train_command
+
+__all__ = ["CommandParser", "add_train_command", "count_argument", "path_argument", "run_command"]
 
 
 class CommandParser(argparse.ArgumentParser):

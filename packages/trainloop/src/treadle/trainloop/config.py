@@ -14,7 +14,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from treadle.trainloop.config_text import ConfigError, checked, parse_file, parse_override
+from treadle.trainloop.commands.atomic import write_atomically
+from treadle.trainloop.commands.config_text import ConfigError, checked, parse_file, parse_override
 
 __all__ = [
     "ConfigError",
@@ -191,14 +192,7 @@ def to_yaml(config: Any) -> str:
 
 def save_config(config: Any, path: str | Path) -> None:
     """Write `to_yaml(config)`. The file appears whole or not at all."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{os.getpid()}")
-    with aside.open("w", encoding="utf-8") as file:
-        file.write(to_yaml(config))
-        file.flush()
-        os.fsync(file.fileno())
-    aside.replace(path)
+    write_atomically(Path(path), to_yaml(config))
 
 
 def _find(argument: str, ready: Path | None) -> Path:

@@ -11,9 +11,7 @@ from treadle.trainloop.config import (
     RunConfig,
     check_choice,
     check_range,
-    from_mapping,
     load_config,
-    read_config,
 )
 
 READY_CONFIGS = Path(__file__).parent / "configs"
@@ -191,19 +189,12 @@ class TrainConfig(RunConfig):
         first = load_config(cls, [each for each in arguments if not _MODEL_KEY.match(each)], ready=READY_CONFIGS)
         if first.init_from is None:
             return load_config(cls, arguments, ready=READY_CONFIGS)
+        from treadle.checkpointing import Checkpointer
         from treadle.flowaudio.loading import load_config as model_of
+        from treadle.trainloop import RunFolder
 
-        saved = saved_config(Path(first.run_dir).expanduser())
+        saved = RunFolder(first, Checkpointer).saved_config()
         model = saved.model if saved else model_of(first.init_from)
         default = [("model", ModelConfig, field(default_factory=lambda: model))]
         schema = make_dataclass(cls.__name__, default, bases=(cls,))
         return cls(**vars(load_config(schema, arguments, ready=READY_CONFIGS)))
-
-
-def saved_config(run_dir: Path) -> TrainConfig | None:
-    """The config of a run that has a checkpoint to go on from."""
-    from treadle.checkpointing import list_steps
-
-    if not (run_dir / "config.yaml").is_file() or not list_steps(run_dir / "checkpoints"):
-        return None
-    return from_mapping(TrainConfig, read_config(run_dir / "config.yaml"))

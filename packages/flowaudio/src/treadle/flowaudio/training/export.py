@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from treadle.callbacks import PostHocEMA
-from treadle.checkpointing import read_checkpoint
+from treadle.checkpointing import read_run_weights
 from treadle.flowaudio.model import FlowAudio
 from treadle.flowaudio.training.lora import load_adapter, merge_adapter, merged_weights
 
@@ -19,7 +19,8 @@ def export(source: str, folder: Path, *, ema: bool, sigma_rel: float | None, ada
         if not (run / SNAPSHOTS).is_dir():
             raise ValueError(f"--sigma-rel needs a run folder with EMA snapshots, and {source} has none.")
         # Snapshots hold only what trains, under the keys of the network in training.
-        trained = read_checkpoint(run / "checkpoints", entries=["model"]).state["model"]
+        trained = read_run_weights(run, ema=False)
+        assert trained is not None  # Raw weights come from a checkpoint or not at all.
         weights = merged_weights({**trained, **PostHocEMA(run / SNAPSHOTS).synthesize(sigma_rel)})
     update = {} if adapter is None else load_adapter(adapter, weights)
     model.network.load_state_dict(merge_adapter(weights, update))

@@ -1,6 +1,5 @@
 """Puts a training run together from the loop, the callbacks and the checkpointer."""
 
-import logging
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from treadle.callbacks import EMA, GradClip, JSONLines, PostHocEMA, Progress, TensorBoard, Throughput
+from treadle.callbacks import EMA, GradClip, PostHocEMA, run_loggers
 from treadle.checkpointing import Checkpointer
 from treadle.flowaudio.data.sources import Sources
 from treadle.flowaudio.evaluation.embedders import load_embedder
@@ -24,9 +23,7 @@ from treadle.flowaudio.training.objective import Objective
 from treadle.flowaudio.training.results import Results
 from treadle.flowaudio.training.sampling import PeriodicInference, Previews
 from treadle.flowaudio.training.start import build_network, resolve
-from treadle.trainloop import Callback, Loader, Ranks, Trainer, parameter_groups, schedule
-
-log = logging.getLogger(__name__)
+from treadle.trainloop import Callback, Loader, Ranks, RunFolder, Trainer, parameter_groups, schedule
 
 _CACHE = "cache"
 
@@ -37,30 +34,30 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[st
     Args:
         callbacks: Further callbacks. `run.model` is the `FlowNetwork`.
     """
-    batch_size = config.batch_size()
-    config, trained = resolve(config)
-    ranks = Ranks(config.device)
-    parts = Parts.from_config(config.model, device=ranks.device)
-    data = load_data(config, Sources(config.model, parts, ranks, Path(config.run_dir) / _CACHE, config.frame_batch))
-    network = build_network(config, parts, data, trained).to(ranks.device)
-    codec = parts.codec
-    del parts  # The encoders have done their work, and may be several gigabytes.
+    batch_size, ranks = config.batch_size(), Ranks(config.device)
+    with RunFolder(config, Checkpointer) as folder:
+        config, trained = resolve(config, folder)
+        parts = Parts.from_config(config.model, device=ranks.device)
+        data = load_data(config, Sources(config.model, parts, ranks, folder.path / _CACHE, config.frame_batch))
+        network = build_network(config, parts, data, trained).to(ranks.device)
+        codec = parts.codec
+        del parts  # The encoders have done their work, and may be several gigabytes.
 
-    results = Results(config, data.key)
-    ours = [results, *_averaging(config), *_sampling(config, codec, data), *_logging(config)]
-    trainer = build_trainer(config, network, [*ours, *callbacks])
-    run = trainer.fit(
-        Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers),
-        Loader(ValidationClips(data.held_out, config.objective), batch_size, workers=config.workers),
-        steps=config.steps,
-        new_data=config.new_data,
-    )
-    if run.step > config.steps and run.is_main:
-        log.warning("The run is at step %d, past steps=%d, so nothing was trained.", run.step, config.steps)
-    return results.summary(run.step)
+        results = Results(config, folder, data.key)
+        ours = [results, *_averaging(config), *_sampling(config, codec, data), *run_loggers(config)]
+        trainer = build_trainer(config, network, [*ours, *callbacks], folder)
+        training = Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers)
+        validation = Loader(ValidationClips(data.held_out, config.objective), batch_size, workers=config.workers)
+        folder.fit(trainer, training, validation)
+    return results.summary(trainer.run.step)
 
 
-def build_trainer(config: TrainConfig, network: FlowNetwork, callbacks: Sequence[Callback]) -> Trainer:
+def build_trainer(
+    config: TrainConfig,
+    network: FlowNetwork,
+    callbacks: Sequence[Callback],
+    folder: RunFolder[TrainConfig],
+) -> Trainer:
     """A trainer with the recipe's objective, optimizer, schedule and clipping."""
     settings = config.optimizer
     optimizer = torch.optim.AdamW(
@@ -83,7 +80,7 @@ def build_trainer(config: TrainConfig, network: FlowNetwork, callbacks: Sequence
         validation_step=objective.validation_step,
         scheduler=scheduler,
         callbacks=[clipping, *callbacks],
-        checkpointer=Checkpointer(Path(config.run_dir) / "checkpoints", keep_last=config.keep_last),
+        checkpointer=folder.checkpointer,
         validate_first=True,
         compile=compile,
         compile_validation=compile,
@@ -123,9 +120,3 @@ def _sampling(config: TrainConfig, codec: Codec, data: TrainingData) -> list[Cal
         clips = data.held_out.spread(scoring.limit)
         callbacks.append(PeriodicInference(scoring.every, inference, clips, folder / "inference", keep=scoring.keep))
     return callbacks
-
-
-def _logging(config: TrainConfig) -> list[Callback]:
-    folder = Path(config.run_dir)
-    board = TensorBoard(folder / "tensorboard", config=config, strict=config.debug)
-    return [Throughput(), board, JSONLines(folder / "metrics.jsonl"), Progress()]

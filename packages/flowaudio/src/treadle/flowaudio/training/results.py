@@ -1,38 +1,29 @@
 """What a run leaves in its folder, beside logs and checkpoints."""
 
-import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from treadle.checkpointing import atomic_output
 from treadle.flowaudio.model import FlowAudio
 from treadle.flowaudio.training.config import TrainConfig
 from treadle.flowaudio.training.lora import save_adapter, split_adapter
 from treadle.flowaudio.training.sampling import plain_network
-from treadle.trainloop import Callback, Run
-from treadle.trainloop.config import save_config
-
-_SUMMARY_VERSION = 1
+from treadle.trainloop import Callback, Run, RunFolder
 
 
-class Results(Callback):
-    """Writes the config at the start, and at the end the averaged model, any adapter, and `summary.json`.
-
-    Both hooks run while this job holds the folder's lock, so one that is refused changes nothing.
-    """
+class Results(Callback, stored_as="results"):
+    """Writes the config at the start, and at the end the averaged model, any adapter, and `summary.json`."""
 
     draws_random = False
 
-    def __init__(self, config: TrainConfig, data_key: str) -> None:
-        self._config, self._folder = config, Path(config.run_dir)
+    def __init__(self, config: TrainConfig, folder: RunFolder[TrainConfig], data_key: str) -> None:
+        self._config, self._folder = config, folder
         self._data_key = data_key
         self._losses: dict[str, float] = {}
 
     def on_fit_start(self, run: Run) -> None:
         if run.is_main:
-            save_config(self._config, self._folder / "config.yaml")
+            self._folder.write_config(self._config)
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._losses.setdefault("before", metrics["val/loss"])
@@ -44,17 +35,16 @@ class Results(Callback):
             return
         base, adapter = split_adapter(weights)
         if adapter:
-            save_adapter(adapter, base, self._folder / "adapter.safetensors")
+            save_adapter(adapter, base, self._folder.path / "adapter.safetensors")
         model = FlowAudio(self._config.model, network=plain_network(run, weights))
-        model.save_pretrained(self._folder / "model", with_parts=False)
-        with atomic_output(self._folder / "summary.json") as temporary:
-            temporary.write_text(json.dumps(self.summary(run.step), indent=2) + "\n")
+        model.save_pretrained(self._folder.path / "model", with_parts=False)
+        self._folder.write_json("summary.json", self.summary(run.step))
 
     def summary(self, step: int) -> dict[str, Any]:
         """The validation loss before training and at the last validation, with the averaged and the raw weights."""
         losses = {when: loss if math.isfinite(loss) else None for when, loss in self._losses.items()}
         after = {"loss": losses["after_ema"], "raw_loss": losses["after"]}
-        return {"version": _SUMMARY_VERSION, "step": step, "before": {"loss": losses["before"]}, "after": after}
+        return self._folder.summary(step, {"loss": losses["before"]}, after)
 
     def state_dict(self) -> dict[str, Any]:
         return {"losses": dict(self._losses), "data_key": self._data_key}
@@ -62,7 +52,7 @@ class Results(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["data_key"] != self._data_key and not self._config.new_data:
             raise ValueError(
-                f"The run in {self._folder} was trained on other clips, captions or weights of its sets. "
+                f"The run in {self._folder.path} was trained on other clips, captions or weights of its sets. "
                 "Add new_data=true to go on with these, or choose a new run_dir."
             )
         self._losses = dict(state["losses"])

@@ -14,10 +14,10 @@ from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.networks.flow_layers import GatedMLP
 from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.training.config import TrainConfig, saved_config
+from treadle.flowaudio.training.config import TrainConfig
 from treadle.flowaudio.training.data import TrainingData, half_whitening, latent_statistics
 from treadle.flowaudio.training.lora import add_lora
-from treadle.trainloop import freeze
+from treadle.trainloop import RunFolder, freeze
 
 log = logging.getLogger(__name__)
 
@@ -30,23 +30,14 @@ class Trained(NamedTuple):
     network: FlowNetwork
 
 
-def resolve(config: TrainConfig) -> tuple[TrainConfig, Trained | None]:
+def resolve(config: TrainConfig, folder: RunFolder[TrainConfig]) -> tuple[TrainConfig, Trained | None]:
     """Return the config as the run will use it, and the model to start from unless it is new or has a checkpoint."""
-    run_dir = Path(config.run_dir).expanduser()
-    saved = saved_config(run_dir)
+    saved = folder.saved_config()
     trained = None if saved or config.init_from is None else Trained(*loading.load(config.init_from, ema=True))
     model = loading.with_paths(config.model, lambda path: str(Path(path).absolute()) if Path(path).exists() else path)
-    config = dataclasses.replace(config, run_dir=str(run_dir), model=model)
+    config = dataclasses.replace(config, run_dir=str(folder.path), model=model)
 
-    if saved and (changed := [
-        *(f"model.{key}" for key in _differences(saved.model, config.model, vars(saved.model))),
-        *(f"lora.{key}" for key in _differences(saved.lora, config.lora, vars(saved.lora))),
-        *_differences(saved, config, ["freeze"]),
-    ]):  # fmt: skip
-        raise ValueError(
-            f"{run_dir} has a checkpoint of a run with another {', '.join(changed)}. Go on with its own config, "
-            f"{run_dir / 'config.yaml'}, or choose a new run_dir."
-        )
+    folder.check_resume(config, fixed=["model", "lora", "freeze"])
     if trained and (changed := _differences(trained.config, model, _SIZES)):
         key = changed[0]
         raise ValueError(f"model.{key} is {getattr(model, key)}, but init_from has {getattr(trained.config, key)}.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.checkpointing import list_steps, read_checkpoint, read_model_config, read_model_weights, save_model_folder
+from treadle.checkpointing import read_model_config, read_model_weights, read_run_weights, save_model_folder
 from treadle.trainloop.config import from_mapping, read_config
 from treadle.videotokenizer.architecture import Architecture, LatentStats
 from treadle.videotokenizer.loading.stored import Stored, part_held, prefixes
@@ -32,22 +32,11 @@ def read(folder: Path, part: str | None) -> Stored:
     return Stored(weights, config, part=part_held(weights), latent_stats=stats)
 
 
-def run_of(folder: Path) -> Path | None:
-    """The run that `folder` is, or is the `checkpoints` folder of, or is one checkpoint of."""
-    for run in (folder, *folder.resolve().parents[:2]):
-        inside = run == folder or folder.resolve().is_relative_to(run / "checkpoints")
-        if inside and (run / "config.yaml").is_file() and list_steps(run / "checkpoints"):
-            return run
-    return None
-
-
-def read_run(run: Path, folder: Path, part: str | None, *, ema: bool) -> Stored:
-    """The newest good checkpoint of a run, or the one that `folder` is."""
+def read_run(run: Path, source: Path, part: str | None, *, ema: bool) -> Stored:
+    """Read the weights that `source` names in the run folder `run`, with the run's architecture and statistics."""
+    if (weights := read_run_weights(source, ema=ema)) is None:
+        return read(run / "model", part)
     config = parse_architecture(read_config(run / "config.yaml").get("model"), run / "config.yaml")
-    checkpoint = read_checkpoint(
-        run / "checkpoints" if folder == run else folder, entries=["model"], optional=["ema"] * ema
-    )
-    weights = checkpoint.state["model"] | checkpoint.state.get("ema", {}).get("weights", {})
     stats_file = run / "latent_stats.json"
     stats = None
     if stats_file.is_file():

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from treadle.checkpointing import is_model_folder
+from treadle.checkpointing import find_run, is_model_folder, list_steps
 from treadle.videotokenizer.loading import diffusers, model_folder, nvidia
 from treadle.videotokenizer.loading.layouts import EXPECTED, OURS, pick_files
 from treadle.videotokenizer.loading.stored import Stored
@@ -22,7 +22,7 @@ def read(source: str | os.PathLike[str], *, part: str | None, ema: bool, revisio
         beside = path.name == OURS[1] or path.name.startswith("diffusion_pytorch_model")
         files = [path.with_name(OURS[0]), path] if beside and path.with_name(OURS[0]).is_file() else [path]
     elif path.is_dir():
-        if not is_model_folder(path) and (run := model_folder.run_of(path)):
+        if (run := find_run(path)) and not _is_foreign_run(run, part):
             return model_folder.read_run(run, path, part, ema=ema)
         files = _files_in(path, part, ema=ema)
     else:
@@ -30,6 +30,11 @@ def read(source: str | os.PathLike[str], *, part: str | None, ema: bool, revisio
 
         files = fetch(_repo(source), part, ema=ema, revision=revision)
     return _read_files(files, part, ema=ema)
+
+
+def _is_foreign_run(run: Path, part: str | None) -> bool:
+    """Tell whether a folder with a `config.yaml` holds another tool's weights, as NVIDIA's runs and downloads do."""
+    return bool(pick_files(lambda name: (run / name).is_file(), part, ema=True)) and not list_steps(run / "checkpoints")
 
 
 def _files_in(folder: Path, part: str | None, *, ema: bool) -> list[Path]:
@@ -42,12 +47,6 @@ def _files_in(folder: Path, part: str | None, *, ema: bool) -> list[Path]:
             raise FileNotFoundError(
                 f"{folder} has {have}.jit but no {lack}.jit. Download it, or pass {have}.jit itself."
             )
-    if (folder / "config.yaml").is_file():
-        if not is_model_folder(folder / "model"):
-            raise FileNotFoundError(f"{folder} is a run with no checkpoint yet.")
-        if not ema:
-            raise FileNotFoundError(f"{folder} has no checkpoint left, and so only its averaged weights.")
-        return [folder / "model" / name for name in OURS]
     raise FileNotFoundError(f"{folder} holds no tokenizer. It needs {EXPECTED}; or pass a weights file itself.")
 
 

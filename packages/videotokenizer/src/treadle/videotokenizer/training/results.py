@@ -1,15 +1,12 @@
 """What a run leaves beside its checkpoints: the config, a summary, latent statistics, the model and exports."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from treadle.checkpointing import atomic_output
-from treadle.trainloop import Callback, Run, StepResult, choose_device
-from treadle.trainloop.config import save_config
+from treadle.trainloop import Callback, Run, RunFolder, StepResult, choose_device
 from treadle.videotokenizer.architecture import LatentStats
 from treadle.videotokenizer.loading import model_folder
 from treadle.videotokenizer.metrics import TokenStats
@@ -17,10 +14,8 @@ from treadle.videotokenizer.training.config import TrainConfig
 from treadle.videotokenizer.training.data import Batch
 from treadle.videotokenizer.training.objective import DISCRIMINATOR
 
-_SUMMARY_VERSION = 1
 
-
-class Results(Callback):
+class Results(Callback, stored_as="results"):
     """Follows validation, and keeps `config.yaml`, `summary.json` and `latent_stats.json` up to date.
 
     At the end it writes the averaged weights as the model folder `model`.
@@ -28,8 +23,8 @@ class Results(Callback):
 
     draws_random = False
 
-    def __init__(self, config: TrainConfig) -> None:
-        self._config, self._folder = config, Path(config.run_dir)
+    def __init__(self, config: TrainConfig, folder: RunFolder[TrainConfig]) -> None:
+        self._config, self._folder = config, folder
         self._tokens: dict[str, TokenStats] = {}
         self._state: dict[str, Any] = {"before": None, "after": None, "latent_stats": None}
 
@@ -40,11 +35,11 @@ class Results(Callback):
 
     def summary(self, step: int) -> dict[str, Any]:
         """Scores before training and, with the averaged weights, at the last validation. `files` has PSNR by file."""
-        return {"version": _SUMMARY_VERSION, "step": step, **{key: self._state[key] for key in ("before", "after")}}
+        return self._folder.summary(step, self._state["before"], self._state["after"])
 
     def on_fit_start(self, run: Run) -> None:
-        if run.is_main:  # By now the run holds the folder's lock and has accepted the checkpoint.
-            save_config(self._config, self._folder / "config.yaml")
+        if run.is_main:
+            self._folder.write_config(self._config)
 
     def on_validation_start(self, run: Run) -> None:
         self._tokens = {"val": TokenStats(), "val_ema": TokenStats()}
@@ -79,14 +74,14 @@ class Results(Callback):
     def on_fit_end(self, run: Run) -> None:
         weights = _averaged_weights(run)
         if run.is_main:
-            model_folder.write(self._folder / "model", self._config.model, weights, self.latent_stats)
+            model_folder.write(self._folder.path / "model", self._config.model, weights, self.latent_stats)
         self._write(run)
 
     def _write(self, run: Run) -> None:
-        for name, record in (("summary", self.summary(run.step)), ("latent_stats", self._state["latent_stats"])):
-            if run.is_main and record:
-                with atomic_output(self._folder / f"{name}.json") as temporary:
-                    temporary.write_text(json.dumps(record, indent=2) + "\n")
+        if run.is_main:
+            self._folder.write_json("summary.json", self.summary(run.step))
+            if self._state["latent_stats"]:
+                self._folder.write_json("latent_stats.json", self._state["latent_stats"])
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._state)
@@ -103,7 +98,7 @@ def _below(prefix: str, scores: Mapping[str, float]) -> dict[str, float]:
     return {name.removeprefix(prefix): value for name, value in sorted(scores.items()) if name.startswith(prefix)}
 
 
-class ExportCheckpoints(Callback):
+class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
     """With each checkpoint, exports the averaged weights to `<run_dir>/exports/step_N`, in the background."""
 
     draws_random = False

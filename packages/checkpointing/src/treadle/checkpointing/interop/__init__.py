@@ -1,0 +1,1 @@
+"""Weights in folders that are not only checkpoints."""

@@ -1,0 +1,57 @@
+"""Finding the weights in the folder that a `train` command leaves. See docs/formats/run-folder.md."""
+
+import os
+from pathlib import Path
+
+from torch import Tensor
+
+from treadle.checkpointing.catalog import list_steps
+from treadle.checkpointing.model_folder import is_model_folder
+from treadle.checkpointing.reading import read_checkpoint
+
+CONFIG_FILE = "config.yaml"
+CHECKPOINTS_FOLDER = "checkpoints"
+MODEL_FOLDER = "model"
+
+
+def find_run(path: str | os.PathLike[str]) -> Path | None:
+    """Return the run folder that `path` belongs to, or None if it belongs to none.
+
+    `path` may be the run folder, its `checkpoints` folder or one checkpoint in that, or a symbolic link to any of them.
+    """
+    folder = Path(path).expanduser()
+    if is_model_folder(folder):
+        return None
+    if (folder / CONFIG_FILE).is_file():
+        return folder
+    # The path as it was given comes first, since a run's `checkpoints` may itself be a link to another disk.
+    for place in (folder.absolute(), folder.resolve()):
+        for run in place.parents[:2]:
+            if (run / CONFIG_FILE).is_file() and place.is_relative_to(run / CHECKPOINTS_FOLDER):
+                return run
+    return None
+
+
+def read_run_weights(path: str | os.PathLike[str], *, ema: bool = True) -> dict[str, Tensor] | None:
+    """Read the model's weights from a run's newest good checkpoint, or from the one checkpoint that `path` names.
+
+    Args:
+        path: Anything that `find_run` finds a run for.
+        ema: Lay the averaged weights over the raw ones, if the checkpoint has them.
+
+    Returns:
+        A state dict, or None if the checkpoints were deleted. The run's model folder, `model`, then has the weights.
+    """
+    if (run := find_run(path)) is None:
+        raise FileNotFoundError(f"{path} is not a run folder, or a checkpoint in one.")
+    source, checkpoints = Path(path).expanduser(), run / CHECKPOINTS_FOLDER
+    if source == run or source.resolve() == checkpoints.resolve():
+        source = checkpoints
+        if not list_steps(checkpoints):
+            if not is_model_folder(run / MODEL_FOLDER):
+                raise FileNotFoundError(f"{run} is a run with no checkpoint yet.")
+            if not ema:
+                raise FileNotFoundError(f"{run} has no checkpoint left, and so only its averaged weights.")
+            return None
+    state = read_checkpoint(source, entries=["model"], optional=["ema"] if ema else []).state
+    return {**state["model"], **state.get("ema", {}).get("weights", {})}
