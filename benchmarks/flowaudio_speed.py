@@ -13,7 +13,8 @@ from _flowaudio_plain import PlainDecoder, PlainFlow, PlainVocoder
 
 from treadle.flowaudio import AudioVAE, FlowNetwork, Vocoder
 from treadle.flowaudio.networks import flow, vae, vocoder
-from treadle.flowaudio.sampling import Sampler, compiled_velocity, fast_velocity
+from treadle.flowaudio.networks.flow import compiled_velocity, fast_velocity
+from treadle.flowaudio.sampling import Sampler
 
 
 def stand_in(build, device):

@@ -6,8 +6,9 @@ from flowaudio_standins import distance, given, golden, manifest, noise, weights
 
 from treadle.flowaudio import AudioVAE, FlowNetwork, Synchformer, Vocoder
 from treadle.flowaudio.mel import LogMel
+from treadle.flowaudio.networks.flow import fast_velocity
 from treadle.flowaudio.networks.vocoder import lowpass_filter
-from treadle.flowaudio.sampling import Sampler, fast_velocity
+from treadle.flowaudio.sampling import Sampler
 
 
 def full_size(*names):

@@ -8,13 +8,14 @@ import torch
 from flowaudio_standins import distance, given, golden, manifest, noise, small_model, weights
 
 from treadle.flowaudio import AudioVAE, CodecConfig, FlowNetwork, Synchformer, Vocoder
+from treadle.flowaudio.kernels.switch import plain_kernels
+from treadle.flowaudio.kernels.winograd import WinogradConv
 from treadle.flowaudio.mel import LogMel
-from treadle.flowaudio.networks.flow import PRESETS
-from treadle.flowaudio.networks.vocoder import Activation, lowpass_filter
-from treadle.flowaudio.networks.winograd import WinogradConv
+from treadle.flowaudio.networks.flow import PRESETS, fast_velocity
+from treadle.flowaudio.networks.vocoder import SnakeActivation, lowpass_filter
 from treadle.flowaudio.parts.mel_codec import MelCodec
 from treadle.flowaudio.pieces import in_pieces
-from treadle.flowaudio.sampling import Sampler, fast_velocity
+from treadle.flowaudio.sampling import Sampler
 
 X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 MODELS = {
@@ -26,7 +27,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_from_state_dict_takes_constants_and_any_dtype_and_draws_nothing(name):
+def test_from_state_dict_takes_constants_and_any_dtype_and_uses_no_random_numbers(name):
     constants = {key: torch.zeros(shape) for key, shape in manifest(name)["derived"].items()}
     state, generator = {key: value.bfloat16() for key, value in weights(name).items()}, torch.get_rng_state()
     model = MODELS[name].from_state_dict(state | constants, preset=name)
@@ -143,6 +144,34 @@ def test_wide_networks_use_winograd_for_inference_and_agree(monkeypatch):
     assert not any(isinstance(layer, WinogradConv) for layer in network.modules())
 
 
+@torch.no_grad()
+def test_with_the_switch_off_plain_torch_generates_the_same_sound(monkeypatch):
+    calls, forward = [], WinogradConv.forward
+    monkeypatch.setattr(WinogradConv, "forward", lambda *args: calls.append(1) or forward(*args))
+    model, latents = small_model(width=128), []
+    monkeypatch.setattr(model.parts.codec, "decode", lambda each: latents.append(each) or torch.zeros(1, 9))
+    with plain_kernels():
+        model.generate(prompt="rain", steps=2)
+    assert not calls
+    model.generate(prompt="rain", steps=2)
+    assert bool(calls) == X86
+    plain, tuned = map(model.network.normalize, latents)
+    assert distance(tuned, plain) < 1e-4
+
+
+@torch.no_grad()
+def test_with_the_switch_off_the_vocoder_s_activation_takes_the_signal_whole_and_agrees(monkeypatch):
+    monkeypatch.setattr("treadle.flowaudio.kernels.snake._CACHED_VALUES", 1)
+    calls, conv2d = [], torch.nn.functional.conv2d
+    monkeypatch.setattr(torch.nn.functional, "conv2d", lambda *args, **kw: calls.append(1) or conv2d(*args, **kw))
+    activation, x = SnakeActivation(3), noise("x", (2, 3, 1, 40))
+    with plain_kernels():
+        plain = activation(x, lowpass_filter())
+    assert len(calls) == 4
+    assert distance(activation(x, lowpass_filter()), plain) < 1e-5
+    assert len(calls) == 4 + 3 * 4  # Three chunks of at most 16 samples.
+
+
 @pytest.mark.parametrize("operator", [None, lambda: None, lambda *args: torch.zeros(2, 112, 1, 2)])
 @torch.no_grad()
 def test_a_torch_with_other_private_operators_gets_the_plain_convolutions(monkeypatch, operator):
@@ -156,8 +185,8 @@ def test_a_torch_with_other_private_operators_gets_the_plain_convolutions(monkey
 
 @pytest.mark.parametrize("length", [1, 16, 17, 18, 19, 35])
 def test_an_activation_is_the_formula_wherever_its_pieces_end(monkeypatch, length):
-    monkeypatch.setattr("treadle.flowaudio.networks.vocoder._CACHED_VALUES", 1)
-    activation, x, f = Activation(1), noise("x", (length,)), lowpass_filter()
+    monkeypatch.setattr("treadle.flowaudio.kernels.snake._CACHED_VALUES", 1)
+    activation, x, f = SnakeActivation(1), noise("x", (length,)), lowpass_filter()
     activation.load_state_dict({"act.alpha": torch.tensor([0.4]), "act.beta": torch.tensor([-0.3])})
     m, k = torch.arange(2 * length)[:, None], torch.arange(12)
     u = 2 * (f * ((m + 5 - k) % 2 == 0) * x[((m + 5 - k) // 2).clamp(0, length - 1)]).sum(1)

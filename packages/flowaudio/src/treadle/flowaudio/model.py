@@ -14,10 +14,9 @@ from treadle.flowaudio import loading
 from treadle.flowaudio.audio import Audio
 from treadle.flowaudio.generation import Generation
 from treadle.flowaudio.model_config import ModelConfig
-from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, compiled_velocity
 from treadle.flowaudio.parts import Parts
 from treadle.flowaudio.request import Request
-from treadle.flowaudio.sampling import Velocity, compiled_velocity
 from treadle.trainloop import choose_device
 
 

@@ -1,24 +1,17 @@
 """From noise and encoded conditions to latents: guidance, and latents that are held fixed."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from treadle.flowaudio import flow_matching
-from treadle.flowaudio.networks.flow import Conditions, FlowNetwork
-from treadle.flowaudio.networks.flow_layers import SequenceConv
-from treadle.flowaudio.networks.winograd import WinogradConv, is_supported, pays_off
-
-Velocity = Callable[[Tensor, Tensor, Conditions], Tensor]
+from treadle.flowaudio.networks.flow import Conditions, FlowNetwork, Velocity
 
 # A network's float32 rounding is above the reference's 1e-7 and 1e-9, and bfloat16's is far above.
 _ADAPTIVE_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-_WINOGRAD_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -94,30 +87,3 @@ class Sampler:
         )
         latents = network.denormalize(x)
         return latents if known is None else torch.where(hold == 1, known[0], latents)
-
-
-def compiled_velocity(network: FlowNetwork) -> Velocity:
-    """`network.velocity` compiled for fixed shapes, and on CUDA replayed as a graph."""
-    graphs = network.latent_mean.is_cuda
-    compiled = torch.compile(network.velocity, dynamic=False, mode="reduce-overhead" if graphs else None)
-
-    def velocity(latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
-        torch.compiler.cudagraph_mark_step_begin()  # The sampler has copied the last output.
-        return compiled(latent, t, conditions)
-
-    return velocity
-
-
-def fast_velocity(network: FlowNetwork) -> Velocity:
-    """`network.velocity` for the weights as they are now, with Winograd's convolutions where those are faster.
-
-    The network itself is not changed. The transformed weights, 2 GiB at most, live as long as the result.
-    """
-    blocks = [*network.fused_blocks, *network.joint_blocks, network.audio_input_proj]
-    convs = [layer for block in blocks for layer in block.modules() if type(layer) is SequenceConv and pays_off(layer)]
-    if not convs or not is_supported():
-        return network.velocity
-    sizes = accumulate(2 * conv.weight.nbytes for conv in convs)
-    swapped = {id(conv): WinogradConv(conv) for conv, size in zip(convs, sizes, strict=True) if size <= _WINOGRAD_BYTES}
-    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
-    return copy.deepcopy(network, {**shared, **swapped}).velocity

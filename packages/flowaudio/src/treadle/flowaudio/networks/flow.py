@@ -1,6 +1,6 @@
 """MMAudio's flow network (arXiv 2412.15322): the velocity of sound latents, given time, video and text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,23 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.flowaudio.networks.flow_layers import (
-    Block,
-    FinalLayer,
-    GatedMLP,
-    JointBlock,
-    TimeEmbedding,
-    projection,
-    rotations,
-)
-from treadle.flowaudio.networks.weights import filled, look_up
+from treadle.flowaudio.kernels.winograd import with_winograd
+from treadle.flowaudio.networks import flow_layers as layers
+from treadle.flowaudio.networks.weights import build_with_weights, preset_named
 
-_CONSTANTS = ("latent_rot", "clip_rot", "t_embed.freqs")
+_CONSTANTS = ("latent_rot", "clip_rot", "t_embed.freqs")  # In MMAudio's checkpoints, but computed here.
 
 
 @dataclass(frozen=True)
 class NetworkShape:
-    """The sizes of a flow network. `sample_rate` only sets how many tokens stand for an absent video."""
+    """The sizes of a flow network. `sample_rate` is used only to count the tokens that stand for an absent video."""
 
     version: int
     sample_rate: int
@@ -52,7 +45,7 @@ PRESETS = {
 
 
 class Conditions(NamedTuple):
-    """All that depends on neither the time nor the latent. A solver prepares it once."""
+    """The video and text features as the blocks read them. They are computed once for all steps of a solver."""
 
     clip: Tensor  # (batch, clip tokens, width)
     text: Tensor  # (batch, text tokens, width)
@@ -64,7 +57,7 @@ class Conditions(NamedTuple):
     clip_rotation: Tensor
 
     def without_repeats(self) -> "Conditions":
-        """The same conditions with equal sync tokens stored once. Those of an absent video repeat every eight."""
+        """Return these conditions with equal sync tokens stored once, which saves work: an absent video has only 8."""
         tagged = torch.cat([self.sync_items[:, None].float(), self.sync.float()], dim=1).cpu()
         rows, places = (tensor.to(self.sync.device) for tensor in tagged.unique(dim=0, return_inverse=True))
         return self._replace(
@@ -73,7 +66,7 @@ class Conditions(NamedTuple):
 
     @staticmethod
     def join(groups: Sequence["Conditions"]) -> "Conditions":
-        """One batch of the items of each group in turn. The groups have the same lengths."""
+        """Concatenate several batches of conditions, whose sequences have the same lengths, into one batch."""
         items = accumulate((len(group.clip) for group in groups), initial=0)
         rows = accumulate((len(group.sync) for group in groups), initial=0)
         shifted = [
@@ -83,11 +76,15 @@ class Conditions(NamedTuple):
         return Conditions._make([*map(torch.cat, zip(*shifted, strict=True)), *groups[0][-2:]])
 
 
-class FlowNetwork(nn.Module):
-    """Predicts velocities in normalised units; `normalize` and `denormalize` convert a codec's latents.
+Velocity = Callable[[Tensor, Tensor, Conditions], Tensor]  # `FlowNetwork.velocity`, or a faster form of it.
 
-    A new network has the recipe's initialisation. Its trainer fills in three buffers: `latent_mean` and `latent_std`
-    (1, 1, channels), and `empty_string_feat`, the text encoder's tokens for "".
+
+class FlowNetwork(nn.Module):
+    """A transformer that predicts the velocity of noisy sound latents, given the time, a video and a text.
+
+    It works in normalised units; `normalize` and `denormalize` convert a codec's latents. A new network has MMAudio's
+    initialisation, and whoever trains it must fill in three buffers: `latent_mean` and `latent_std` (1, 1, channels),
+    and `empty_string_feat`, the text encoder's tokens for "".
     """
 
     latent_mean: Tensor
@@ -99,23 +96,27 @@ class FlowNetwork(nn.Module):
         self.shape = shape
         width, v2 = shape.width, shape.version == 2
 
-        def stem(inputs: int, kernel: int, mlp_kernel: int) -> nn.Sequential:
+        def input_projection(inputs: int, kernel: int, mlp_kernel: int) -> nn.Sequential:
             activation = [nn.SiLU()] if v2 else [nn.SELU()] if kernel > 1 else []
-            return nn.Sequential(projection(inputs, width, kernel), *activation, GatedMLP(width, mlp_kernel))
+            return nn.Sequential(
+                layers.projection(inputs, width, kernel), *activation, layers.GatedMLP(width, mlp_kernel)
+            )
 
-        self.audio_input_proj = stem(shape.latent_dim, 7, 7)
-        self.sync_input_proj = stem(shape.sync_dim, 7, 3)
-        self.clip_input_proj = stem(shape.clip_dim, 1, 3)
-        self.text_input_proj = stem(shape.text_dim, 1, 1)
+        self.audio_input_proj = input_projection(shape.latent_dim, 7, 7)
+        self.sync_input_proj = input_projection(shape.sync_dim, 7, 3)
+        self.clip_input_proj = input_projection(shape.clip_dim, 1, 3)
+        self.text_input_proj = input_projection(shape.text_dim, 1, 1)
         self.clip_cond_proj = nn.Linear(width, width)
         self.text_cond_proj = nn.Linear(width, width)
-        self.global_cond_mlp = GatedMLP(width, 1)
-        self.t_embed = TimeEmbedding(width, width, 10_000) if v2 else TimeEmbedding(width, 256, 1)
+        self.global_cond_mlp = layers.GatedMLP(width, 1)
+        self.t_embed = layers.TimeEmbedding(width, width, 10_000) if v2 else layers.TimeEmbedding(width, 256, 1)
         self.joint_blocks = nn.ModuleList(
-            JointBlock(width, shape.heads, last=i == shape.joint_blocks - 1) for i in range(shape.joint_blocks)
+            layers.JointBlock(width, shape.heads, last=i == shape.joint_blocks - 1) for i in range(shape.joint_blocks)
         )
-        self.fused_blocks = nn.ModuleList(Block(width, shape.heads, 3) for _ in range(shape.fused_blocks))
-        self.final_layer = FinalLayer(width, shape.latent_dim)
+        self.fused_blocks = nn.ModuleList(
+            layers.ModulatedBlock(width, shape.heads, 3) for _ in range(shape.fused_blocks)
+        )
+        self.final_layer = layers.FinalLayer(width, shape.latent_dim)
 
         self.sync_pos_emb = nn.Parameter(torch.zeros(1, 1, 8, shape.sync_dim))
         self.empty_clip_feat = nn.Parameter(torch.zeros(1, shape.clip_dim))
@@ -141,9 +142,11 @@ class FlowNetwork(nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str | NetworkShape) -> "FlowNetwork":
-        """A float32 CPU network in eval mode, from MMAudio's keys."""
-        shape = look_up(PRESETS, preset) if isinstance(preset, str) else preset
-        return filled(lambda: cls(shape), {key: value for key, value in state.items() if key not in _CONSTANTS})
+        """Return a float32 CPU network in eval mode that holds `state`, which has MMAudio's keys."""
+        shape = preset_named(PRESETS, preset) if isinstance(preset, str) else preset
+        return build_with_weights(
+            lambda: cls(shape), {key: value for key, value in state.items() if key not in _CONSTANTS}
+        )
 
     def normalize(self, latents: Tensor) -> Tensor:
         return (latents - self.latent_mean) / self.latent_std
@@ -188,19 +191,19 @@ class FlowNetwork(nn.Module):
         sync = self.sync_input_proj(sync.to(dtype) + self.sync_pos_emb[0, 0, tokens % 8])
         text = self.text_input_proj(text.to(dtype))
         pooled = self.global_cond_mlp(self.clip_cond_proj(clip.mean(1)) + self.text_cond_proj(text.mean(1)))
-        # Stretching the row numbers, not the rows, lets each block modulate once per sync token instead of per latent.
+        # Each latent gets the index of its sync token, not a copy, so a block modulates once per token, not per latent.
         rows = F.interpolate(tokens.float()[None, None], size=length, mode="nearest-exact")[0, 0].long()
         items = torch.arange(len(sync), device=device)[:, None]
         sync_items, sync_rows = items.expand(-1, len(tokens)).flatten(), items * len(tokens) + rows
         head_width = self.shape.width // self.shape.heads
-        latent_rotation = rotations(length, head_width, 1.0, device)
-        clip_rotation = rotations(clip.shape[1], head_width, length / clip.shape[1], device)
+        latent_rotation = layers.rotations(length, head_width, 1.0, device)
+        clip_rotation = layers.rotations(clip.shape[1], head_width, length / clip.shape[1], device)
         return Conditions(
             clip, text, pooled[:, None], sync.flatten(0, 1), sync_items, sync_rows, latent_rotation, clip_rotation
         )
 
     def velocity(self, latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
-        """`forward`, for conditions from `prepare`."""
+        """Return what `forward` does, for conditions that `prepare` has already projected."""
         dtype = self.sync_pos_emb.dtype
         overall = self.t_embed(t, dtype)[:, None] + conditions.pooled
         timed, rows = overall[:, 0].index_select(0, conditions.sync_items) + conditions.sync, conditions.sync_rows
@@ -213,6 +216,27 @@ class FlowNetwork(nn.Module):
         # `overall` rather than `timed`: the published weights were trained so.
         out: Tensor = self.final_layer(x, overall)
         return out
+
+
+def fast_velocity(network: FlowNetwork) -> Velocity:
+    """Return `network.velocity` for the weights as they are now, with the tuned CPU kernels where those are faster.
+
+    The network itself is not changed. The kernels' own weights, 2 GiB at most, live as long as the result.
+    """
+    blocks = nn.ModuleList([network.fused_blocks, network.joint_blocks, network.audio_input_proj])
+    return with_winograd(network, (each for each in blocks.modules() if type(each) is layers.SequenceConv)).velocity
+
+
+def compiled_velocity(network: FlowNetwork) -> Velocity:
+    """Return `network.velocity` compiled for fixed shapes. On CUDA it is replayed as a graph."""
+    graphs = network.latent_mean.is_cuda
+    compiled = torch.compile(network.velocity, dynamic=False, mode="reduce-overhead" if graphs else None)
+
+    def velocity(latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()  # The sampler has copied the last output.
+        return compiled(latent, t, conditions)
+
+    return velocity
 
 
 def _or_empty(features: Tensor | None, exist: Tensor | None, empty: Tensor, batch: int, tokens: int) -> Tensor:

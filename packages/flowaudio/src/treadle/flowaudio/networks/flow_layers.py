@@ -49,7 +49,7 @@ class TimeEmbedding(nn.Module):
 
 
 def rotations(length: int, head_width: int, step: float, device: torch.device) -> Tensor:
-    """The float32 (2, length, head_width / 2) cosines and sines of RoPE, for tokens `step` latents apart."""
+    """Return RoPE's float32 (2, length, head_width / 2) cosines and sines, for tokens `step` latents apart."""
     exponents = torch.arange(0, head_width, 2, dtype=torch.float32, device=device) / head_width
     angles = torch.arange(length, dtype=torch.float32, device=device)[:, None] * (step / 10_000**exponents)
     return torch.stack([angles.cos(), angles.sin()])
@@ -60,7 +60,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 class HeadNorm(nn.Module):
-    """RMSNorm over a head, then RoPE, both in float32."""
+    """Applies RMSNorm to each attention head, and then RoPE, both in float32."""
 
     def __init__(self, head_width: int):
         super().__init__()
@@ -92,10 +92,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-class Block(nn.Module):
-    """One stream's attention and MLP, modulated by a condition. Called alone, it attends to itself.
+class ModulatedBlock(nn.Module):
+    """A transformer block for one sequence, whose norms and gates are set by a condition (adaLN).
 
-    A block that is not `updated` only lends its keys and values to a joint attention.
+    Called alone, it attends to itself. One that is not `updated` only gives keys and values to a `JointBlock`.
     """
 
     def __init__(self, width: int, heads: int, kernel: int, *, updated: bool = True):
@@ -107,7 +107,7 @@ class Block(nn.Module):
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, (6 if updated else 2) * width))
 
     def modulation(self, condition: Tensor, rows: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Shift, scale and gate, for attention and then the MLP. With `rows`, they are those of `condition[rows]`."""
+        """Return the shift, scale and gate of attention and then of the MLP; with `rows`, for `condition[rows]`."""
         out: Tensor = self.adaLN_modulation(condition)
         if rows is not None:
             out = out.index_select(0, rows.flatten()).unflatten(0, rows.shape)
@@ -130,14 +130,17 @@ class Block(nn.Module):
 
 
 class JointBlock(nn.Module):
-    """Latent, clip and text streams with weights of their own and one attention. The last updates only latents."""
+    """Three blocks, for the latents, the clip tokens and the text, that share one attention.
+
+    The `last` one updates only the latents, since nothing reads the other two after it.
+    """
 
     def __init__(self, width: int, heads: int, *, last: bool):
         super().__init__()
         self.last = last
-        self.latent_block = Block(width, heads, 3)
-        self.clip_block = Block(width, heads, 3, updated=not last)
-        self.text_block = Block(width, heads, 1, updated=not last)
+        self.latent_block = ModulatedBlock(width, heads, 3)
+        self.clip_block = ModulatedBlock(width, heads, 3, updated=not last)
+        self.text_block = ModulatedBlock(width, heads, 1, updated=not last)
 
     def forward(
         self,
@@ -150,13 +153,13 @@ class JointBlock(nn.Module):
         """Update (latent, clip, text). Latents are conditioned on `timed[rows]`, the others on `overall`."""
         blocks = (self.latent_block, self.clip_block, self.text_block)
         modulations = (blocks[0].modulation(timed, rows), blocks[1].modulation(overall), blocks[2].modulation(overall))
-        inputs = map(Block.attention_inputs, blocks, streams, modulations, stream_rotations)
+        inputs = map(ModulatedBlock.attention_inputs, blocks, streams, modulations, stream_rotations)
         q, k, v = (torch.cat(tensors, dim=2) for tensors in zip(*inputs, strict=True))
         latent, clip, text = streams
         if self.last:
             return blocks[0].update(latent, attend(q[:, :, : latent.shape[1]], k, v), modulations[0]), clip, text
         attended = attend(q, k, v).split([x.shape[1] for x in streams], dim=1)
-        latent, clip, text = map(Block.update, blocks, streams, attended, modulations)
+        latent, clip, text = map(ModulatedBlock.update, blocks, streams, attended, modulations)
         return latent, clip, text
 
 

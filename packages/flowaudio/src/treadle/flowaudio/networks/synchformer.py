@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.flowaudio.networks.weights import filled, look_up
+from treadle.flowaudio.networks.weights import build_with_weights, preset_named
 
 PREFIX = "vfeat_extractor."
 IMAGE_SIZE = 224
 SEGMENT_FRAMES = 16
 SEGMENT_STRIDE = 8
 _TIMES = SEGMENT_FRAMES // 2
-_PLACES = (IMAGE_SIZE // 16) ** 2
+_PATCHES = (IMAGE_SIZE // 16) ** 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,10 @@ PRESETS = {"synchformer": SynchformerShape(768, 12, 12), "tiny_synchformer": Syn
 
 
 class DividedAttention(nn.Module):
-    """The class token sees every token. A patch sees it and the patches at its own place, or at its own time."""
+    """Attention in which a patch sees the class token and the patches at its own place, or at its own time.
+
+    The class token itself sees every token.
+    """
 
     def __init__(self, width: int, heads: int, *, over_time: bool):
         super().__init__()
@@ -43,7 +46,7 @@ class DividedAttention(nn.Module):
         summary = F.scaled_dot_product_attention(q[:, :, :1], k, v)
 
         def grouped(tokens: Tensor, *, with_class: bool) -> Tensor:
-            groups: Tensor = tokens[:, :, 1:].unflatten(2, (_TIMES, _PLACES))
+            groups: Tensor = tokens[:, :, 1:].unflatten(2, (_TIMES, _PATCHES))
             groups = groups.transpose(2, 3) if self.over_time else groups
             if with_class:
                 groups = torch.cat([tokens[:, :, None, :1].expand(-1, -1, groups.shape[2], -1, -1), groups], dim=3)
@@ -57,7 +60,7 @@ class DividedAttention(nn.Module):
         return out
 
 
-class Block(nn.Module):
+class DividedBlock(nn.Module):
     def __init__(self, width: int, heads: int):
         super().__init__()
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width, eps=1e-6) for _ in range(3))
@@ -75,7 +78,7 @@ class Block(nn.Module):
 
 
 class SpatialPool(nn.Module):
-    """A pre-norm transformer layer of which only the class token's output is wanted, and so only that is computed."""
+    """Pools patches into one token: a transformer layer that computes only its class token's output."""
 
     def __init__(self, width: int, heads: int):
         super().__init__()
@@ -94,15 +97,15 @@ class SpatialPool(nn.Module):
 
 
 class SegmentEncoder(nn.Module):
-    """(segments, 3, 16, 224, 224) to (segments, 8, width)."""
+    """Encodes segments of video, (segments, 3, 16, 224, 224), as (segments, 8, width) tokens."""
 
     def __init__(self, shape: SynchformerShape):
         super().__init__()
         self.cls_token = nn.Parameter(torch.zeros(1, 1, shape.width))
-        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + _PLACES, shape.width))
+        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + _PATCHES, shape.width))
         self.temp_embed = nn.Parameter(torch.zeros(1, _TIMES, shape.width))
         self.patch_embed_3d = nn.Sequential(OrderedDict(proj=nn.Conv3d(3, shape.width, (2, 16, 16), (2, 16, 16))))
-        self.blocks = nn.Sequential(*(Block(shape.width, shape.heads) for _ in range(shape.blocks)))
+        self.blocks = nn.Sequential(*(DividedBlock(shape.width, shape.heads) for _ in range(shape.blocks)))
         self.norm = nn.LayerNorm(shape.width, eps=1e-6)
         self.spatial_attn_agg = SpatialPool(shape.width, shape.heads)
 
@@ -111,12 +114,12 @@ class SegmentEncoder(nn.Module):
         patches = patches + self.pos_embed[:, None, 1:] + self.temp_embed[:, :, None]
         summary = (self.cls_token + self.pos_embed[:, :1]).expand(len(segments), -1, -1)
         x = self.norm(self.blocks(torch.cat([summary, patches.flatten(1, 2)], dim=1))[:, 1:])
-        tokens: Tensor = self.spatial_attn_agg(x.reshape(len(segments) * _TIMES, _PLACES, -1))
+        tokens: Tensor = self.spatial_attn_agg(x.reshape(len(segments) * _TIMES, _PATCHES, -1))
         return tokens.reshape(len(segments), _TIMES, -1)
 
 
 class Synchformer(nn.Module):
-    """Frames (batch, time, 3, 224, 224) in [-1, 1], 25 a second, to (batch, tokens, width).
+    """Encodes frames (batch, time, 3, 224, 224) in [-1, 1], 25 a second, as (batch, tokens, width).
 
     Segments of 16 frames start every 8, and each gives 8 tokens. Leftover frames are dropped.
     """
@@ -128,9 +131,9 @@ class Synchformer(nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str = "synchformer") -> "Synchformer":
-        """A float32 CPU model in eval mode. The checkpoint's audio branch and its 2D patch embedding are ignored."""
+        """Return a float32 CPU model in eval mode. The audio branch and 2D patch embedding in `state` are ignored."""
         used = {k: v for k, v in state.items() if k.startswith(PREFIX) and not k.startswith(f"{PREFIX}patch_embed.")}
-        return filled(lambda: cls(look_up(PRESETS, preset)), used)
+        return build_with_weights(lambda: cls(preset_named(PRESETS, preset)), used)
 
     def forward(self, frames: Tensor) -> Tensor:
         if frames.shape[2:] != (3, IMAGE_SIZE, IMAGE_SIZE) or frames.shape[1] < SEGMENT_FRAMES:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.flowaudio.networks.weights import filled, look_up
+from treadle.flowaudio.networks.weights import build_with_weights, preset_named
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,20 @@ PRESETS = {
 }
 
 
-def _unit(x: Tensor) -> Tensor:
+def _unit_rms(x: Tensor) -> Tensor:
     return x / (1e-4 + x.square().mean(1, keepdim=True).sqrt())
 
 
-def _act(x: Tensor) -> Tensor:
-    return F.silu(x) / 0.596
+def _scaled_silu(x: Tensor) -> Tensor:
+    return F.silu(x) / 0.596  # The RMS of SiLU on a unit Gaussian.
 
 
-def _mix(skip: Tensor, branch: Tensor) -> Tensor:
-    return torch.lerp(skip, branch, 0.3) / math.sqrt(0.58)
+def _residual_sum(skip: Tensor, branch: Tensor) -> Tensor:
+    return torch.lerp(skip, branch, 0.3) / math.sqrt(0.58)  # 0.7² + 0.3², so that the sum keeps unit variance.
 
 
 class UnitConv(nn.Module):
-    """A convolution whose filters act at unit length. The stored weights stay raw, as in the checkpoints."""
+    """A convolution that scales each filter to unit length. The stored weights stay raw, as in the checkpoints."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int):
         super().__init__()
@@ -53,7 +53,7 @@ class UnitConv(nn.Module):
         return scaled
 
 
-class Block(nn.Module):
+class VAEBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int):
         super().__init__()
         self.conv1 = UnitConv(inputs, outputs, 3)
@@ -61,60 +61,45 @@ class Block(nn.Module):
         self.nin_shortcut = nn.Identity() if inputs == outputs else UnitConv(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = _unit(x)
-        return _mix(self.nin_shortcut(x), self.conv2(_act(self.conv1(_act(x)))))
+        x = _unit_rms(x)
+        return _residual_sum(self.nin_shortcut(x), self.conv2(_scaled_silu(self.conv1(_scaled_silu(x)))))
 
 
-class Attention(nn.Module):
+class VAEAttention(nn.Module):
     def __init__(self, width: int):
         super().__init__()
         self.qkv = UnitConv(width, 3 * width, 1)
         self.proj_out = UnitConv(width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = _unit(self.qkv(x).unflatten(1, (-1, 3))).permute(2, 0, 3, 1).contiguous()
-        return _mix(x, self.proj_out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2)))
+        q, k, v = _unit_rms(self.qkv(x).unflatten(1, (-1, 3))).permute(2, 0, 3, 1).contiguous()
+        return _residual_sum(x, self.proj_out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2)))
 
 
-class Middle(nn.Module):
+class VAEMiddle(nn.Module):
     def __init__(self, width: int):
         super().__init__()
-        self.block_1 = Block(width, width)
-        self.attn_1 = Attention(width)
-        self.block_2 = Block(width, width)
+        self.block_1 = VAEBlock(width, width)
+        self.attn_1 = VAEAttention(width)
+        self.block_2 = VAEBlock(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.block_2(self.attn_1(self.block_1(x)))
         return out.clamp(-256, 256)
 
 
-class Downsample(nn.Module):
-    def __init__(self, width: int):
-        super().__init__()
-        self.conv1 = UnitConv(width, width, 1)
-        self.conv2 = UnitConv(width, width, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.conv2(F.avg_pool1d(self.conv1(x), 2))
-        return out
-
-
-class Upsample(nn.Module):
-    def __init__(self, width: int):
-        super().__init__()
-        self.conv = UnitConv(width, width, 3)
-
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.conv(x.repeat_interleave(2, dim=2))
-        return out
-
-
-class Level(nn.Module):
+class VAELevel(nn.Module):
     def __init__(self, inputs: int, outputs: int, blocks: int, *, down: bool = False, up: bool = False):
         super().__init__()
-        self.block = nn.ModuleList(Block(outputs if i else inputs, outputs) for i in range(blocks))
-        self.downsample = Downsample(outputs) if down else nn.Identity()
-        self.upsample = Upsample(outputs) if up else nn.Identity()
+        self.block = nn.ModuleList(VAEBlock(outputs if i else inputs, outputs) for i in range(blocks))
+        self.downsample, self.upsample = nn.Sequential(), nn.Sequential()
+        if down:
+            self.downsample.add_module("conv1", UnitConv(outputs, outputs, 1))
+            self.downsample.add_module("halve", nn.AvgPool1d(2))
+            self.downsample.add_module("conv2", UnitConv(outputs, outputs, 1))
+        if up:
+            self.upsample.add_module("repeat", nn.Upsample(scale_factor=2))
+            self.upsample.add_module("conv", UnitConv(outputs, outputs, 3))
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.block:
@@ -123,28 +108,28 @@ class Level(nn.Module):
         return out
 
 
-class Encoder(nn.Module):
+class VAEEncoder(nn.Module):
     def __init__(self, shape: VAEShape):
         super().__init__()
         w = shape.width
         self.conv_in = UnitConv(shape.mel_bands, w, 3)
-        self.down = nn.Sequential(Level(w, w, 2, down=True), Level(w, 2 * w, 2), Level(2 * w, 4 * w, 2))
-        self.mid = Middle(4 * w)
+        self.down = nn.Sequential(VAELevel(w, w, 2, down=True), VAELevel(w, 2 * w, 2), VAELevel(2 * w, 4 * w, 2))
+        self.mid = VAEMiddle(4 * w)
         self.conv_out = UnitConv(4 * w, 2 * shape.latent_dim, 3)
         self.learnable_gain = nn.Parameter(torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.conv_out(_act(self.mid(self.down(self.conv_in(x))))) * (1 + self.learnable_gain)
+        out: Tensor = self.conv_out(_scaled_silu(self.mid(self.down(self.conv_in(x))))) * (1 + self.learnable_gain)
         return out
 
 
-class Decoder(nn.Module):
+class VAEDecoder(nn.Module):
     def __init__(self, shape: VAEShape):
         super().__init__()
         w = shape.width
         self.conv_in = UnitConv(shape.latent_dim, 4 * w, 3)
-        self.mid = Middle(4 * w)
-        self.up = nn.ModuleList([Level(2 * w, w, 3), Level(4 * w, 2 * w, 3, up=True), Level(4 * w, 4 * w, 3)])
+        self.mid = VAEMiddle(4 * w)
+        self.up = nn.ModuleList([VAELevel(2 * w, w, 3), VAELevel(4 * w, 2 * w, 3, up=True), VAELevel(4 * w, 4 * w, 3)])
         self.conv_out = UnitConv(w, shape.mel_bands, 3)
         self.learnable_gain = nn.Parameter(torch.zeros(()))
 
@@ -152,12 +137,12 @@ class Decoder(nn.Module):
         x = self.mid(self.conv_in(x))
         for level in reversed(self.up):
             x = level(x)
-        out: Tensor = self.conv_out(_act(x)) * (1 + self.learnable_gain)
+        out: Tensor = self.conv_out(_scaled_silu(x)) * (1 + self.learnable_gain)
         return out
 
 
 class AudioVAE(nn.Module):
-    """Log-mel (batch, bands, 2N) to latents (batch, channels, N) and back. Either half can be left out."""
+    """Encodes log-mel (batch, bands, 2N) as latents (batch, channels, N), and decodes them. Either half is optional."""
 
     data_mean: Tensor
     data_std: Tensor
@@ -166,19 +151,19 @@ class AudioVAE(nn.Module):
         super().__init__()
         self.shape = shape
         if encoder:
-            self.encoder = Encoder(shape)
+            self.encoder = VAEEncoder(shape)
         if decoder:
-            self.decoder = Decoder(shape)
+            self.decoder = VAEDecoder(shape)
         self.register_buffer("data_mean", torch.zeros(1, shape.mel_bands, 1))
         self.register_buffer("data_std", torch.ones(1, shape.mel_bands, 1))
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str) -> "AudioVAE":
-        """A float32 CPU model in eval mode, from MMAudio's keys."""
-        return filled(lambda: cls(look_up(PRESETS, preset)), state)
+        """Return a float32 CPU model in eval mode that holds `state`, which has MMAudio's keys."""
+        return build_with_weights(lambda: cls(preset_named(PRESETS, preset)), state)
 
     def encode(self, mel: Tensor) -> tuple[Tensor, Tensor]:
-        """The posterior's mean and log-variance."""
+        """Return the posterior's mean and log-variance."""
         mean, logvar = self.encoder(((mel - self.data_mean) / self.data_std).to(self.data_std.dtype)).chunk(2, dim=1)
         return mean, logvar.clamp(-30, 20)
 

@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.flowaudio.networks.weights import filled, look_up
+from treadle.flowaudio.kernels.snake import antialiased_snake
+from treadle.flowaudio.networks.weights import build_with_weights, preset_named
 
 
 @dataclass(frozen=True)
 class VocoderShape:
-    """Version 1 ends in a bias and a tanh, version 2 in a clamp. A stage's kernel is twice its rate."""
+    """The sizes of a vocoder. Version 1 ends in a bias and a tanh, and version 2 in a clamp."""
 
     version: int
     mel_bands: int
@@ -32,17 +33,16 @@ PRESETS = {
 }
 _BLOCK_KERNELS = (3, 7, 11)
 _DILATIONS = (1, 3, 5)
-_CACHED_VALUES = 1 << 18  # How much of a signal an activation can work on inside a CPU's cache.
 
 
 def lowpass_filter() -> Tensor:
-    """The 12 taps that every activation resamples with."""
+    """Return the 12 taps of the filter that every activation resamples with."""
     window = torch.kaiser_window(12, periodic=False, beta=4.6638, dtype=torch.float64, device="cpu")
     taps = torch.sinc((torch.arange(12, device="cpu") - 5.5) / 2) * window
     return (taps / taps.sum()).float()
 
 
-class Conv(nn.Conv1d):
+class VocoderConv(nn.Conv1d):
     def __init__(self, inputs: int, outputs: int, kernel: int, dilation: int = 1, *, bias: bool = True):
         super().__init__(inputs, outputs, kernel, dilation=dilation, bias=bias)
 
@@ -52,7 +52,7 @@ class Conv(nn.Conv1d):
         return F.conv2d(input, self.weight[:, :, None], self.bias, padding=padding, dilation=(1, dilation))
 
 
-class Upsample(nn.ConvTranspose1d):
+class VocoderUpsample(nn.ConvTranspose1d):
     def __init__(self, inputs: int, rate: int):
         super().__init__(inputs, inputs // 2, 2 * rate, stride=rate)
 
@@ -61,51 +61,23 @@ class Upsample(nn.ConvTranspose1d):
         return F.conv_transpose2d(input, self.weight[:, :, None], self.bias, stride=(1, rate), padding=(0, rate // 2))
 
 
-class Activation(nn.Module):
-    """Snake, u + sin²(αu)/β, at twice the rate so that its harmonics do not alias.
-
-    The doubled signal is never interleaved: its odd and even samples are two signals at the plain rate, each made
-    and consumed by six of the twelve taps. The taps that make them carry the factor α, and the others undo it.
-    """
+class SnakeActivation(nn.Module):
+    """BigVGAN's periodic activation, with the logarithms of its α and β for each channel."""
 
     def __init__(self, channels: int):
         super().__init__()
         self.act = nn.ParameterDict({"alpha": torch.zeros(channels), "beta": torch.zeros(channels)})
 
     def forward(self, x: Tensor, taps: Tensor) -> Tensor:
-        batch, channels, _, length = x.shape
-        alpha, beta = (self.act[name].float().exp()[:, None, None] for name in ("alpha", "beta"))
-        gain = (alpha / (beta + 1e-9)).to(x.dtype)
-        halves = taps.view(6, 2).T[:, None, None, None]
-        up, down = ((halves * scale[:, None]).to(x.dtype) for scale in (2 * alpha, 1 / alpha))
-
-        def snake(signal: Tensor, six_taps: Tensor) -> Tensor:
-            u: Tensor = F.conv2d(signal, six_taps, groups=channels)
-            if torch.is_grad_enabled():
-                return u.addcmul(u.sin().square(), gain)
-            return u.addcmul_(u.sin().square_(), gain)
-
-        padded, out = F.pad(x, (5, 5, 0, 0), mode="replicate"), torch.empty_like(x)
-        step = max(16, _CACHED_VALUES // (batch * channels)) if x.is_cpu else length
-        for start in range(0, length, step):
-            # From the start of the piece, position p holds doubled sample 2p − 5 in `odd`, and 2p − 4 in `even`.
-            piece = padded[..., start : start + step + 10]
-            odd, even = snake(piece, up[1]), snake(piece, up[0])
-            if start == 0:
-                odd[..., :3] = even[..., :2] = even[..., 2:3].clone()
-            if (last := length - start + 2) < odd.shape[3]:
-                odd[..., last + 1 :] = even[..., last:] = odd[..., last : last + 1].clone()
-            filtered = F.conv2d(odd, down[0], groups=channels).add_(F.conv2d(even, down[1], groups=channels))
-            out[..., start : start + step] = filtered
-        return out
+        return antialiased_snake(x, self.act["alpha"], self.act["beta"], taps)
 
 
-class ResBlock(nn.Module):
+class VocoderBlock(nn.Module):
     def __init__(self, channels: int, kernel: int):
         super().__init__()
-        self.convs1 = nn.ModuleList(Conv(channels, channels, kernel, dilation) for dilation in _DILATIONS)
-        self.convs2 = nn.ModuleList(Conv(channels, channels, kernel) for _ in _DILATIONS)
-        self.activations = nn.ModuleList(Activation(channels) for _ in range(2 * len(_DILATIONS)))
+        self.convs1 = nn.ModuleList(VocoderConv(channels, channels, kernel, dilation) for dilation in _DILATIONS)
+        self.convs2 = nn.ModuleList(VocoderConv(channels, channels, kernel) for _ in _DILATIONS)
+        self.activations = nn.ModuleList(SnakeActivation(channels) for _ in range(2 * len(_DILATIONS)))
 
     def forward(self, x: Tensor, taps: Tensor) -> Tensor:
         for i, (first, second) in enumerate(zip(self.convs1, self.convs2, strict=True)):
@@ -114,7 +86,7 @@ class ResBlock(nn.Module):
 
 
 class Vocoder(nn.Module):
-    """Log-mel (batch, bands, frames) to samples (batch, 1, frames · hop) in [-1, 1]."""
+    """Turns log-mel (batch, bands, frames) into samples (batch, 1, frames · hop) in [-1, 1]."""
 
     # No sample depends on a frame further away than this.
     context_frames = 48
@@ -123,18 +95,19 @@ class Vocoder(nn.Module):
         super().__init__()
         self.shape = shape
         widths = [shape.width >> stage for stage in range(len(shape.upsample_rates) + 1)]
-        self.conv_pre = Conv(shape.mel_bands, shape.width, 7)
+        self.conv_pre = VocoderConv(shape.mel_bands, shape.width, 7)
         self.ups = nn.ModuleList(
-            nn.Sequential(Upsample(width, rate)) for width, rate in zip(widths, shape.upsample_rates, strict=False)
+            nn.Sequential(VocoderUpsample(width, rate))
+            for width, rate in zip(widths, shape.upsample_rates, strict=False)
         )
-        self.resblocks = nn.ModuleList(ResBlock(width, kernel) for width in widths[1:] for kernel in _BLOCK_KERNELS)
-        self.activation_post = Activation(widths[-1])
-        self.conv_post = Conv(widths[-1], 1, 7, bias=shape.version == 1)
+        self.resblocks = nn.ModuleList(VocoderBlock(width, kernel) for width in widths[1:] for kernel in _BLOCK_KERNELS)
+        self.activation_post = SnakeActivation(widths[-1])
+        self.conv_post = VocoderConv(widths[-1], 1, 7, bias=shape.version == 1)
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str) -> "Vocoder":
-        """A float32 CPU model in eval mode. Weight normalisation may be in either of torch's forms, or folded."""
-        return filled(lambda: cls(look_up(PRESETS, preset)), _folded(state))
+        """Return a float32 CPU model in eval mode. Weight norm in `state` may be in either torch form, or folded."""
+        return build_with_weights(lambda: cls(preset_named(PRESETS, preset)), _fold_weight_norm(state))
 
     def forward(self, mel: Tensor) -> Tensor:
         taps = lowpass_filter().to(mel.device)
@@ -146,8 +119,8 @@ class Vocoder(nn.Module):
         return wave.tanh() if self.shape.version == 1 else wave.clamp(-1, 1)
 
 
-def _folded(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The state with plain `weight`s and without the constant filters."""
+def _fold_weight_norm(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return `state` with plain `weight`s in place of weight norm's pairs, and without the constant filters."""
     folded = {key: value for key, value in state.items() if not key.endswith(".filter")}
     for pair in (("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1")):
         for layer in {key.removesuffix(name) for key in folded for name in pair if key.endswith(name)}:

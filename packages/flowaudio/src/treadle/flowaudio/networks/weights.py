@@ -1,4 +1,4 @@
-"""Filling a module from a state dict, without first drawing random weights."""
+"""Building a module around a state dict, without the cost of a random initialisation."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -10,13 +10,13 @@ Module = TypeVar("Module", bound=nn.Module)
 Preset = TypeVar("Preset")
 
 
-def look_up(presets: Mapping[str, Preset], name: str) -> Preset:
+def preset_named(presets: Mapping[str, Preset], name: str) -> Preset:
     if name not in presets:
         raise ValueError(f"There is no preset {name!r}; choose from {', '.join(presets)}.")
     return presets[name]
 
 
-def filled(build: Callable[[], Module], state: Mapping[str, Tensor]) -> Module:
+def build_with_weights(build: Callable[[], Module], state: Mapping[str, Tensor]) -> Module:
     """Build a module that holds `state`, in float32, on the CPU and in eval mode.
 
     Tensors that are already float32 on the CPU are shared with `state`, not copied.
@@ -33,12 +33,12 @@ def filled(build: Callable[[], Module], state: Mapping[str, Tensor]) -> Module:
             if key in state and state[key].shape != tensor.shape
         ],
     }
-    found = [f"{len(keys)} {kind} ({_some(keys)})" for kind, keys in problems.items() if keys]
+    found = [f"{len(keys)} {kind} ({_first_few(keys)})" for kind, keys in problems.items() if keys]
     if found:
         raise ValueError(f"These weights do not fit this {type(module).__name__}. Keys: {'; '.join(found)}.")
     module.load_state_dict({key: value.detach().to("cpu", torch.float32) for key, value in state.items()}, assign=True)
     return module.eval()
 
 
-def _some(keys: list[str]) -> str:
+def _first_few(keys: list[str]) -> str:
     return ", ".join(keys[:8]) + (", ..." if len(keys) > 8 else "")

@@ -12,7 +12,7 @@ from treadle.flowaudio.hub import MMAUDIO, weights_file
 from treadle.flowaudio.mel import LogMel
 from treadle.flowaudio.model_config import CodecConfig
 from treadle.flowaudio.networks import vae, vocoder
-from treadle.flowaudio.networks.weights import filled
+from treadle.flowaudio.networks.weights import build_with_weights
 from treadle.flowaudio.parts.base import Codec, Posterior, weights_digest
 from treadle.flowaudio.parts.files import matching_preset, size_of, write_weights
 from treadle.flowaudio.pieces import in_pieces
@@ -95,7 +95,7 @@ class VAECodec(Codec):
             vae.PRESETS, file, f"a VAE for {self.sample_rate} Hz", mel_bands=self._mel.bands, width=width
         )
         halves = {"encoder": half == "encoder", "decoder": half == "decoder"}
-        return filled(lambda: vae.AudioVAE(vae.PRESETS[name], **halves), state).to(self.device, self.dtype)
+        return build_with_weights(lambda: vae.AudioVAE(vae.PRESETS[name], **halves), state).to(self.device, self.dtype)
 
     @cached_property
     def _vocoder(self) -> vocoder.Vocoder:

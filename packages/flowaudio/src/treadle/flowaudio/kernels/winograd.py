@@ -6,28 +6,40 @@ Between the two small transforms, what is left is therefore one grouped convolut
 point. The result differs from the plain one by about 2e-6 of its largest value.
 """
 
+import copy
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import TypeVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.flowaudio.kernels.switch import use_tuned_kernels
+
 _TILE = 4
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, 0.5)  # And infinity. Small and reciprocal ones keep the rounding low.
-_MIN_CHANNELS = 128  # With fewer, the transforms cost what the multiplications save.
+_MAX_BYTES = 2 << 30  # Of transformed weights. Convolutions past this budget stay plain.
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
-def pays_off(conv: nn.Conv1d) -> bool:
-    """Whether a `WinogradConv` can stand in for `conv` here and now, and would be faster."""
-    return (
-        min(conv.in_channels, conv.out_channels) >= _MIN_CHANNELS
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        and (conv.weight.device.type, conv.weight.dtype) == ("cpu", torch.float32)
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    )
+def with_winograd(network: Network, convs: Iterable[nn.Conv1d]) -> Network:
+    """Return a copy of `network` in which those of `convs` that gain from it are `WinogradConv`s.
+
+    The copy shares the network's tensors. If no convolution gains, the network itself is returned.
+    """
+    convs = [conv for conv in convs if use_tuned_kernels("winograd", conv.weight)]
+    if not convs or not _operators_work():
+        return network
+    sizes = accumulate(2 * conv.weight.nbytes for conv in convs)
+    swapped = {id(conv): WinogradConv(conv) for conv, size in zip(convs, sizes, strict=True) if size <= _MAX_BYTES}
+    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    return copy.deepcopy(network, {**shared, **swapped})
 
 
-def is_supported() -> bool:
-    """Try a `WinogradConv` against the plain one: it uses private operators, which a torch build may lack or change."""
+def _operators_work() -> bool:
+    """Return whether a `WinogradConv` is correct here. A torch build may lack or change its private operators."""
     generator = torch.Generator().manual_seed(0)
     conv = nn.Conv1d(16, 16, 7, padding=3, bias=False, device="meta")
     weight, x = torch.randn(2, 16, 16, 7, generator=generator, dtype=torch.float32, device="cpu")
@@ -38,16 +50,16 @@ def is_supported() -> bool:
         return False
 
 
-def _powers(points: int, terms: int) -> Tensor:
-    """The matrix that evaluates a polynomial of `terms` coefficients. At infinity, that is taking the last one."""
+def _evaluation_matrix(points: int, terms: int) -> Tensor:
+    """Return the matrix that evaluates a polynomial at the points. At infinity, that takes its last coefficient."""
     finite = torch.tensor(_POINTS[: points - 1], dtype=torch.float64)[:, None] ** torch.arange(terms)
     return torch.cat([finite, torch.eye(terms, dtype=torch.float64)[-1:]])
 
 
 class WinogradConv(nn.Module):
-    """A length-keeping, undilated `nn.Conv1d` with its weights as they are now, on (batch, length, channels).
+    """A faster stand-in for an undilated `nn.Conv1d` that keeps the length. It takes (batch, length, channels).
 
-    It holds a transformed copy of the weights, about twice their size, in the layout of oneDNN's kernels.
+    It holds a transformed copy of the weights as they are now, about twice their size, in oneDNN's layout.
     """
 
     def __init__(self, conv: nn.Conv1d):
@@ -57,25 +69,25 @@ class WinogradConv(nn.Module):
         self.sections = -(-self.kernel // taps)
         self.points = _TILE + taps - 1
         self.bias = None if conv.bias is None else conv.bias.detach()
-        self.to_points = torch.linalg.inv(_powers(self.points, self.points)).T.float().contiguous()
-        self.from_points = _powers(self.points, _TILE).T.float().contiguous()
+        self.to_points = torch.linalg.inv(_evaluation_matrix(self.points, self.points)).T.float().contiguous()
+        self.from_points = _evaluation_matrix(self.points, _TILE).T.float().contiguous()
         weight = conv.weight.detach()
         if short := self.sections * taps - self.kernel:
             weight = F.pad(weight, (0, short))
-        weight = _powers(self.points, taps).float() @ weight.reshape(-1, taps).T
+        weight = _evaluation_matrix(self.points, taps).float() @ weight.reshape(-1, taps).T
         self.filters = weight.view(self.points * outputs, inputs, 1, self.sections)
 
     def forward(self, x: Tensor) -> Tensor:
         batch, length, channels = x.shape
         tiles, left = -(-length // _TILE), self.kernel // 2
         read = _TILE * (tiles + self.sections - 2) + self.points
-        windows = F.pad(x, (0, 0, left, read - left - length)).unfold(1, self.points, _TILE).mT
-        values = _each(self.to_points, windows).view(batch, 1, -1, self.points * channels)
-        products = self._multiplied(values.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        y = _each(self.from_points, products.unflatten(3, (self.points, -1))).view(batch, _TILE * tiles, -1)
+        tile_inputs = F.pad(x, (0, 0, left, read - left - length)).unfold(1, self.points, _TILE).mT
+        values = _matmul_each(self.to_points, tile_inputs).view(batch, 1, -1, self.points * channels)
+        products = self._convolve_tiles(values.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        y = _matmul_each(self.from_points, products.unflatten(3, (self.points, -1))).view(batch, _TILE * tiles, -1)
         return y[:, :length] if self.bias is None else y[:, :length] + self.bias
 
-    def _multiplied(self, values: Tensor) -> Tensor:
+    def _convolve_tiles(self, values: Tensor) -> Tensor:
         # torch's public convolution lays the filters out anew on every call, which costs as much as is saved here.
         # These are the two operators that its compiler uses instead. The best layout depends on the input's shape.
         settings = ([0, 0], [1, 1], [1, 1], self.points)  # Padding, stride, dilation and groups.
@@ -85,7 +97,7 @@ class WinogradConv(nn.Module):
         return out
 
 
-def _each(matrix: Tensor, stacks: Tensor) -> Tensor:
-    """`matrix @ stacks`, flattened to three axes, without the transposed copy that `matmul` would make."""
+def _matmul_each(matrix: Tensor, stacks: Tensor) -> Tensor:
+    """Return `matrix @ stacks`, flattened to three axes, without the transposed copy that `matmul` would make."""
     stacks = stacks.flatten(0, -3)
     return torch.bmm(matrix.expand(len(stacks), -1, -1), stacks)
