@@ -5,7 +5,8 @@ import torch
 from callbacks_parts import fit, follow, hooks, network, pairs, regress, same_bits, trainer_for
 from torch import nn
 
-from treadle.callbacks import EMA, GradClip, average
+from treadle.callbacks import EMA, GradClip
+from treadle.callbacks.averaging import weight_average
 from treadle.trainloop import Loader, Run, StepResult
 
 ROWS = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)).cumsum(0)
@@ -46,7 +47,7 @@ def test_half_precision_weights_are_widened_in_pieces_with_the_same_result(monke
         )
 
     whole = train()
-    monkeypatch.setattr(average, "_WIDEN_AT_ONCE", 4)
+    monkeypatch.setattr(weight_average, "_WIDEN_AT_ONCE", 4)
     same_bits(train(), whole)
 
 

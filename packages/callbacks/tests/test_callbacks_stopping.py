@@ -7,7 +7,8 @@ import pytest
 import torch
 from callbacks_parts import Clock, fit, hooks, network, pairs, regress, trainer_for
 
-from treadle.callbacks import EarlyStopping, SpikeRollback, TimeLimit, stopping
+from treadle.callbacks import EarlyStopping, SpikeRollback, TimeLimit
+from treadle.callbacks.guards import stopping
 from treadle.trainloop import Loader, Run, StepResult
 
 

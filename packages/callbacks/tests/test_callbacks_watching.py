@@ -12,7 +12,10 @@ import pytest
 import torch
 from callbacks_parts import Clock, fit, follow, hooks
 
-from treadle.callbacks import Profiler, Progress, Throughput, Watchdog, progress, throughput
+from treadle.callbacks import Profiler, Progress, Throughput, Watchdog
+from treadle.callbacks.guards import watchdog
+from treadle.callbacks.logs import progress
+from treadle.callbacks.speed import throughput
 
 ROWS = torch.zeros(12, 1)
 
@@ -134,8 +137,6 @@ def test_a_run_goes_on_after_a_dump_to_a_file(launch, tmp_path):
 
 
 def test_progress_keeps_the_timer_ahead_and_leaving_cancels_it(monkeypatch):
-    from treadle.callbacks import watchdog
-
     clock, deadlines, slack = Clock(), [], []
     monkeypatch.setattr(watchdog, "time", clock)
     monkeypatch.setattr("faulthandler.dump_traceback_later", lambda after, **_: deadlines.append(clock.now + after))

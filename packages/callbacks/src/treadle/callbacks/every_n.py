@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from treadle.callbacks.checks import one_of, positive, whole
+from treadle.callbacks.arguments import one_of, positive, whole
 from treadle.trainloop import Callback, Run, StepResult
 
 

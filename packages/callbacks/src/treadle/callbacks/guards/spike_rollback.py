@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.callbacks.checks import positive, whole
+from treadle.callbacks.arguments import positive, whole
 from treadle.trainloop import Callback, Run, StepResult
 
 log = logging.getLogger("treadle.callbacks")

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from treadle.callbacks.average import Average, power_decay, power_exponent
-from treadle.callbacks.checks import whole
-from treadle.callbacks.stored import VERSION, check_version
+from treadle.callbacks.arguments import whole
+from treadle.callbacks.averaging.stored import VERSION, check_version
+from treadle.callbacks.averaging.weight_average import Average, power_decay, power_exponent
 from treadle.trainloop import Callback, Run, StepResult
 
 

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.callbacks.average import power_exponent
-from treadle.callbacks.stored import VERSION, check_version, sync
+from treadle.callbacks.averaging.stored import VERSION, check_version, sync
+from treadle.callbacks.averaging.weight_average import power_exponent
 
 _KEY = "post_hoc_ema"
 _SUFFIX = ".ema.safetensors"

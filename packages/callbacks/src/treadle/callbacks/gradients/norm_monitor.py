@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.callbacks.checks import listed, whole
-from treadle.callbacks.tensors import norms, with_gradients
+from treadle.callbacks.arguments import listed, whole
+from treadle.callbacks.gradients.norms import norms, with_gradients
 from treadle.trainloop import Callback, Run, StepResult
 
 log = logging.getLogger("treadle.callbacks")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from treadle.callbacks.checks import whole
+from treadle.callbacks.arguments import whole
 from treadle.trainloop import Callback, Run, StepResult
 
 log = logging.getLogger("treadle.callbacks")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from treadle.callbacks.checks import one_of, positive, whole
+from treadle.callbacks.arguments import one_of, positive, whole
 from treadle.trainloop import Callback, Run, StepResult
 
 log = logging.getLogger("treadle.callbacks")

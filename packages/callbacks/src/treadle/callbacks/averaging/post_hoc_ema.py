@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.callbacks import snapshots
-from treadle.callbacks.average import Average, power_decay, power_exponent
-from treadle.callbacks.checks import whole
-from treadle.callbacks.stored import VERSION, check_version
+from treadle.callbacks.arguments import whole
+from treadle.callbacks.averaging import snapshots
+from treadle.callbacks.averaging.stored import VERSION, check_version
+from treadle.callbacks.averaging.weight_average import Average, power_decay, power_exponent
 from treadle.trainloop import Callback, Run, StepResult, full_tensor
 
 log = logging.getLogger("treadle.callbacks")

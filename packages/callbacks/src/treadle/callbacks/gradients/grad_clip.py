@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.callbacks.checks import listed, one_of, positive, whole
-from treadle.callbacks.tensors import elements, norms, with_gradients
+from treadle.callbacks.arguments import listed, one_of, positive, whole
+from treadle.callbacks.gradients.norms import elements, norms, with_gradients
 from treadle.trainloop import Callback, Run
 
 log = logging.getLogger("treadle.callbacks")

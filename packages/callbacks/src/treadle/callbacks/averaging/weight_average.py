@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.callbacks.checks import find_modules, listed
-from treadle.callbacks.tensors import is_sharded, local
+from treadle.callbacks.arguments import find_modules, listed
+from treadle.callbacks.gradients.norms import is_sharded, local
 from treadle.trainloop import Run
 
 _WIDEN_AT_ONCE = 2**26

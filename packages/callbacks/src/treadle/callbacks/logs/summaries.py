@@ -13,7 +13,7 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto  # type: ignore[impo
 from tensorboard.compat.proto.types_pb2 import DT_STRING  # type: ignore[import-untyped]
 from torch import Tensor
 
-from treadle.callbacks.tensors import is_sharded
+from treadle.callbacks.gradients.norms import is_sharded
 from treadle.trainloop import Media
 
 _GAP = 2

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
 from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 
-from treadle.callbacks import event_file
-from treadle.callbacks.logger import Logger, move_tail
-from treadle.callbacks.summaries import summarize
+from treadle.callbacks.logs import event_file
+from treadle.callbacks.logs.logger import Logger, move_tail
+from treadle.callbacks.logs.summaries import summarize
 from treadle.trainloop import Media
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".treadle"

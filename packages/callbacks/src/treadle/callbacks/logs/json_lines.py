@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from treadle.callbacks.logger import Logger, move_tail
+from treadle.callbacks.logs.logger import Logger, move_tail
 
 _HOLE = bytes(8)
 """What a file may hold where a machine died before its last writes were synced. No text encoding has such a run."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treadle.callbacks.checks import positive
+from treadle.callbacks.arguments import positive
 from treadle.trainloop import Callback, Run, StepResult
 
 _STDERR = 2

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.callbacks.checks import find_modules, whole
+from treadle.callbacks.arguments import find_modules, whole
 from treadle.trainloop import Callback, Run, StepResult
 
 
