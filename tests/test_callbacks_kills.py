@@ -41,9 +41,9 @@ def step(model, batch, run):
 
 
 def sample(run, batch, result):
-    drawn = run.model(torch.randn(4, 3))
-    run.log({"sample": drawn.sum()})
-    run.log_media("picture", Media("image", drawn[None]))
+    outputs = run.model(torch.randn(4, 3))
+    run.log({"sample": outputs.sum()})
+    run.log_media("picture", Media("image", outputs[None]))
 
 
 def train(folder, options, kill=(), seconds=3600):

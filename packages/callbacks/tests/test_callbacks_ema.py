@@ -47,7 +47,7 @@ def test_half_precision_weights_are_widened_in_pieces_with_the_same_result(monke
         )
 
     whole = train()
-    monkeypatch.setattr(weight_average, "_WIDEN_AT_ONCE", 4)
+    monkeypatch.setattr(weight_average, "_MAX_UPCAST_ELEMENTS", 4)
     same_bits(train(), whole)
 
 

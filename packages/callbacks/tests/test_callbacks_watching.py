@@ -86,7 +86,7 @@ def profile(folder, device):
     follow([Profiler(folder / "past", start=2, steps=3)], ROWS, start=5)
 
 
-def test_the_profiler_records_just_its_window(launch, tmp_path, device):
+def test_the_profiler_records_just_its_steps(launch, tmp_path, device):
     launch(profile, tmp_path, device).results()
     assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*.json")) == [
         "resumed/steps_4-5_rank_0.json",

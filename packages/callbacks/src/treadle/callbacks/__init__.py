@@ -1,4 +1,15 @@
-"""Everything optional in a training run. Each callback resumes exactly, and works alone, under DDP and FSDP."""
+"""Everything optional in a training run. Each callback resumes exactly, and works alone, under DDP and FSDP.
+
+every_n.py    `EveryN`: periodic work, and the simplest callback to read first.
+gradients/    measuring and clipping gradients.
+averaging/    averaging the weights.
+logs/         showing progress, and recording numbers and media.
+guards/       stopping a run, rolling it back, and showing where it hangs.
+speed/        measuring and raising its speed.
+arguments.py  checks the callbacks' arguments.
+messages.py   helps with their warnings and errors.
+sharding.py   treats whole and sharded tensors alike.
+"""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Checks of arguments, so that a mistake shows before the first step."""
+"""Checking the callbacks' arguments, so that a mistake shows before the first step."""
 
 import difflib
 import fnmatch
@@ -8,25 +8,25 @@ from numbers import Integral, Real
 from torch import nn
 
 
-def whole(name: str, value: int, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} is {value!r}; it must be a whole number, at least {least}.")
+def check_integer(name: str, value: int, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
+        raise ValueError(f"{name} is {value!r}; it must be a whole number, at least {minimum}.")
     return int(value)
 
 
-def positive(name: str, value: float) -> float:
+def check_positive(name: str, value: float) -> float:
     if not isinstance(value, Real) or not value > 0:
         raise ValueError(f"{name} is {value!r}; it must be a number above 0.")
     return float(value)
 
 
-def one_of(name: str, value: object, choices: Collection[object]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; choose one of {list(choices)}.")
 
 
 def find_modules(model: nn.Module, pattern: str) -> list[nn.Module]:
-    """The submodules with that dotted name. "" is the model, and `*` matches within one part of a name."""
+    """Return the submodules that match a dotted name. "" is the model, and `*` matches within one part of a name."""
     named, parts = dict(model.named_modules(remove_duplicate=False)), pattern.split(".")
     if pattern in named:
         return [named[pattern]]
@@ -39,9 +39,3 @@ def find_modules(model: nn.Module, pattern: str) -> list[nn.Module]:
         near = difflib.get_close_matches(pattern, named) or [name for name, _ in model.named_children()]
         raise ValueError(f"The model has no submodule {pattern!r}. Its names include {near}.")
     return found
-
-
-def listed(names: Collection[str], limit: int = 10) -> str:
-    """Names for a message."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(list(names)[:limit]) + more

@@ -4,9 +4,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from treadle.callbacks.arguments import whole
-from treadle.callbacks.averaging.stored import VERSION, check_version
-from treadle.callbacks.averaging.weight_average import Average, power_decay, power_exponent
+from treadle.callbacks.arguments import check_integer
+from treadle.callbacks.averaging.weight_average import (
+    FORMAT_VERSION,
+    WeightAverage,
+    check_version,
+    power_decay,
+    power_exponent,
+)
 from treadle.trainloop import Callback, Run, StepResult
 
 
@@ -18,9 +23,9 @@ class EMA(Callback, stored_as="ema"):
 
     Args:
         decay: The share of the average that an update keeps. It is 0.999 unless `sigma_rel` is given.
-        sigma_rel: Use power-function decay instead, whose memory grows with the run: its deviation is this fraction of
-            the updates so far. 0.05 to 0.1 is usual.
-        warmup: Update n uses `min(decay, n / (n + warmup))`, so that the first weights are soon forgotten. 0 is none.
+        sigma_rel: Use power-function decay instead, which looks further back as the run goes on. This is its width,
+            as a fraction of the updates so far. 0.05 to 0.1 is usual.
+        warmup: Update n uses `min(decay, n / (n + warmup))`, so the first weights are soon forgotten. 0 turns it off.
         modules: The name of the submodule to average ("" is the model, "blocks.*" each child of `blocks`), or several.
         average_buffers: Also average floating-point buffers, such as batch-norm statistics. Otherwise the averaged
             model uses the live ones.
@@ -46,12 +51,13 @@ class EMA(Callback, stored_as="ema"):
         if not 0 <= self._decay < 1:
             raise ValueError(f"decay is {decay!r}; it must be at least 0 and below 1.")
         self._exponent = None if sigma_rel is None else power_exponent(sigma_rel)
-        self._warmup, self._modules, self._buffers = whole("warmup", warmup, 0), modules, average_buffers
-        self._average: Average | None = None
+        self._warmup = check_integer("warmup", warmup, 0)
+        self._modules, self._average_buffers = modules, average_buffers
+        self._average: WeightAverage | None = None
         self.updates = self._step = 0
 
     def setup(self, run: Run) -> None:
-        self._average = Average(run, self._modules, self._buffers)
+        self._average = WeightAverage(run, self._modules, self._average_buffers)
         self.updates = self._step = 0
         run.weight_variants[next(name for name, each in run.callbacks.items() if each is self)] = self._swapped_in
 
@@ -66,7 +72,7 @@ class EMA(Callback, stored_as="ema"):
 
     def on_fit_start(self, run: Run) -> None:
         if self._average and not self.updates:
-            self._average.restart()
+            self._average.reset()
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         assert self._average is not None
@@ -80,9 +86,9 @@ class EMA(Callback, stored_as="ema"):
             self._average.update(0.0 if count == 1 else power_decay(count, self._exponent))
 
     def state_dict(self) -> dict[str, Any]:
-        """Its "weights" hold only what is averaged, under the model's keys: lay them over the model's state dict."""
+        """Return the counts and the "weights". Those hold only what is averaged: lay them over the model's state."""
         weights = dict(self._average.weights) if self._average else {}
-        return {"version": VERSION, "updates": self.updates, "step": self._step, "weights": weights}
+        return {"version": FORMAT_VERSION, "updates": self.updates, "step": self._step, "weights": weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version(state, "The EMA's state")

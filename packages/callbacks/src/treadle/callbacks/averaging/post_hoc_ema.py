@@ -1,6 +1,5 @@
 """Post-hoc EMA: choose the length of the average after training."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,13 +8,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.callbacks.arguments import whole
+from treadle.callbacks.arguments import check_integer
 from treadle.callbacks.averaging import snapshots
-from treadle.callbacks.averaging.stored import VERSION, check_version
-from treadle.callbacks.averaging.weight_average import Average, power_decay, power_exponent
+from treadle.callbacks.averaging.weight_average import (
+    FORMAT_VERSION,
+    WeightAverage,
+    check_version,
+    power_decay,
+    power_exponent,
+)
+from treadle.callbacks.messages import log
 from treadle.trainloop import Callback, Run, StepResult, full_tensor
-
-log = logging.getLogger("treadle.callbacks")
 
 Score = TypeVar("Score")
 
@@ -28,12 +31,12 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
     Args:
         folder: Where rank 0 writes the snapshots. Each is a float32 copy of what is averaged, for each `sigma_rel`.
         sigma_rels: The widths to track, as fractions of the run's length.
-        update_every: Move the averages at the first update, and then at every this many.
-        snapshot_every: In steps. The last step of the run is stored too.
+        update_every: Update the averages at the optimizer's first update, and then once in this many.
+        snapshot_every: The steps between snapshots. The last step of the run is stored too.
         start: The averages begin once this many steps are done.
-        step_size_correction: Decay as much in one move as the `update_every` updates would have. Without it, an
-            average that moves seldom is wider than its `sigma_rel`.
-        modules: As in `EMA`. So is `average_buffers`.
+        step_size_correction: Decay as much at once as `update_every` single updates would have. Without it, an
+            average that is seldom updated is wider than its `sigma_rel`.
+        modules: What to average, as in `EMA`. `average_buffers` is as in `EMA` too.
     """
 
     draws_random = False
@@ -55,16 +58,16 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
         if not self._sigma_rels or len(set(self._sigma_rels)) < len(self._sigma_rels):
             raise ValueError(f"sigma_rels is {list(sigma_rels)}; give one or more different values.")
         self._exponents = [power_exponent(sigma_rel) for sigma_rel in self._sigma_rels]
-        self._update_every = whole("update_every", update_every)
-        self._snapshot_every = whole("snapshot_every", snapshot_every)
-        self._start, self._correct = whole("start", start, 0), step_size_correction
-        self._modules, self._buffers = modules, average_buffers
-        self._averages: list[Average] = []
+        self._update_every = check_integer("update_every", update_every)
+        self._snapshot_every = check_integer("snapshot_every", snapshot_every)
+        self._start, self._step_size_correction = check_integer("start", start, 0), step_size_correction
+        self._modules, self._average_buffers = modules, average_buffers
+        self._averages: dict[float, WeightAverage] = {}  # By sigma_rel.
         self._updates = self._step = 0
         self._has_stepped = False
 
     def synthesize(self, sigma_rel: float, *, step: int | None = None) -> dict[str, Tensor]:
-        """The average of that width at a snapshot's step, by default the last. It needs only the folder, not a run.
+        """Return the average of that width at a snapshot's step, by default the last. It needs only the folder.
 
         The CPU tensors cover what was averaged: load them into the trained model with `strict=False`.
         """
@@ -73,14 +76,14 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
     def sweep(
         self, sigma_rels: Iterable[float], score: Callable[[dict[str, Tensor]], Score], *, step: int | None = None
     ) -> dict[float, Score]:
-        """What `score` makes of the synthesised weights, for each width."""
+        """Synthesise the average of each width, and return what `score` gives for it."""
         widths = list(sigma_rels)
         for width in widths:  # Refuse a bad one before hours are spent on the others.
             power_exponent(width)
         return {width: score(self.synthesize(width, step=step)) for width in widths}
 
     def setup(self, run: Run) -> None:
-        self._averages = [Average(run, self._modules, self._buffers) for _ in self._sigma_rels]
+        self._averages = {width: WeightAverage(run, self._modules, self._average_buffers) for width in self._sigma_rels}
         self._updates = self._step = 0
 
     def on_restore(self, run: Run) -> None:
@@ -100,7 +103,7 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
             self._set_aside_later_snapshots(run.step)
 
     def _set_aside_later_snapshots(self, step: int) -> None:
-        """They belong to steps that were lost or rolled back, or to another run, and would spoil the blend."""
+        """Rename the snapshots of lost or rolled-back steps, or of another run, which would spoil the blend."""
         later = [each.path for each in snapshots.find(self._folder) if each.step > step or not self._updates]
         for path in later:
             path.replace(f"{path}.abandoned")
@@ -108,39 +111,39 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
             log.warning("Set aside %d snapshots in %s that do not lead up to step %d.", len(later), self._folder, step)
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        if not self._has_stepped and run.is_main:  # A run that is extended ends as if it had never stopped.
+        if not self._has_stepped and run.is_main:  # An extended run must leave the same files as an unbroken one.
             for snapshot in snapshots.find(self._folder, snapshots.FINAL):
                 snapshot.path.unlink()
         self._step, self._has_stepped = run.step, True
         if run.step > self._start and not run.skipped:
             self._updates += 1
             if (self._updates - 1) % self._update_every == 0:
-                self._move()
+                self._update_averages()
         if run.step % self._snapshot_every == 0:
-            self._snapshot(run, "step")
+            self._write_snapshots(run, snapshots.REGULAR)
 
-    def _move(self) -> None:
+    def _update_averages(self) -> None:
         count, stride = self._updates, self._update_every
-        for average, exponent in zip(self._averages, self._exponents, strict=True):
+        for average, exponent in zip(self._averages.values(), self._exponents, strict=True):
             if count == 1:
-                average.restart()
-            elif self._correct:
+                average.reset()
+            elif self._step_size_correction:
                 average.update((power_decay(count, exponent) * power_decay(count + stride, exponent)) ** (stride / 2))
             else:
                 average.update(power_decay(count, exponent))
 
     def on_fit_end(self, run: Run) -> None:
         if run.step % self._snapshot_every:
-            self._snapshot(run, snapshots.FINAL)
+            self._write_snapshots(run, snapshots.FINAL)
 
-    def _snapshot(self, run: Run, prefix: str) -> None:
-        """It is durable before the step's checkpoint begins, so no resume finds one missing."""
+    def _write_snapshots(self, run: Run, prefix: str) -> None:
+        """Write a snapshot of each average. They are durable before the step's checkpoint, so no resume lacks one."""
         if not self._updates:
             return
-        for average, sigma_rel in zip(self._averages, self._sigma_rels, strict=True):
+        for sigma_rel, average in self._averages.items():
             weights = {}
-            for key, shadow in average.weights.items():
-                full = full_tensor(shadow)
+            for key, tensor in average.weights.items():
+                full = full_tensor(tensor)
                 if run.is_main:
                     weights[key] = full.to("cpu", copy=True, memory_format=torch.contiguous_format)
             if run.is_main:
@@ -148,10 +151,8 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
         run.ranks.barrier()
 
     def state_dict(self) -> dict[str, Any]:
-        averages = {
-            str(width): dict(each.weights) for width, each in zip(self._sigma_rels, self._averages, strict=False)
-        }
-        return {"version": VERSION, "updates": self._updates, "step": self._step, "averages": averages}
+        averages = {str(width): dict(average.weights) for width, average in self._averages.items()}
+        return {"version": FORMAT_VERSION, "updates": self._updates, "step": self._step, "averages": averages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version(state, "PostHocEMA's state")
@@ -162,6 +163,6 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
                 f"The run has tracked sigma_rels {stored}, so it cannot go on with {self._sigma_rels}. "
                 "Keep the old ones: any other width can be synthesised from them."
             )
-        for width, average in zip(self._sigma_rels, self._averages, strict=True):
+        for width, average in self._averages.items():
             average.load(state["averages"][str(width)])
         self._updates, self._step = state["updates"], state["step"]

@@ -4,6 +4,7 @@ A snapshot is a safetensors file whose metadata has one JSON entry, "post_hoc_em
 """
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.callbacks.averaging.stored import VERSION, check_version, sync
-from treadle.callbacks.averaging.weight_average import power_exponent
+from treadle.callbacks.averaging.weight_average import FORMAT_VERSION, check_version, power_exponent
 
-_KEY = "post_hoc_ema"
+_METADATA_KEY = "post_hoc_ema"
 _SUFFIX = ".ema.safetensors"
-FINAL = "final"
-"""The prefix of the snapshots that a run leaves when it ends between two regular ones."""
+# A file's name begins with one of these. A run leaves final snapshots when it ends between two regular ones.
+REGULAR, FINAL = "step", "final"
 
 
 class Snapshot(NamedTuple):
@@ -30,25 +30,34 @@ class Snapshot(NamedTuple):
 
 
 def write(folder: Path, prefix: str, weights: Mapping[str, Tensor], step: int, updates: int, sigma_rel: float) -> None:
-    """The file appears whole or not at all, and is durable on return."""
+    """Write a snapshot atomically: the file appears whole or not at all, and is durable on return."""
     path, partial = folder / f"{prefix}_{step:09d}_{sigma_rel}{_SUFFIX}", folder / ".partial"
-    header = {"version": VERSION, "step": step, "updates": updates, "sigma_rel": sigma_rel}
+    header = {"version": FORMAT_VERSION, "step": step, "updates": updates, "sigma_rel": sigma_rel}
     try:
-        save_file(dict(weights), partial, {_KEY: json.dumps(header)})
+        save_file(dict(weights), partial, {_METADATA_KEY: json.dumps(header)})
     except SafetensorError as error:
         raise OSError(f"Cannot write {path}: {error}") from error
-    sync(partial)
+    _sync(partial)
     partial.replace(path)
-    sync(folder)
+    _sync(folder)
+
+
+def _sync(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, survive a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def find(folder: Path, prefix: str = "") -> list[Snapshot]:
-    """The snapshots in a folder, oldest first. Only their headers are read."""
+    """Return the snapshots in a folder, oldest first. Only their headers are read."""
     snapshots = []
     for path in folder.glob(f"{prefix}*{_SUFFIX}"):
         try:
             with safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {})[_KEY])
+                header = json.loads((file.metadata() or {})[_METADATA_KEY])
             check_version(header, str(path))
             snapshots.append(Snapshot(path, header["step"], header["updates"], header["sigma_rel"]))
         except (SafetensorError, KeyError, json.JSONDecodeError) as error:
@@ -57,7 +66,7 @@ def find(folder: Path, prefix: str = "") -> list[Snapshot]:
 
 
 def synthesize(folder: Path, sigma_rel: float, step: int | None) -> dict[str, Tensor]:
-    """The least-squares blend of all snapshots. Beside the result, one stored tensor is in memory at a time."""
+    """Return the blend of all snapshots that is closest to the wanted average, reading one tensor at a time."""
     exponent = power_exponent(sigma_rel)
     if not (snapshots := find(folder)):
         raise ValueError(f"{folder} holds no post-hoc EMA snapshots.")
@@ -86,7 +95,10 @@ def synthesize(folder: Path, sigma_rel: float, step: int | None) -> dict[str, Te
 
 
 def _inner_products(rows: Sequence[tuple[int, float]], columns: Sequence[tuple[int, float]]) -> np.ndarray:
-    """Between profiles (length s, exponent γ), each the density ∝ t^γ on [0, s]. Returns [rows, columns] float64."""
+    """Return the inner products of two lists of averaging profiles, as float64 [rows, columns].
+
+    A profile (length s, exponent γ) says how an average weights the updates: by a density ∝ t^γ on [0, s].
+    """
     length, exponent = np.array(rows, dtype=np.float64).T[:, :, None]
     other_length, other_exponent = np.array(columns, dtype=np.float64).T[:, None, :]
     shorter, longer = np.minimum(length, other_length), np.maximum(length, other_length)

@@ -1,4 +1,4 @@
-"""A running average of a model's weights: what `EMA` and `PostHocEMA` both keep."""
+"""The running average of a model's weights that `EMA` and `PostHocEMA` both keep."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,19 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.callbacks.arguments import find_modules, listed
-from treadle.callbacks.gradients.norms import is_sharded, local
+from treadle.callbacks.arguments import find_modules
+from treadle.callbacks.messages import join_names
+from treadle.callbacks.sharding import is_dtensor, local_shard
 from treadle.trainloop import Run
 
-_WIDEN_AT_ONCE = 2**26
-"""Elements of half-precision weights that are copied to float32 for one fused update."""
+FORMAT_VERSION = 1  # Of stored averages, in checkpoints and in snapshots.
+_MAX_UPCAST_ELEMENTS = 2**26  # Bounds the memory that float32 copies of half-precision weights take in an update.
+_WIDEST_SIGMA_REL = 12**-0.5  # The width of the plain mean over all steps, whose exponent is 0.
 
-_WIDEST_SIGMA_REL = 12**-0.5
-"""That of the plain mean over all steps, whose exponent is 0."""
+
+def check_version(stored: Mapping[str, Any], what: str) -> None:
+    if (version := stored["version"]) > FORMAT_VERSION:
+        raise ValueError(f"{what} has version {version}; this reads {FORMAT_VERSION}. Upgrade treadle-callbacks.")
 
 
 def power_exponent(sigma_rel: float) -> float:
-    """The γ for which weighing step t by t^γ has a deviation of `sigma_rel` × the run's length (Karras et al.)."""
+    """Return the γ for which weighting step t by t^γ has a standard deviation of `sigma_rel` × the run's length."""
     if not 0 < sigma_rel < _WIDEST_SIGMA_REL:
         raise ValueError(f"sigma_rel is {sigma_rel!r}; it must lie between 0 and {_WIDEST_SIGMA_REL:.4f}.")
     precision = sigma_rel**-2
@@ -29,23 +33,23 @@ def power_exponent(sigma_rel: float) -> float:
 
 
 def power_decay(count: int, exponent: float) -> float:
-    """The share of the average that is kept at update `count`, from 1."""
+    """Return the share of a power-function average that update number `count` keeps. The first is number 1."""
     return float((count / (count + 1)) ** (exponent + 1))
 
 
-class Average:
-    """Float32 (or wider) shadows of the parameters that can train, and of floating-point buffers if asked.
+class WeightAverage:
+    """An average of a model's trainable parameters, and of its floating-point buffers if asked, in float32 or wider.
 
-    Each shadow is sharded as its parameter is. Whatever has no shadow is the same in the averaged model as in the live
-    one: frozen parameters, counters, and masks that hold infinities.
+    Each tensor's average is sharded as that tensor is. Frozen parameters, counters and masks that hold infinities are
+    not averaged: the averaged model shares them with the live one.
 
     Attributes:
-        weights: The shadows under the whole model's state-dict keys. Tied keys share one tensor.
+        weights: The averages, under the whole model's state-dict keys. Tied keys share one tensor.
     """
 
-    def __init__(self, run: Run, modules: str | Sequence[str], buffers: bool) -> None:
-        names = [modules] if isinstance(modules, str) else modules
-        chosen = nn.ModuleList(found for name in names for found in find_modules(run.model, name))
+    def __init__(self, run: Run, modules: str | Sequence[str], average_buffers: bool) -> None:
+        patterns = [modules] if isinstance(modules, str) else modules
+        chosen = nn.ModuleList(module for pattern in patterns for module in find_modules(run.model, pattern))
         keys: dict[Tensor, list[str]] = {}
         for key, value in run.model.state_dict(keep_vars=True).items():
             if isinstance(value, Tensor):
@@ -60,83 +64,80 @@ class Average:
             raise ValueError(f"There is nothing to average: {modules or 'the model'!r} has no parameter that trains.")
         if any(nn.parameter.is_lazy(each) or each not in keys for each in self._parameters):
             raise ValueError("Each averaged parameter must be in the model's state dict. Run lazy modules once first.")
-        # A module may replace a buffer at any step, so it is the place that is remembered.
-        places = {
+        # A module may replace a buffer at any step, so we remember its owner and name, and not the tensor.
+        buffers = {
             buffer: (owner, name)
             for owner in chosen.modules()
             for name, buffer in owner.named_buffers(recurse=False)
-            if buffers and buffer in keys and _is_float(buffer) and local(buffer).isfinite().all()
+            if average_buffers and buffer in keys and _is_float(buffer) and local_shard(buffer).isfinite().all()
         }
-        self._places = list(places.values())
+        self._buffer_places = list(buffers.values())
 
         self._is_main = run.is_main
-        self._shadows = [each.detach().to(_wide(each), copy=True) for each in self._live()]
-        self.weights = {
-            key: shadow for each, shadow in zip(self._live(), self._shadows, strict=True) for key in keys[each]
-        }
-        self._keys = [keys[each][0] for each in self._live()]
+        sources = [each.detach() for each in (*self._parameters, *buffers)]
+        self._averages = [each.to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in sources]
+        self._keys = [keys[live][0] for _, live in self._pairs()]
+        self.weights = {key: average for average, live in self._pairs() for key in keys[live]}
 
-    def _live(self) -> list[Tensor]:
-        return [*self._parameters, *(getattr(owner, name) for owner, name in self._places)]
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Return each average together with the model's live tensor that it follows."""
+        buffers = [getattr(owner, name) for owner, name in self._buffer_places]
+        return zip(self._averages, self._parameters + buffers, strict=True)
 
     @torch.no_grad()
-    def restart(self) -> None:
+    def reset(self) -> None:
         """Make the average equal to the model."""
-        for shadow, live in zip(self._shadows, self._live(), strict=True):
-            local(shadow).copy_(local(live))
+        for average, live in self._pairs():
+            local_shard(average).copy_(local_shard(live))
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
-        """average += (1 − decay) × (weights − average), in few kernels."""
-        shadows: list[Tensor] = []
+        """Move the average towards the model: average += (1 − decay) × (weights − average)."""
+        averages: list[Tensor] = []
         targets: list[Tensor] = []
-        widened = 0
-        for shadow, live in zip(map(local, self._shadows), map(local, self._live()), strict=True):
-            if widened > _WIDEN_AT_ONCE:
-                torch._foreach_lerp_(shadows, targets, 1 - decay)
-                shadows, targets, widened = [], [], 0
-            if live.dtype != shadow.dtype:
-                live, widened = live.to(shadow.dtype), widened + live.numel()
-            shadows.append(shadow)
-            targets.append(live)
-        torch._foreach_lerp_(shadows, targets, 1 - decay)
+        upcast_elements = 0
+        for average, live in self._pairs():
+            if upcast_elements > _MAX_UPCAST_ELEMENTS:
+                torch._foreach_lerp_(averages, targets, 1 - decay)
+                averages, targets, upcast_elements = [], [], 0
+            target = local_shard(live)
+            if target.dtype != average.dtype:
+                target = target.to(average.dtype)
+                upcast_elements += target.numel()
+            averages.append(local_shard(average))
+            targets.append(target)
+        torch._foreach_lerp_(averages, targets, 1 - decay)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """The model holds the average inside, and its own bits again afterwards, whatever is raised."""
+        """Put the average into the model, and give the model its own weights back on leaving, whatever is raised."""
         with ExitStack() as undo:
-            # Autocast remembers its half-precision copies by parameter, not by value.
+            # Autocast caches its half-precision copies by parameter, and would not notice the new values.
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)
             with torch.no_grad():
-                for shadow, live in zip(self._shadows, self._live(), strict=True):
-                    if is_sharded(live):  # FSDP gathers from its own view of the shard, so the values must move.
-                        part = local(live).detach()
-                        undo.callback(part.copy_, part.clone())
-                        part.copy_(local(shadow))
+                for average, live in self._pairs():
+                    if is_dtensor(live):  # FSDP gathers from its own view of the shard, so the values must be copied.
+                        shard = local_shard(live).detach()
+                        undo.callback(shard.copy_, shard.clone())
+                        shard.copy_(local_shard(average))
                     else:
                         undo.callback(setattr, live, "data", live.data)
-                        live.data = shadow.to(live.dtype)
+                        live.data = average.to(live.dtype)
             yield
 
     @torch.no_grad()
     def load(self, stored: Mapping[str, Any]) -> None:
-        """Take back `weights`. The model must be loaded first: a key that is new starts from its value there."""
-        for key, shadow in self.weights.items():
-            if key in stored and stored[key].shape != shadow.shape:
-                shapes = f"{tuple(stored[key].shape)}, but the model has {tuple(shadow.shape)}"
+        """Load stored `weights`. Load the model first: a key that was not stored starts from the model's value."""
+        for key, average in self.weights.items():
+            if key in stored and stored[key].shape != average.shape:
+                shapes = f"{tuple(stored[key].shape)}, but the model has {tuple(average.shape)}"
                 raise ValueError(f"The stored average of {key} has shape {shapes}.")
-        if self._is_main and (changed := sorted(stored.keys() ^ self.weights.keys())):
-            warnings.warn(
-                f"The weights to average have changed; these lose their past: {listed(changed)}.", stacklevel=2
-            )
-        for key, shadow, live in zip(self._keys, self._shadows, self._live(), strict=True):
-            shadow.copy_(stored.get(key, live))
+        if self._is_main and (changed := join_names(sorted(stored.keys() ^ self.weights.keys()))):
+            warnings.warn(f"The weights to average have changed; these lose their past: {changed}.", stacklevel=2)
+        for key, (average, live) in zip(self._keys, self._pairs(), strict=True):
+            average.copy_(stored.get(key, live))
 
 
 def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

@@ -1,6 +1,5 @@
 """Gradient clipping, and what to do about gradients that are not finite."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,17 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.callbacks.arguments import listed, one_of, positive, whole
-from treadle.callbacks.gradients.norms import elements, norms, with_gradients
+from treadle.callbacks.arguments import check_choice, check_integer, check_positive
+from treadle.callbacks.gradients.norms import local_elements, norms, parameters_and_gradients
+from treadle.callbacks.messages import join_names, log
 from treadle.trainloop import Callback, Run
-
-log = logging.getLogger("treadle.callbacks")
 
 
 class GradClip(Callback, stored_as="grad_clip"):
     """Clips each optimizer's gradients once per update, after they are accumulated, synced and unscaled.
 
-    The size before clipping is logged as `train/grad_norm`, or with `max_value` as `train/grad_max`. An fp16 overflow
+    The norm before clipping is logged as `train/grad_norm`, or with `max_value` as `train/grad_max`. An fp16 overflow
     is left to the loss scaler, and counts for nothing here.
 
     Args:
@@ -28,7 +26,7 @@ class GradClip(Callback, stored_as="grad_clip"):
         max_value: Instead, clamp each element to this size.
         norm_type: The order of the norm; `math.inf` is allowed.
         phase: Clip only this phase. By default each is clipped, apart from the others.
-        warn: Say so whenever it clips.
+        warn: Log a warning whenever it clips.
         non_finite: On a NaN or infinite gradient, "skip" the update or "raise" `FloatingPointError`. Either way the
             parameters are named.
         max_skips: Raise after all, once more than this many updates in a row were skipped.
@@ -48,35 +46,35 @@ class GradClip(Callback, stored_as="grad_clip"):
         max_skips: int = 20,
     ) -> None:
         if max_norm is not None and max_value is None:
-            self._limit, self._order = positive("max_norm", max_norm), positive("norm_type", norm_type)
+            self._limit, self._order = check_positive("max_norm", max_norm), check_positive("norm_type", norm_type)
         elif max_value is not None and max_norm is None:
-            self._limit, self._order = positive("max_value", max_value), math.inf
+            self._limit, self._order = check_positive("max_value", max_value), math.inf
         else:
             raise ValueError("GradClip needs either max_norm or max_value, and not both.")
-        one_of("non_finite", non_finite, ("skip", "raise"))
+        check_choice("non_finite", non_finite, ("skip", "raise"))
         self._by_value, self._phase, self._warn = max_value is not None, phase, warn
-        self._max_skips = whole("max_skips", max_skips, 0) if non_finite == "skip" else 0
-        self._skips: dict[str, int] = {}
+        self._max_skips = check_integer("max_skips", max_skips, 0) if non_finite == "skip" else 0
+        self._skips_in_a_row: dict[str, int] = {}
 
     def setup(self, run: Run) -> None:
         if not run.optimizers:
             raise ValueError("GradClip needs the optimizer: build the run as Run(model, optimizer, ...).")
-        one_of("phase", self._phase, [None, *run.optimizers])
+        check_choice("phase", self._phase, [None, *run.optimizers])
 
     @torch.no_grad()
     def before_update(self, run: Run, optimizer: Optimizer) -> None:
         if self._phase not in (None, run.phase):
             return
-        parameters, gradients = with_gradients(optimizer)
+        parameters, gradients = parameters_and_gradients(optimizer)
         if not gradients:
             return
         # Measured first: clamping would hide an infinity, and scaling would spread a NaN to every parameter.
-        each = norms(gradients, self._order, run.device)
-        total = torch.linalg.vector_norm(each, self._order)
-        run.check_finite(total, then=partial(self._judge, run, parameters, each))
-        if total.is_cpu and not total.item() > self._limit:  # Looking is free on the CPU, and saves a pass.
-            return
-        parts = [elements(gradient) for gradient in gradients]
+        per_parameter = norms(gradients, self._order, run.device)
+        total = torch.linalg.vector_norm(per_parameter, self._order)
+        run.check_finite(total, then=partial(self._report, run, parameters, per_parameter))
+        if total.is_cpu and not total.item() > self._limit:
+            return  # On the CPU, reading the norm waits for nothing, and saves a pass over the gradients.
+        parts = [local_elements(gradient) for gradient in gradients]
         if self._by_value:
             torch._foreach_clamp_min_(parts, -self._limit)
             torch._foreach_clamp_max_(parts, self._limit)
@@ -85,11 +83,12 @@ class GradClip(Callback, stored_as="grad_clip"):
             for device in {part.device for part in parts}:
                 torch._foreach_mul_([part for part in parts if part.device == device], scale.to(device))
 
-    def _judge(self, run: Run, parameters: Sequence[nn.Parameter], each: Tensor, total: float) -> None:
+    def _report(self, run: Run, parameters: Sequence[nn.Parameter], per_parameter: Tensor, total: float) -> None:
+        """Log the total norm once the run has read it. If it is not finite, name the cause and count the skip."""
         prefix = f"{run.phase}/" if len(run.optimizers) > 1 else ""
         where = f"Step {run.step + 1}" + (f", phase {run.phase}" if prefix else "")
         if math.isfinite(total):
-            self._skips.pop(run.phase, None)
+            self._skips_in_a_row.pop(run.phase, None)
             measure = "grad_max" if self._by_value else "grad_norm"
             run.metrics.add(prefix + measure, total)
             if self._warn and total > self._limit and run.is_main:
@@ -99,11 +98,11 @@ class GradClip(Callback, stored_as="grad_clip"):
         names = {parameter: name for name, parameter in run.model.named_parameters()}
         bad = [
             names.get(parameter, "a parameter outside the model")
-            for parameter, finite in zip(parameters, each.isfinite().tolist(), strict=True)
+            for parameter, finite in zip(parameters, per_parameter.isfinite().tolist(), strict=True)
             if not finite
         ]
-        problem = f"{where}: the gradient is not finite in {listed(bad) or 'its total norm'}"
-        skips = self._skips[run.phase] = self._skips.get(run.phase, 0) + 1
+        problem = f"{where}: the gradient is not finite in {join_names(bad) or 'its total norm'}"
+        skips = self._skips_in_a_row[run.phase] = self._skips_in_a_row.get(run.phase, 0) + 1
         if skips > self._max_skips:
             streak = f", after max_skips={self._max_skips} skipped updates in a row" if self._max_skips else ""
             raise FloatingPointError(f"{problem}{streak}.")
@@ -111,7 +110,7 @@ class GradClip(Callback, stored_as="grad_clip"):
             log.warning("%s.", problem)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skips_in_a_row": dict(self._skips)}
+        return {"skips_in_a_row": dict(self._skips_in_a_row)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._skips = dict(state["skips_in_a_row"])
+        self._skips_in_a_row = dict(state["skips_in_a_row"])

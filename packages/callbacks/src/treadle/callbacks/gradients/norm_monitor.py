@@ -1,6 +1,5 @@
-"""The sizes of weights and gradients."""
+"""Logging the norms of weights and gradients."""
 
-import logging
 import math
 from collections import defaultdict
 from typing import Any
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.callbacks.arguments import listed, whole
-from treadle.callbacks.gradients.norms import norms, with_gradients
+from treadle.callbacks.arguments import check_integer
+from treadle.callbacks.gradients.norms import norms, parameters_and_gradients
+from treadle.callbacks.messages import log
 from treadle.trainloop import Callback, Run, StepResult
-
-log = logging.getLogger("treadle.callbacks")
 
 
 class NormMonitor(Callback, stored_as="norm_monitor"):
@@ -31,10 +29,10 @@ class NormMonitor(Callback, stored_as="norm_monitor"):
     draws_random = False
 
     def __init__(self, every: int = 100, *, depth: int | None = None) -> None:
-        self._every = whole("every", every)
-        self._depth = None if depth is None else whole("depth", depth, 0)
+        self._every = check_integer("every", every)
+        self._depth = None if depth is None else check_integer("depth", depth, 0)
         self._names: dict[Tensor, str] = {}
-        self._gradients: dict[str, tuple[list[str], Tensor]] = {}
+        self._gradient_norms: dict[str, tuple[list[str], Tensor]] = {}  # By phase: parameters' names, and their norms.
 
     def setup(self, run: Run) -> None:
         self._names = {
@@ -47,28 +45,28 @@ class NormMonitor(Callback, stored_as="norm_monitor"):
 
     def before_update(self, run: Run, optimizer: Optimizer) -> None:
         if (run.step + 1) % self._every == 0:
-            parameters, gradients = with_gradients(optimizer)
+            parameters, gradients = parameters_and_gradients(optimizer)
             if gradients:
                 names = [self._names.get(parameter, "outside_the_model") for parameter in parameters]
-                self._gradients[run.phase] = names, norms(gradients, 2, run.device)
+                self._gradient_norms[run.phase] = names, norms(gradients, 2, run.device)
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         if run.step % self._every:
             return
         measured = [("weight_norm", list(self._names.values()), norms(list(self._names), 2, run.device))]
-        measured += [("grad_norm", *each) for each in self._gradients.values()]
-        self._gradients = {}
-        sizes = torch.cat([values for _, _, values in measured]).tolist()
+        measured += [("grad_norm", *each) for each in self._gradient_norms.values()]
+        self._gradient_norms = {}
+        values = torch.cat([each for _, _, each in measured]).tolist()
         labels = [(kind, name) for kind, names, _ in measured for name in names]
 
-        parts: dict[str, list[float]] = defaultdict(list)
-        bad = []
-        for (kind, name), size in zip(labels, sizes, strict=True):
-            parts[kind].append(size)
+        by_log_name: dict[str, list[float]] = defaultdict(list)
+        not_finite = []
+        for (kind, name), norm in zip(labels, values, strict=True):
+            by_log_name[kind].append(norm)
             if layer := ".".join((name.split(".")[:-1] or [name])[: self._depth]):
-                parts[f"{kind}/{layer}"].append(size)
-            if kind == "weight_norm" and not math.isfinite(size):
-                bad.append(name)
-        run.log({name: math.hypot(*each) for name, each in parts.items()})
-        if bad and run.is_main:
-            log.warning("After step %d these weights are not finite: %s.", run.step, listed(bad, len(bad)))
+                by_log_name[f"{kind}/{layer}"].append(norm)
+            if kind == "weight_norm" and not math.isfinite(norm):
+                not_finite.append(name)
+        run.log({name: math.hypot(*each) for name, each in by_log_name.items()})
+        if not_finite and run.is_main:
+            log.warning("After step %d these weights are not finite: %s.", run.step, ", ".join(not_finite))

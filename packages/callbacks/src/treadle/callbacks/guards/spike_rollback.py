@@ -1,6 +1,5 @@
 """Recovery from a diverging loss."""
 
-import logging
 import math
 import statistics
 import warnings
@@ -8,14 +7,12 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.callbacks.arguments import positive, whole
+from treadle.callbacks.arguments import check_integer, check_positive
+from treadle.callbacks.messages import log
 from treadle.trainloop import Callback, Run, StepResult
 
-log = logging.getLogger("treadle.callbacks")
-
-_LEAST_HISTORY = 20
-_DEVIATIONS_PER_MAD = 1.4826
-"""For a normal distribution, the standard deviation over the median absolute deviation."""
+_MIN_HISTORY = 20
+_DEVIATIONS_PER_MAD = 1.4826  # A normal distribution's standard deviation over its median absolute deviation.
 
 
 class SpikeRollback(Callback, stored_as="spike_rollback"):
@@ -27,11 +24,11 @@ class SpikeRollback(Callback, stored_as="spike_rollback"):
     no weight, neither begins a spike nor ends one.
 
     Args:
-        threshold: In deviations.
+        threshold: How many standard deviations above the median a bad loss lies.
         patience: Roll back at this many bad steps in a row. A shorter spike has healed by itself.
         window: How many good losses are remembered. Finite losses are judged once there are 20, or all of them.
         lookback: Also leave out this many steps before the first bad one: a loss shows the harm of earlier updates.
-        max_rollbacks: In the whole run. One more divergence raises `FloatingPointError`.
+        max_rollbacks: How many the whole run may make. One more divergence raises `FloatingPointError`.
     """
 
     draws_random = False
@@ -45,14 +42,17 @@ class SpikeRollback(Callback, stored_as="spike_rollback"):
         lookback: int = 1,
         max_rollbacks: int = 3,
     ) -> None:
-        self._threshold, self._patience = positive("threshold", threshold), whole("patience", patience)
-        self._lookback, self._max_rollbacks = whole("lookback", lookback, 0), whole("max_rollbacks", max_rollbacks)
-        self._good: deque[float] = deque(maxlen=whole("window", window, 3))
-        self._needed, self._bad_steps, self._step = min(window, _LEAST_HISTORY), 0, 0
+        self._threshold, self._patience = check_positive("threshold", threshold), check_integer("patience", patience)
+        self._lookback, self._max_rollbacks = (
+            check_integer("lookback", lookback, 0),
+            check_integer("max_rollbacks", max_rollbacks),
+        )
+        self._good_losses: deque[float] = deque(maxlen=check_integer("window", window, 3))
+        self._min_history, self._bad_steps, self._step = min(window, _MIN_HISTORY), 0, 0
 
     def on_restore(self, run: Run) -> None:
         if self._step > run.step:  # A rollback to a checkpoint from before this callback was added.
-            self._good.clear()
+            self._good_losses.clear()
             self._bad_steps, self._step = 0, run.step
 
     def on_fit_start(self, run: Run) -> None:
@@ -72,7 +72,7 @@ class SpikeRollback(Callback, stored_as="spike_rollback"):
             run.log({"rollbacks": run.rollbacks})
         self._step, limit = run.step, self._limit()
         if math.isfinite(run.loss) and run.loss <= limit:
-            self._good.append(run.loss)
+            self._good_losses.append(run.loss)
             self._bad_steps = 0
             return
         if _had_no_loss(run, result):
@@ -90,22 +90,23 @@ class SpikeRollback(Callback, stored_as="spike_rollback"):
         run.request_rollback(min(self._bad_steps + self._lookback, run.step))
 
     def _limit(self) -> float:
-        if len(self._good) < self._needed:
+        """Return the highest loss that counts as good."""
+        if len(self._good_losses) < self._min_history:
             return math.inf
-        median = statistics.median(self._good)
-        deviation = _DEVIATIONS_PER_MAD * statistics.median([abs(loss - median) for loss in self._good])
+        median = statistics.median(self._good_losses)
+        deviation = _DEVIATIONS_PER_MAD * statistics.median([abs(loss - median) for loss in self._good_losses])
         return median + self._threshold * max(deviation, 0.01 * abs(median))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"good": list(self._good), "bad_steps": self._bad_steps, "step": self._step}
+        return {"good": list(self._good_losses), "bad_steps": self._bad_steps, "step": self._step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._good = deque(state["good"], self._good.maxlen)
+        self._good_losses = deque(state["good"], self._good_losses.maxlen)
         self._bad_steps, self._step = state["bad_steps"], state["step"]
 
 
 def _had_no_loss(run: Run, result: StepResult) -> bool:
-    """Whether `run.loss` is NaN only because a step returned None or nothing had weight. The ranks agree on it."""
+    """Return whether `run.loss` is NaN only because a step returned None or had no weight. All ranks agree."""
     if not math.isnan(run.loss):
         return False
     has_diverged = bool(result.weight != 0) and not result.loss.isfinite().all()

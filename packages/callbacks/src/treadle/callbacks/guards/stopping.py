@@ -1,26 +1,24 @@
-"""Two reasons to stop before the budget: no more progress, and no more time."""
+"""Stopping a run before its last step, because it has stopped improving or its time is up."""
 
-import logging
 import math
 import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from treadle.callbacks.arguments import one_of, positive, whole
+from treadle.callbacks.arguments import check_choice, check_integer, check_positive
+from treadle.callbacks.messages import log
 from treadle.trainloop import Callback, Run, StepResult
-
-log = logging.getLogger("treadle.callbacks")
 
 
 class EarlyStopping(Callback, stored_as="early_stopping"):
     """Ends the run when a validation metric has stopped improving. Started again, the run stays ended.
 
-    A validation that is made only because the budget ends between two regular ones counts for nothing, so an extended
-    run stops where an unbroken one does.
+    The extra validation at the end of a run, between two regular ones, does not count. So an extended run stops where
+    an unbroken one does.
 
     Args:
-        monitor: Such as "val/loss" or "val_ema/psnr". Only a validation can tell whether a name other than the loss's
-            exists, so for those there is one before step 1. It sets no best value.
+        monitor: The metric, such as "val/loss" or "val_ema/psnr". For any but the loss, a validation runs before step 1
+            to check that the name exists. It sets no best value.
         patience: Stop at this many validations in a row without improvement. Raise it to let a stopped run go on.
         min_delta: An improvement must beat the best value by more than this. A NaN never does.
         mode: Whether lower ("min") or higher ("max") is better.
@@ -40,10 +38,10 @@ class EarlyStopping(Callback, stored_as="early_stopping"):
         min_delta: float = 0.0,
         mode: Literal["min", "max"] = "min",
     ) -> None:
-        one_of("mode", mode, ("min", "max"))
+        check_choice("mode", mode, ("min", "max"))
         if not min_delta >= 0:
             raise ValueError(f"min_delta is {min_delta!r}; it must be at least 0, whatever the mode.")
-        self._monitor, self._patience, self._min_delta = monitor, whole("patience", patience), min_delta
+        self._monitor, self._patience, self._min_delta = monitor, check_integer("patience", patience), min_delta
         self._sign = 1 if mode == "min" else -1
         self.best: float | None = None
         self.best_step: int | None = None
@@ -57,7 +55,7 @@ class EarlyStopping(Callback, stored_as="early_stopping"):
             raise ValueError(f"monitor is {self._monitor!r}, but validation's names begin with one of {prefixes}.")
         if run.step == 0 and self._monitor.partition("/")[2] != "loss":
             run.request_validation()
-        self._stop_if_spent(run)
+        self._stop_if_out_of_patience(run)
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         if not run.fitting:
@@ -71,9 +69,9 @@ class EarlyStopping(Callback, stored_as="early_stopping"):
             self.best, self.best_step, self._waited = value, run.step, 0
         else:
             self._waited += 1
-        self._stop_if_spent(run)
+        self._stop_if_out_of_patience(run)
 
-    def _stop_if_spent(self, run: Run) -> None:
+    def _stop_if_out_of_patience(self, run: Run) -> None:
         if self._waited >= self._patience:
             run.request_stop()
             if run.is_main:
@@ -102,22 +100,22 @@ class TimeLimit(Callback, stored_as="time_limit"):
     draws_random = False
 
     def __init__(self, *, hours: float = 0.0, minutes: float = 0.0, seconds: float = 0.0) -> None:
-        self._limit_s = positive("The time limit, in seconds,", 3600 * hours + 60 * minutes + seconds)
-        self._began = time.monotonic()
-        self._last: float | None = None
-        self._longest_s = 0.0
+        self._limit_s = check_positive("The time limit, in seconds,", 3600 * hours + 60 * minutes + seconds)
+        self._created_at = time.monotonic()
+        self._last_step_at: float | None = None
+        self._longest_gap_s = 0.0
 
     def on_fit_start(self, run: Run) -> None:
         if not run.can_checkpoint:
             raise ValueError("TimeLimit would stop the run without saving it. Give the trainer a checkpointer.")
-        self._last = None
+        self._last_step_at = None
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         now = time.monotonic()
-        if self._last is not None:
-            self._longest_s = max(self._longest_s, now - self._last)
-        self._last = now
-        if now - self._began + self._longest_s >= self._limit_s and run.step != run.steps:
+        if self._last_step_at is not None:
+            self._longest_gap_s = max(self._longest_gap_s, now - self._last_step_at)
+        self._last_step_at = now
+        if now - self._created_at + self._longest_gap_s >= self._limit_s and run.step != run.steps:
             run.request_stop(unfinished=True)
             # One rank's request holds for all, and its clock may be the only one that has run out.
             log.warning("Rank %d is near the time limit of %g s at step %d.", run.rank, self._limit_s, run.step)

@@ -1,14 +1,13 @@
-"""Shows where a run hangs."""
+"""Showing where a run hangs."""
 
 import faulthandler
 import os
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from treadle.callbacks.arguments import positive
-from treadle.trainloop import Callback, Run, StepResult
+from treadle.callbacks.arguments import check_positive
+from treadle.trainloop import Callback, Run
 
 _STDERR = 2
 
@@ -20,7 +19,7 @@ class Watchdog(Callback, stored_as="watchdog"):
     such timer. The dump is repeated for as long as the stall lasts.
 
     Args:
-        timeout_s: Make it longer than compiling or sampling takes. The dump comes up to a tenth later.
+        timeout_s: How long a stall may last. Make it longer than compiling or sampling. The dump is up to 10% late.
         folder: Append to `stall_rank_<r>.txt` there, instead of to stderr, where the ranks' dumps would mix.
         exit: After the dump, end the process at once with status 1, so that a scheduler can restart it.
     """
@@ -30,7 +29,7 @@ class Watchdog(Callback, stored_as="watchdog"):
     def __init__(
         self, timeout_s: float = 600.0, *, folder: str | os.PathLike[str] | None = None, exit: bool = False
     ) -> None:
-        self._timeout_s, self._exit = positive("timeout_s", timeout_s), exit
+        self._timeout_s, self._exit = check_positive("timeout_s", timeout_s), exit
         self._folder = None if folder is None else Path(folder).expanduser()
         self._file: BinaryIO | None = None
         self._renew_at: float | None = None
@@ -40,10 +39,10 @@ class Watchdog(Callback, stored_as="watchdog"):
             self._folder.mkdir(parents=True, exist_ok=True)
             self._file = (self._folder / f"stall_rank_{run.rank}.txt").open("ab")
         self._renew_at = 0.0
-        self._alive()
+        self._postpone_dump()
 
-    def _alive(self) -> None:
-        # Setting the timer starts a thread, so it is set for a little longer and not at every step.
+    def _postpone_dump(self, *args: object, **kwargs: object) -> None:
+        # Setting the timer starts a thread. So it is set for a tenth longer, and left alone until that tenth is over.
         if self._renew_at is not None and (now := time.monotonic()) >= self._renew_at:
             slack_s = self._timeout_s / 10
             self._renew_at = now + slack_s
@@ -51,17 +50,8 @@ class Watchdog(Callback, stored_as="watchdog"):
                 self._timeout_s + slack_s, repeat=True, file=self._file or _STDERR, exit=self._exit
             )
 
-    def on_batch(self, run: Run, batch: Any) -> None:
-        self._alive()
-
-    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        self._alive()
-
-    def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
-        self._alive()
-
-    def on_checkpoint_start(self, run: Run) -> None:
-        self._alive()
+    # Each of these hooks shows that the run is moving.
+    on_batch = on_step_end = on_validation_end = on_checkpoint_start = _postpone_dump
 
     def teardown(self, run: Run) -> None:
         if self._renew_at is not None:

@@ -1,6 +1,7 @@
 """TensorBoard's event files: each record is a length, its checksum, an `Event`, and its checksum.
 
-TensorBoard's own writer is not used, because it cannot take records back and computes checksums in pure Python.
+torch's `SummaryWriter` is not used. It names its files by the clock, so a resume's file may sort before an older one,
+and it cannot sync them to disk. It and `RecordWriter` compute checksums in Python, which takes 0.15 s a megabyte.
 """
 
 import struct
@@ -18,7 +19,7 @@ def encode(event: Event) -> bytes:
 
 
 def read(path: Path) -> Iterator[tuple[Event, int]]:
-    """Each event with the offset of its end, up to the first record that is torn or damaged."""
+    """Yield each event with the offset of its end, up to the first record that is torn or damaged."""
     with path.open("rb") as file:
         while len(length := file.read(8)) == 8 and file.read(4) == _checksum(length):
             data = file.read(struct.unpack("<Q", length)[0])

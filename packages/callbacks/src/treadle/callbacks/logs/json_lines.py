@@ -1,4 +1,4 @@
-"""Numbers as JSON Lines."""
+"""Logging numbers to a JSON Lines file."""
 
 import json
 import math
@@ -6,39 +6,35 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
 
-from treadle.callbacks.logs.logger import Logger, move_tail
+from treadle.callbacks.logs.logger import FileLogger, move_tail
 
+# A file may hold a run of zeros where the machine died before its last writes were synced. No encoded text does.
 _HOLE = bytes(8)
-"""What a file may hold where a machine died before its last writes were synced. No text encoding has such a run."""
 
 
-class JSONLines(Logger, stored_as="jsonlines"):
+class JSONLines(FileLogger, stored_as="jsonlines"):
     """Appends a line `{"step": 50, "time": <Unix seconds>, "train/loss": 0.3, ...}` for each report.
 
     A step may have several lines. A value that is not finite is null, as JSON has no word for it. A scalar that is
     itself called "step" or "time" gets a trailing underscore. On a resume, later lines move to `<path>.abandoned`.
     """
 
-    _file: BinaryIO
-
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
         self._path = Path(path).expanduser()
-        self._present: set[tuple[int, str]] = set()
 
     def open(self, step: int | None) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.touch()
-        self._present = set()
+        self._already_logged = set()
         last_line = self._cut_after(-1 if step is None else step)
         self._file = self._path.open("ab")
         if not last_line.endswith(b"\n"):
             self._file.write(b"\n")
 
     def _cut_after(self, step: int) -> bytes:
-        """Note the names that `step` already has, and drop what follows it. Returns the last line that is kept."""
+        """Move the lines after `step` aside, note the names that it has, and return the last line that is kept."""
         offset, kept = 0, b"\n"
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -56,7 +52,7 @@ class JSONLines(Logger, stored_as="jsonlines"):
                             "LF or CRLF. Mend or move the file, or log to another."
                         ) from None
                     if record["step"] == step:
-                        self._present.update((step, name) for name in record)
+                        self._already_logged.update((step, name) for name in record)
                 offset, kept = offset + len(line), line
         move_tail(self._path, offset, Path(f"{self._path}.abandoned"))
         return kept
@@ -66,14 +62,8 @@ class JSONLines(Logger, stored_as="jsonlines"):
         new = {
             name: value if math.isfinite(value) else None
             for name, value in named.items()
-            if (step, name) not in self._present
+            if (step, name) not in self._already_logged
         }
         if new:
             self._file.write(json.dumps({"step": step, "time": round(time.time(), 3), **new}).encode() + b"\n")
             self._file.flush()
-
-    def flush(self) -> None:
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()

@@ -1,21 +1,21 @@
-"""What every logger shares: one writer among the ranks, resumes, and media that may fail."""
+"""The base class of loggers, and what those that write local files share."""
 
-import logging
 import os
 import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
+from treadle.callbacks.messages import log
 from treadle.trainloop import Callback, Media, Run
-
-log = logging.getLogger("treadle.callbacks")
 
 
 class Logger(Callback, stored_as="logger"):
-    """Sends a run's logs somewhere. Override `write_scalars`, and whichever other of the five methods you need.
+    """The base class for sending a run's logs to a file or a service.
 
-    They are called on rank 0 only, and only during training, so validating a live run cannot disturb its logs.
+    Override `write_scalars`, and any of `open`, `write_media`, `flush` and `close`. They are called on rank 0 only, and
+    only during training, so validating a live run cannot disturb its logs.
 
     Args:
         strict: Let a failure in `write_media` end the run. By default it is a warning.
@@ -23,56 +23,56 @@ class Logger(Callback, stored_as="logger"):
 
     draws_random = False
     _strict = False
-    _newest: int | None = None
-    """The latest step since `open`, or None when closed."""
+    _latest_step: int | None = None  # The latest step since `open`, or None while the logger is closed.
 
     def __init__(self, *, strict: bool = False) -> None:
         self._strict = strict
 
     def open(self, step: int | None) -> None:
-        """Logging goes on from `step`, so drop what was logged after it. None is a fresh start: drop everything.
+        """Start logging from `step` on, and drop what was logged after it. None is a fresh start: drop everything.
 
         A rollback closes the logger and opens it again.
         """
 
     def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
-        """A step may have several calls. Steps never go back between `open` and `close`."""
+        """Record numbers. A step may have several calls. Steps never go back between `open` and `close`."""
         raise NotImplementedError
 
     def write_media(self, step: int, name: str, media: Media) -> None:
-        """By default media are ignored."""
+        """Record a picture, a sound or the like. By default media are ignored."""
 
     def flush(self) -> None:
-        """A checkpoint is about to be taken: what was written will not be written again."""
+        """Make the log durable. A checkpoint follows, and a resume from it will not log these steps again."""
 
     def close(self) -> None:
-        """Training is leaving, for any reason."""
+        """Release the file or the connection. Training is ending, for any reason, or rolling back."""
 
-    def _is_writing(self, run: Run) -> bool:
-        """Opens on demand, because an earlier callback may log before this one hears of a start or a rollback."""
+    def _open_if_needed(self, run: Run) -> bool:
+        """Open the log, or reopen it after a rollback, and return whether this rank is to write now."""
+        # Every hook calls this, as an earlier callback may log before this one hears of a start or a rollback.
         if not (run.is_main and run.fitting):
             return False
-        if self._newest is None or run.step < self._newest:
-            going_on = run.resumed or self._newest is not None
+        if self._latest_step is None or run.step < self._latest_step:
+            going_on = run.resumed or self._latest_step is not None
             self.teardown(run)
             self.open(run.step if going_on else None)
-        self._newest = run.step
+        self._latest_step = run.step
         return True
 
     def on_restore(self, run: Run) -> None:
-        self._is_writing(run)
+        self._open_if_needed(run)
 
     def on_fit_start(self, run: Run) -> None:
         if type(self).write_scalars is Logger.write_scalars:
             raise TypeError(f"{type(self).__name__} must override write_scalars.")
-        self._is_writing(run)
+        self._open_if_needed(run)
 
     def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
-        if self._is_writing(run):
+        if self._open_if_needed(run):
             self.write_scalars(run.step, scalars)
 
     def on_media(self, run: Run, name: str, media: Media) -> None:
-        if self._is_writing(run):
+        if self._open_if_needed(run):
             try:
                 self.write_media(run.step, name, media)
             except Exception as error:
@@ -81,13 +81,26 @@ class Logger(Callback, stored_as="logger"):
                 warnings.warn(f"{type(self).__name__} could not log {name!r}: {error}", stacklevel=2)
 
     def on_checkpoint_start(self, run: Run) -> None:
-        if self._is_writing(run):
+        if self._open_if_needed(run):
             self.flush()
 
     def teardown(self, run: Run) -> None:
-        if self._newest is not None:
-            self._newest = None
+        if self._latest_step is not None:
+            self._latest_step = None
             self.close()
+
+
+class FileLogger(Logger, stored_as="file_logger"):
+    """A logger whose `open` opens a local file, `_file`, to append to."""
+
+    _file: BinaryIO
+    _already_logged: set[tuple[int, str]]  # The (step, name) pairs of the resumed step that the log held at `open`.
+
+    def flush(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def move_tail(path: Path, offset: int, aside: Path) -> None:

@@ -1,4 +1,4 @@
-"""How far a run has come, on stderr."""
+"""Showing how far a run has come, on stderr."""
 
 import math
 import sys
@@ -6,13 +6,13 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treadle.callbacks.arguments import positive
+import rich.console
+import rich.progress
+
+from treadle.callbacks.arguments import check_positive
 from treadle.trainloop import Callback, Run, StepResult
-
-if TYPE_CHECKING:
-    import rich.progress
 
 _REDRAW_S = 0.2
 _RATE_OVER_S = 120.0
@@ -30,16 +30,16 @@ class Progress(Callback, stored_as="progress"):
     draws_random = False
 
     def __init__(self, *, every_s: float = 30.0) -> None:
-        self._every_s = positive("every_s", every_s)
+        self._every_s = check_positive("every_s", every_s)
         self._bar: rich.progress.Progress | None = None
-        self._marks: deque[tuple[float, int]] = deque()
-        self._total, self._count = 0.0, 0
-        self._next_at, self._shown_step = 0.0, 0
+        self._history: deque[tuple[float, int]] = deque()  # The time and step of each recent display.
+        self._loss_sum, self._loss_count = 0.0, 0
+        self._show_at, self._shown_step = 0.0, 0
 
     def on_restore(self, run: Run) -> None:
-        self._marks.clear()
-        self._total, self._count = 0.0, 0
-        self._next_at, self._shown_step = 0.0, run.step
+        self._history.clear()
+        self._loss_sum, self._loss_count = 0.0, 0
+        self._show_at, self._shown_step = 0.0, run.step
 
     def on_fit_start(self, run: Run) -> None:
         self.on_restore(run)
@@ -49,8 +49,8 @@ class Progress(Callback, stored_as="progress"):
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         if run.is_main:
             if not run.skipped:
-                self._total, self._count = self._total + run.loss, self._count + 1
-            if time.monotonic() >= self._next_at or run.step == run.steps:
+                self._loss_sum, self._loss_count = self._loss_sum + run.loss, self._loss_count + 1
+            if time.monotonic() >= self._show_at or run.step == run.steps:
                 self._show(run)
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
@@ -70,29 +70,29 @@ class Progress(Callback, stored_as="progress"):
 
     def _show(self, run: Run) -> None:
         now = time.monotonic()
-        loss = self._total / self._count if self._count else math.nan
-        self._total, self._count, self._shown_step = 0.0, 0, run.step
-        self._next_at = now + (self._every_s if self._bar is None else _REDRAW_S)
-        status = "  ".join([f"loss {loss:.4g}", *self._pace(run, now)])
+        loss = self._loss_sum / self._loss_count if self._loss_count else math.nan
+        self._loss_sum, self._loss_count, self._shown_step = 0.0, 0, run.step
+        self._show_at = now + (self._every_s if self._bar is None else _REDRAW_S)
+        status = "  ".join([f"loss {loss:.4g}", *self._rate_and_time_left(run, now)])
         if self._bar is None:
             self._print(f"{_position(run)}  {status}")
         else:
             self._bar.update(self._bar.task_ids[0], completed=run.step, description=_position(run), status=status)
             self._bar.refresh()
 
-    def _pace(self, run: Run, now: float) -> list[str]:
-        """Over the last two minutes or so. The first step, which pays for starting up, is left out."""
-        self._marks.append((now, run.step))
-        while len(self._marks) > 2 and self._marks[1][0] < now - _RATE_OVER_S:
-            self._marks.popleft()
-        then, step = self._marks[0]
+    def _rate_and_time_left(self, run: Run, now: float) -> list[str]:
+        """Describe the speed over the last two minutes. The first step, which pays for starting up, is left out."""
+        self._history.append((now, run.step))
+        while len(self._history) > 2 and self._history[1][0] < now - _RATE_OVER_S:
+            self._history.popleft()
+        then, step = self._history[0]
         if step == run.step or then == now:
             return []
         rate = (run.step - step) / (now - then)
-        pace = [f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step"]
+        texts = [f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step"]
         if run.steps is not None:
-            pace.append(f"{timedelta(seconds=round(max(run.steps - run.step, 0) / rate))} left")
-        return pace
+            texts.append(f"{timedelta(seconds=round(max(run.steps - run.step, 0) / rate))} left")
+        return texts
 
     def _print(self, line: str) -> None:
         if self._bar is None:
@@ -105,21 +105,17 @@ def _position(run: Run) -> str:
     return f"step {run.step}" + ("" if run.steps is None else f"/{run.steps}")
 
 
-def _start_bar(run: Run) -> "rich.progress.Progress | None":
-    from rich import console, progress
-
-    terminal = console.Console(stderr=True)
+def _start_bar(run: Run) -> rich.progress.Progress | None:
+    terminal = rich.console.Console(stderr=True)
     if terminal.is_dumb_terminal:
         return None
-    texts = [progress.TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}")]
-    # No drawing thread, as loader workers are forked. What is printed to a piped stdout must stay there.
-    bar = progress.Progress(
-        texts[0],
-        progress.BarColumn(bar_width=None),
-        texts[1],
+    bar = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(bar_width=None),
+        rich.progress.TextColumn("{task.fields[status]}", markup=False),
         console=terminal,
-        auto_refresh=False,
-        redirect_stdout=sys.stdout.isatty(),
+        auto_refresh=False,  # That takes a thread, which is not safe when loader workers are forked.
+        redirect_stdout=sys.stdout.isatty(),  # What is printed to a piped stdout must stay there.
     )
     bar.add_task(_position(run), total=run.steps, completed=run.step, status="")
     bar.start()

@@ -1,4 +1,9 @@
-"""`Media` as TensorBoard summaries: PNG, animated GIF, WAV, histograms and text."""
+"""Encoding `Media` as TensorBoard summaries.
+
+Histograms come from `torch.utils.tensorboard.summary`. Its other summaries do not serve: `video` needs moviepy, `audio`
+is mono only, `text` changes the tag and shows in a table, and `image` takes twice as long to encode, with a grid that
+has no gaps and refuses an alpha channel.
+"""
 
 import io
 import math
@@ -8,26 +13,26 @@ import wave
 import numpy as np
 import torch
 from PIL import Image
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata  # type: ignore[import-untyped]
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata  # type: ignore[import-untyped]
 from tensorboard.compat.proto.tensor_pb2 import TensorProto  # type: ignore[import-untyped]
 from tensorboard.compat.proto.types_pb2 import DT_STRING  # type: ignore[import-untyped]
 from torch import Tensor
 
-from treadle.callbacks.gradients.norms import is_sharded
+from treadle.callbacks.sharding import is_dtensor
 from treadle.trainloop import Media
 
-_GAP = 2
-_BINS = 64
-_PALETTE_SAMPLE = 8192
+_GAP_PIXELS = 2
+_HISTOGRAM_BINS = 64
+_PALETTE_SAMPLE_PIXELS = 8192
+# A spectrogram's colours, from quiet to loud. Each is brighter than the last.
 _HEAT = np.array([(0, 0, 8), (70, 20, 110), (185, 55, 115), (250, 140, 90), (255, 250, 200)])
-"""Spectrogram colours from quiet to loud. Each is brighter than the last."""
 
 
 def summarize(name: str, media: Media) -> Summary.Value:
     if media.kind == "text":
         return _text(name, str(media.data))
     data = torch.as_tensor(media.data).detach()
-    if is_sharded(data):  # Only rank 0 comes here, so it cannot gather.
+    if is_dtensor(data):  # Only rank 0 comes here, so it cannot gather.
         raise ValueError(f"The {media.kind} is sharded. Call trainloop.full_tensor on it on every rank, and log that.")
     data = data.cpu()
     if not data.numel():
@@ -46,7 +51,7 @@ def summarize(name: str, media: Media) -> Summary.Value:
         case "audio":
             return Summary.Value(tag=name, audio=_sound(data, round(media.rate or 0)))
         case "histogram":
-            return Summary.Value(tag=name, histo=_histogram(data))
+            return _histogram(name, data)
     raise ValueError(f"{media.kind!r} is not a kind of Media.")
 
 
@@ -65,13 +70,13 @@ def _batched(data: Tensor, dimensions: int, expected: str) -> Tensor:
 
 
 def _grid(clips: Tensor) -> np.ndarray:
-    """[N, C, T, H, W] to uint8 frames [T, H', W', 3 or 4], with the clips in rows of a near square."""
+    """Lay clips [N, C, T, H, W] out in a nearly square grid, and return its uint8 frames [T, H', W', 3 or 4]."""
     if clips.dtype != torch.uint8:
         clips = (clips.float().nan_to_num(0.0).clamp(0, 1) * 255).round().to(torch.uint8)
     count, channels, frames, height, width = clips.shape
     columns = math.ceil(math.sqrt(count))
-    rows, down, across = math.ceil(count / columns), height + _GAP, width + _GAP
-    grid = np.zeros((frames, rows * down - _GAP, columns * across - _GAP, max(channels, 3)), np.uint8)
+    rows, down, across = math.ceil(count / columns), height + _GAP_PIXELS, width + _GAP_PIXELS
+    grid = np.zeros((frames, rows * down - _GAP_PIXELS, columns * across - _GAP_PIXELS, max(channels, 3)), np.uint8)
     for index, clip in enumerate(clips.permute(0, 2, 3, 4, 1).numpy()):
         top, left = index // columns * down, index % columns * across
         grid[:, top : top + height, left : left + width] = clip
@@ -79,7 +84,7 @@ def _grid(clips: Tensor) -> np.ndarray:
 
 
 def _heat_map(data: Tensor) -> np.ndarray:
-    """[bands, frames] to one uint8 frame [1, bands, frames, 3], low bands at the bottom, over the data's own range."""
+    """Colour a spectrogram over its own range, as one uint8 frame [1, bands, frames, 3] with low bands below."""
     if data.ndim != 2:
         raise ValueError(f"A spectrogram is [bands, frames], but the shape is {tuple(data.shape)}.")
     finite = _finite(data)
@@ -91,7 +96,7 @@ def _heat_map(data: Tensor) -> np.ndarray:
 
 
 def _picture(frames: np.ndarray, rate: float | None = None) -> Summary.Image:
-    """A PNG of one frame, or a looping GIF of several."""
+    """Encode one frame as a PNG, or several as a looping GIF."""
     file = io.BytesIO()
     if len(frames) > 1 and rate:
         first, *rest = _in_256_colours(frames[..., :3])
@@ -104,9 +109,9 @@ def _picture(frames: np.ndarray, rate: float | None = None) -> Summary.Image:
 
 
 def _in_256_colours(frames: np.ndarray) -> list[Image.Image]:
-    """One palette, from a sample of the clip's pixels. A palette for each frame is slow, and flickers."""
+    """Reduce all frames to one palette, from a sample of their pixels. A palette for each is slow, and flickers."""
     pixels = frames.reshape(-1, 3)
-    palette = Image.fromarray(np.random.default_rng(0).choice(pixels, (1, _PALETTE_SAMPLE))).quantize()
+    palette = Image.fromarray(np.random.default_rng(0).choice(pixels, (1, _PALETTE_SAMPLE_PIXELS))).quantize()
     return [Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
 
 
@@ -127,19 +132,12 @@ def _sound(data: Tensor, rate: int) -> Summary.Audio:
     )
 
 
-def _histogram(data: Tensor) -> HistogramProto:
+def _histogram(name: str, data: Tensor) -> Summary.Value:
+    from torch.utils.tensorboard.summary import histogram  # Imported late: it loads TensorFlow, if that is installed.
+
     values = _finite(data)
     low, high = values.min(), values.max()
-    counts, edges = np.histogram(values, np.linspace(low, high, _BINS + 1 if low < high else 2))
-    return HistogramProto(
-        min=low,
-        max=high,
-        num=len(values),
-        sum=values.sum(),
-        sum_squares=values @ values,
-        bucket_limit=edges[1:].tolist(),
-        bucket=counts.tolist(),
-    )
+    return histogram(name, values, np.linspace(low, high, _HISTOGRAM_BINS + 1 if low < high else 2)).value[0]
 
 
 def _finite(data: Tensor) -> np.ndarray:

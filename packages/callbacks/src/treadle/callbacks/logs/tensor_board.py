@@ -1,4 +1,4 @@
-"""Logs for TensorBoard."""
+"""Logging numbers and media for TensorBoard."""
 
 import dataclasses
 import json
@@ -6,20 +6,20 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
 from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 
 from treadle.callbacks.logs import event_file
-from treadle.callbacks.logs.logger import Logger, move_tail
+from treadle.callbacks.logs.logger import FileLogger, move_tail
 from treadle.callbacks.logs.summaries import summarize
 from treadle.trainloop import Media
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".treadle"
 
 
-class TensorBoard(Logger, stored_as="tensor_board"):
+class TensorBoard(FileLogger, stored_as="tensor_board"):
     """Writes scalars and every kind of `Media` to event files in `folder`.
 
     On a resume or a rollback, the events of later steps move to files called `abandoned.*`, which TensorBoard ignores.
@@ -30,22 +30,19 @@ class TensorBoard(Logger, stored_as="tensor_board"):
         strict: Let media that cannot be logged end the run. By default that is a warning.
     """
 
-    _file: BinaryIO
-
     def __init__(self, folder: str | os.PathLike[str], *, config: Any = None, strict: bool = False) -> None:
         super().__init__(strict=strict)
         if "://" in str(folder):
             raise ValueError(f"TensorBoard writes to a local folder, not to {folder}.")
         self._folder = Path(folder).expanduser()
         is_text = config is None or isinstance(config, str)
-        self._config = config if is_text else json.dumps(config, indent=2, ensure_ascii=False, default=_plain)
-        self._present: set[tuple[int, str]] = set()
+        self._config = config if is_text else json.dumps(config, indent=2, ensure_ascii=False, default=_to_json_type)
 
     def open(self, step: int | None) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         last = -1 if step is None else step
         earlier = sorted(self._folder.glob(f"{_PREFIX}{'[0-9]' * 10}{_SUFFIX}"))
-        self._present = set()
+        self._already_logged = set()
         for path in reversed(earlier):
             if self._cut_after(path, last):
                 break
@@ -61,14 +58,14 @@ class TensorBoard(Logger, stored_as="tensor_board"):
             self.write_media(step or 0, "config", Media("text", self._config))
 
     def _cut_after(self, path: Path, step: int) -> bool:
-        """Note the tags that `step` already has, and drop what follows it. Returns whether the file has older steps."""
+        """Move the events after `step` aside, note the tags that it has, and return whether older steps remain."""
         offset, has_older = 0, False
         for event, end in event_file.read(path):
             if event.HasField("summary"):
                 if event.step > step:
                     break
                 if event.step == step:
-                    self._present.update((step, value.tag) for value in event.summary.value)
+                    self._already_logged.update((step, value.tag) for value in event.summary.value)
                 has_older = has_older or event.step < step
             offset = end
         move_tail(path, offset, path.with_name(path.name.replace(_PREFIX, "abandoned.")))
@@ -81,22 +78,16 @@ class TensorBoard(Logger, stored_as="tensor_board"):
         self._write_values(step, [summarize(name, media)])
 
     def _write_values(self, step: int, values: Iterable[Summary.Value]) -> None:
-        if new := [value for value in values if (step, value.tag) not in self._present]:
+        if new := [value for value in values if (step, value.tag) not in self._already_logged]:
             self._write(step=step, summary=Summary(value=new))
 
     def _write(self, **fields: Any) -> None:
         self._file.write(event_file.encode(Event(wall_time=time.time(), **fields)))
         self._file.flush()
 
-    def flush(self) -> None:
-        os.fsync(self._file.fileno())
 
-    def close(self) -> None:
-        self._file.close()
-
-
-def _plain(value: Any) -> Any:
-    """What JSON has no form for: dataclasses, OmegaConf's containers, paths."""
+def _to_json_type(value: Any) -> Any:
+    """Convert a value that JSON cannot hold, such as a dataclass, an OmegaConf container or a path."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

@@ -1,14 +1,14 @@
-"""Delayed `torch.compile`."""
+"""Applying `torch.compile` from a chosen step on."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from treadle.callbacks.arguments import find_modules, whole
+from treadle.callbacks.arguments import check_integer, find_modules
 from treadle.trainloop import Callback, Run, StepResult
 
 
@@ -23,7 +23,7 @@ class Compile(Callback, stored_as="compile"):
             is outside the model, or several of these.
         start: The steps to run uncompiled. A run that resumes past them compiles at once.
         cache_limit: How many variants (shapes, modes) of a function are compiled before torch leaves it uncompiled.
-        backend: As in `torch.compile`, which also gets the other options. `dynamic` defaults to False: static shapes.
+        backend: As in `torch.compile`, which also gets the other options. `dynamic` is False unless you set it.
     """
 
     draws_random = False
@@ -40,8 +40,8 @@ class Compile(Callback, stored_as="compile"):
         self._wanted = [modules] if isinstance(modules, str | nn.Module) else list(modules)
         if not self._wanted:
             raise ValueError('Compile got no modules. Name some, or pass "" for the whole model.')
-        self._start = whole("start", start, 0)
-        self._cache_limit = None if cache_limit is None else whole("cache_limit", cache_limit)
+        self._start = check_integer("start", start, 0)
+        self._cache_limit = None if cache_limit is None else check_integer("cache_limit", cache_limit)
         self._options = {"backend": backend, "dynamic": False, **options}
         self._modules: list[nn.Module] = []
         self._undo: ExitStack | None = None
@@ -55,7 +55,7 @@ class Compile(Callback, stored_as="compile"):
                     raise ValueError(f"{label} has no forward to compile. Name its children, as in 'blocks.*'.")
                 self._modules.append(module)
         try:
-            torch.compile(_probe, **self._options)
+            torch.compile(_trial_function, **self._options)
         except (TypeError, RuntimeError) as error:
             raise ValueError(f"torch.compile refuses these options: {error}") from error
 
@@ -63,17 +63,17 @@ class Compile(Callback, stored_as="compile"):
         if run.step < self._start and self._options["backend"] == "inductor":
             # A missing compiler would otherwise end the run at step `start`.
             with run.evaluating():
-                torch.compile(_probe, **self._options)(torch.ones(2, device=run.device))
-        self._follow(run)
+                torch.compile(_trial_function, **self._options)(torch.ones(2, device=run.device))
+        self._compile_if_due(run)
 
     def on_restore(self, run: Run) -> None:
-        self._follow(run)
+        self._compile_if_due(run)
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        self._follow(run)
+        self._compile_if_due(run)
 
-    def _follow(self, run: Run) -> None:
-        # Compiled code rounds differently, so the step alone decides: also after a resume or a rollback.
+    def _compile_if_due(self, run: Run) -> None:
+        # Compiled code rounds differently, so the step alone decides. A rollback to before `start` undoes it.
         if run.step < self._start:
             self.teardown(run)
         elif self._undo is None:
@@ -83,7 +83,17 @@ class Compile(Callback, stored_as="compile"):
                 overall = max(self._cache_limit, config.accumulated_recompile_limit)
                 undo.enter_context(config.patch(recompile_limit=self._cache_limit, accumulated_recompile_limit=overall))
             for module in dict.fromkeys(self._modules):
-                undo.enter_context(_compiled(module, self._options))
+                self._compile_forward(module, undo)
+
+    def _compile_forward(self, module: nn.Module, undo: ExitStack) -> None:
+        # `Module.compile` will not do: it has no inverse, and silently skips torch's own classes, such as `Sequential`.
+        attributes = vars(module)
+        if (patched := attributes.get("forward")) is not None:
+            attributes["forward"] = torch.compile(patched, **self._options)
+            undo.callback(attributes.update, forward=patched)
+        else:  # As a bound method, so that a deep copy of the module runs with the copy's weights.
+            attributes["forward"] = MethodType(torch.compile(type(module).forward, **self._options), module)
+            undo.callback(attributes.pop, "forward")
 
     def teardown(self, run: Run) -> None:
         if self._undo is not None:
@@ -91,22 +101,5 @@ class Compile(Callback, stored_as="compile"):
             self._undo = None
 
 
-@contextmanager
-def _compiled(module: nn.Module, options: Mapping[str, Any]) -> Iterator[None]:
-    """`Module.compile` will not do: it has no inverse, and silently skips torch's own classes, such as `Sequential`."""
-    attributes = vars(module)
-    patched = attributes.get("forward")
-    if patched is None:  # As a bound method, so that a deep copy of the module runs with the copy's weights.
-        attributes["forward"] = MethodType(torch.compile(type(module).forward, **options), module)
-    else:
-        attributes["forward"] = torch.compile(patched, **options)
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if patched is not None:
-            attributes["forward"] = patched
-
-
-def _probe(values: torch.Tensor) -> torch.Tensor:
+def _trial_function(values: torch.Tensor) -> torch.Tensor:
     return values * 2 + 1

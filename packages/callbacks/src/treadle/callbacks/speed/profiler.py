@@ -1,23 +1,21 @@
-"""A window of steps under `torch.profiler`."""
+"""Recording a few steps with `torch.profiler`."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from treadle.callbacks.arguments import whole
+from treadle.callbacks.arguments import check_integer
+from treadle.callbacks.messages import log
 from treadle.trainloop import Callback, Run, StepResult
-
-log = logging.getLogger("treadle.callbacks")
 
 
 class Profiler(Callback, stored_as="profiler"):
-    """Profiles a few steps, with the data loading between them. It costs nothing outside its window.
+    """Profiles a few steps, with the data loading between them. It costs nothing at other steps.
 
     Each rank writes `steps_<first>-<last>_rank_<r>.json`, a trace for Perfetto, and a `.txt` table of the slowest
-    operators. A run that stops or resumes inside the window records the part that it ran.
+    operators. A run that stops or resumes among those steps records the ones that it ran.
 
     Args:
         start: The steps to let pass first.
@@ -29,10 +27,10 @@ class Profiler(Callback, stored_as="profiler"):
 
     def __init__(self, folder: str | os.PathLike[str], *, start: int = 10, steps: int = 5, **options: Any) -> None:
         self._folder, self._options = Path(folder).expanduser(), options
-        self._start = whole("start", start, 0)
-        self._end = self._start + whole("steps", steps)
+        self._start = check_integer("start", start, 0)
+        self._end = self._start + check_integer("steps", steps)
         if timing := options.keys() & {"schedule", "on_trace_ready"}:
-            raise ValueError(f"Profiler has a window and files of its own, so it does not take {sorted(timing)}.")
+            raise ValueError(f"Profiler chooses its own steps and files, so it does not take {sorted(timing)}.")
         torch.profiler.profile(**options)  # A misspelt option raises now.
         self._profile: torch.profiler.profile | None = None
         self._first = self._last = 0

@@ -1,26 +1,19 @@
 """Where a run's time and memory go."""
 
+import operator
 import resource
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from treadle.callbacks.arguments import whole
+from treadle.callbacks.arguments import check_integer
 from treadle.trainloop import Callback, Run, StepResult
 
 
-class _Mark(NamedTuple):
-    time_s: float
-    step: int
-    samples: int
-    data_wait_s: float
-    checkpoint_stall_s: float
-
-
 class Throughput(Callback, stored_as="throughput"):
-    """Logs these under `throughput/`, each over the wall time since the last report, and for the worst rank.
+    """Logs a run's speed and memory under `throughput/`: over the time since the last report, for the worst rank.
 
     | name | meaning |
     |---|---|
@@ -35,22 +28,22 @@ class Throughput(Callback, stored_as="throughput"):
     """
 
     draws_random = False
-    _last: _Mark
+    _at_last_report: tuple[float, ...]
 
     def __init__(self, every: int | None = None) -> None:
-        self._every = None if every is None else whole("every", every)
+        self._every = None if every is None else check_integer("every", every)
 
     def on_restore(self, run: Run) -> None:
-        self._last = _mark(run)
+        self._at_last_report = _counters(run)
 
     def on_fit_start(self, run: Run) -> None:
-        self._last = _mark(run)
+        self._at_last_report = _counters(run)
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         if run.step % (self._every or run.log_every) and run.step != run.steps:
             return
-        before, self._last = self._last, _mark(run)
-        seconds, steps, samples, waited, stalled = (now - then for now, then in zip(self._last, before, strict=True))
+        before, self._at_last_report = self._at_last_report, _counters(run)
+        seconds, steps, samples, waited, stalled = map(operator.sub, self._at_last_report, before)
         worst = {
             "data_wait_fraction": waited / seconds,
             "checkpoint_stall_s": stalled,
@@ -64,8 +57,8 @@ class Throughput(Callback, stored_as="throughput"):
         run.log({f"throughput/{name}": value for name, value in report.items()})
 
 
-def _mark(run: Run) -> _Mark:
-    return _Mark(time.perf_counter(), run.step, run.samples, run.data_wait_s, run.checkpoint_stall_s)
+def _counters(run: Run) -> tuple[float, ...]:
+    return time.perf_counter(), run.step, run.samples, run.data_wait_s, run.checkpoint_stall_s
 
 
 def _peak_resident_bytes() -> int:

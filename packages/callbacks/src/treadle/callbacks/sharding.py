@@ -1,0 +1,18 @@
+"""Treating whole tensors and the sharded ones of FSDP alike."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    # Importing DTensor takes most of a second, and no tensor can be one until other code has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """Return this rank's shard of a DTensor, sharing its memory. A plain tensor is returned as it is."""
+    shard: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return shard
