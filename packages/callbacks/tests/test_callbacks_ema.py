@@ -6,7 +6,7 @@ from callbacks_parts import fit, follow, hooks, network, pairs, regress, same_bi
 from torch import nn
 
 from treadle.callbacks import EMA, GradClip
-from treadle.callbacks.averaging import weight_average
+from treadle.callbacks.averaging import average
 from treadle.trainloop import Loader, Run, StepResult
 
 ROWS = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)).cumsum(0)
@@ -47,7 +47,7 @@ def test_half_precision_weights_are_widened_in_pieces_with_the_same_result(monke
         )
 
     whole = train()
-    monkeypatch.setattr(weight_average, "_MAX_UPCAST_ELEMENTS", 4)
+    monkeypatch.setattr(average, "_MAX_UPCAST_ELEMENTS", 4)
     same_bits(train(), whole)
 
 

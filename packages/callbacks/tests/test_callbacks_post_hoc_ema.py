@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from treadle.callbacks import EMA, PostHocEMA
 from treadle.callbacks.averaging import snapshots
-from treadle.callbacks.averaging.weight_average import power_exponent
+from treadle.callbacks.averaging.average import power_exponent
 
 # What the nitrous-ema library makes of ROWS, a random walk with steps of unit variance.
 GOLDEN = np.load(Path(__file__).parent / "golden" / "posthoc_ema.npz")

@@ -5,13 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from treadle.callbacks.arguments import check_integer
-from treadle.callbacks.averaging.weight_average import (
-    FORMAT_VERSION,
-    WeightAverage,
-    check_version,
-    power_decay,
-    power_exponent,
-)
+from treadle.callbacks.averaging.average import VERSION, WeightAverage, check_version, power_decay, power_exponent
 from treadle.trainloop import Callback, Run, StepResult
 
 
@@ -88,7 +82,7 @@ class EMA(Callback, stored_as="ema"):
     def state_dict(self) -> dict[str, Any]:
         """Return the counts and the "weights". Those hold only what is averaged: lay them over the model's state."""
         weights = dict(self._average.weights) if self._average else {}
-        return {"version": FORMAT_VERSION, "updates": self.updates, "step": self._step, "weights": weights}
+        return {"version": VERSION, "updates": self.updates, "step": self._step, "weights": weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version(state, "The EMA's state")

@@ -10,13 +10,7 @@ from torch import Tensor
 
 from treadle.callbacks.arguments import check_integer
 from treadle.callbacks.averaging import snapshots
-from treadle.callbacks.averaging.weight_average import (
-    FORMAT_VERSION,
-    WeightAverage,
-    check_version,
-    power_decay,
-    power_exponent,
-)
+from treadle.callbacks.averaging.average import VERSION, WeightAverage, check_version, power_decay, power_exponent
 from treadle.callbacks.messages import log
 from treadle.trainloop import Callback, Run, StepResult, full_tensor
 
@@ -31,7 +25,7 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
     Args:
         folder: Where rank 0 writes the snapshots. Each is a float32 copy of what is averaged, for each `sigma_rel`.
         sigma_rels: The widths to track, as fractions of the run's length.
-        update_every: Update the averages at the optimizer's first update, and then once in this many.
+        update_every: Update the averages at the optimizer's first update, and then at every n-th.
         snapshot_every: The steps between snapshots. The last step of the run is stored too.
         start: The averages begin once this many steps are done.
         step_size_correction: Decay as much at once as `update_every` single updates would have. Without it, an
@@ -152,7 +146,7 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
 
     def state_dict(self) -> dict[str, Any]:
         averages = {str(width): dict(average.weights) for width, average in self._averages.items()}
-        return {"version": FORMAT_VERSION, "updates": self._updates, "step": self._step, "averages": averages}
+        return {"version": VERSION, "updates": self._updates, "step": self._step, "averages": averages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version(state, "PostHocEMA's state")

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.callbacks.averaging.weight_average import FORMAT_VERSION, check_version, power_exponent
+from treadle.callbacks.averaging.average import VERSION, check_version, power_exponent
 
 _METADATA_KEY = "post_hoc_ema"
 _SUFFIX = ".ema.safetensors"
@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
 def write(folder: Path, prefix: str, weights: Mapping[str, Tensor], step: int, updates: int, sigma_rel: float) -> None:
     """Write a snapshot atomically: the file appears whole or not at all, and is durable on return."""
     path, partial = folder / f"{prefix}_{step:09d}_{sigma_rel}{_SUFFIX}", folder / ".partial"
-    header = {"version": FORMAT_VERSION, "step": step, "updates": updates, "sigma_rel": sigma_rel}
+    header = {"version": VERSION, "step": step, "updates": updates, "sigma_rel": sigma_rel}
     try:
         save_file(dict(weights), partial, {_METADATA_KEY: json.dumps(header)})
     except SafetensorError as error:

@@ -19,14 +19,14 @@ class SpikeRollback(Callback, stored_as="spike_rollback"):
     """When the loss diverges, goes back to the last good checkpoint and leaves out the batches that led there.
 
     A loss is bad if it is not finite, or lies more than `threshold` deviations above the median of the recent good
-    ones. The deviation is estimated from medians too, and is at least 1% of the loss. The loop keeps the count and the
-    list of skipped batches in the checkpoint, so both outlast the rollback and a kill. A step that returns None, or has
+    ones. The deviation is estimated from medians too, and is at least 1% of the loss. The number of rollbacks and the
+    batches left out are in the checkpoint, so both outlast the rollback and a kill. A step that returns None, or has
     no weight, neither begins a spike nor ends one.
 
     Args:
         threshold: How many standard deviations above the median a bad loss lies.
         patience: Roll back at this many bad steps in a row. A shorter spike has healed by itself.
-        window: How many good losses are remembered. Finite losses are judged once there are 20, or all of them.
+        window: How many good losses are remembered. A finite loss is judged once min(20, window) are known.
         lookback: Also leave out this many steps before the first bad one: a loss shows the harm of earlier updates.
         max_rollbacks: How many the whole run may make. One more divergence raises `FloatingPointError`.
     """
@@ -43,10 +43,8 @@ class SpikeRollback(Callback, stored_as="spike_rollback"):
         max_rollbacks: int = 3,
     ) -> None:
         self._threshold, self._patience = check_positive("threshold", threshold), check_integer("patience", patience)
-        self._lookback, self._max_rollbacks = (
-            check_integer("lookback", lookback, 0),
-            check_integer("max_rollbacks", max_rollbacks),
-        )
+        self._lookback = check_integer("lookback", lookback, 0)
+        self._max_rollbacks = check_integer("max_rollbacks", max_rollbacks)
         self._good_losses: deque[float] = deque(maxlen=check_integer("window", window, 3))
         self._min_history, self._bad_steps, self._step = min(window, _MIN_HISTORY), 0, 0
 
@@ -76,7 +74,8 @@ class SpikeRollback(Callback, stored_as="spike_rollback"):
             self._bad_steps = 0
             return
         if _had_no_loss(run, result):
-            self._bad_steps += bool(self._bad_steps)  # A rollback must still reach the spike's first step.
+            if self._bad_steps:  # Inside a spike it counts, so that a rollback still reaches the spike's first step.
+                self._bad_steps += 1
             return
         self._bad_steps += 1
         if self._bad_steps < self._patience:

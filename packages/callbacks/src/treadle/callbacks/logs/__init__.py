@@ -7,4 +7,5 @@ summaries.py     encodes each kind of media for TensorBoard.
 event_file.py    encodes and reads the records of an event file.
 progress.py      `Progress`: shows the step, the loss and the time left.
 progress_bar.py  `progress_bar`: shows the progress of work outside a run.
+run_loggers.py   `run_loggers`: the logs that a `train` command keeps in its run folder.
 """

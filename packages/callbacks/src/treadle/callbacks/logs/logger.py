@@ -23,7 +23,7 @@ class Logger(Callback, stored_as="logger"):
 
     draws_random = False
     _strict = False
-    _latest_step: int | None = None  # The latest step since `open`, or None while the logger is closed.
+    _newest_step: int | None = None  # The last step seen since `open`, or None while the logger is closed.
 
     def __init__(self, *, strict: bool = False) -> None:
         self._strict = strict
@@ -52,11 +52,11 @@ class Logger(Callback, stored_as="logger"):
         # Every hook calls this, as an earlier callback may log before this one hears of a start or a rollback.
         if not (run.is_main and run.fitting):
             return False
-        if self._latest_step is None or run.step < self._latest_step:
-            going_on = run.resumed or self._latest_step is not None
+        if self._newest_step is None or run.step < self._newest_step:
+            going_on = run.resumed or self._newest_step is not None
             self.teardown(run)
             self.open(run.step if going_on else None)
-        self._latest_step = run.step
+        self._newest_step = run.step
         return True
 
     def on_restore(self, run: Run) -> None:
@@ -85,8 +85,8 @@ class Logger(Callback, stored_as="logger"):
             self.flush()
 
     def teardown(self, run: Run) -> None:
-        if self._latest_step is not None:
-            self._latest_step = None
+        if self._newest_step is not None:
+            self._newest_step = None
             self.close()
 
 

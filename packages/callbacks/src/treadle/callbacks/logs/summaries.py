@@ -29,6 +29,7 @@ _HEAT = np.array([(0, 0, 8), (70, 20, 110), (185, 55, 115), (250, 140, 90), (255
 
 
 def summarize(name: str, media: Media) -> Summary.Value:
+    """Check the media, and encode them as a summary's value with the tag `name`."""
     if media.kind == "text":
         return _text(name, str(media.data))
     data = torch.as_tensor(media.data).detach()
@@ -41,15 +42,15 @@ def summarize(name: str, media: Media) -> Summary.Value:
         raise ValueError(f"The {media.kind} needs a rate above 0, not {media.rate}.")
     match media.kind:
         case "image":
-            images = _batched(data, 4, "An image is [C, H, W] or [N, C, H, W]")
-            return Summary.Value(tag=name, image=_picture(_grid(images[:, :, None])))
+            images = _with_batch_axis(data, 4, "An image is [C, H, W] or [N, C, H, W]")
+            return Summary.Value(tag=name, image=_encode_frames(_grid(images[:, :, None])))
         case "video":
-            clips = _batched(data, 5, "A video is [C, T, H, W] or [N, C, T, H, W]")
-            return Summary.Value(tag=name, image=_picture(_grid(clips), media.rate))
+            clips = _with_batch_axis(data, 5, "A video is [C, T, H, W] or [N, C, T, H, W]")
+            return Summary.Value(tag=name, image=_encode_frames(_grid(clips), media.rate))
         case "spectrogram":
-            return Summary.Value(tag=name, image=_picture(_heat_map(data)))
+            return Summary.Value(tag=name, image=_encode_frames(_heat_map(data)))
         case "audio":
-            return Summary.Value(tag=name, audio=_sound(data, round(media.rate or 0)))
+            return Summary.Value(tag=name, audio=_encode_wav(data, round(media.rate or 0)))
         case "histogram":
             return _histogram(name, data)
     raise ValueError(f"{media.kind!r} is not a kind of Media.")
@@ -62,7 +63,7 @@ def _text(name: str, text: str) -> Summary.Value:
     return Summary.Value(tag=name, metadata=metadata, tensor=TensorProto(dtype=DT_STRING, string_val=[block]))
 
 
-def _batched(data: Tensor, dimensions: int, expected: str) -> Tensor:
+def _with_batch_axis(data: Tensor, dimensions: int, expected: str) -> Tensor:
     batch = data[None] if data.ndim == dimensions - 1 else data
     if batch.ndim != dimensions or batch.shape[1] not in (1, 3, 4):
         raise ValueError(f"{expected}, with 1, 3 or 4 channels, but the shape is {tuple(data.shape)}.")
@@ -87,7 +88,7 @@ def _heat_map(data: Tensor) -> np.ndarray:
     """Colour a spectrogram over its own range, as one uint8 frame [1, bands, frames, 3] with low bands below."""
     if data.ndim != 2:
         raise ValueError(f"A spectrogram is [bands, frames], but the shape is {tuple(data.shape)}.")
-    finite = _finite(data)
+    finite = _finite_values(data)
     low, high = finite.min(), finite.max()
     values = np.nan_to_num(data.flip(0).double().numpy(), nan=low, posinf=high, neginf=low)
     levels = (values - low) / ((high - low) or 1.0)
@@ -95,7 +96,7 @@ def _heat_map(data: Tensor) -> np.ndarray:
     return np.stack([np.interp(levels, stops, channel) for channel in _HEAT.T], -1).round().astype(np.uint8)[None]
 
 
-def _picture(frames: np.ndarray, rate: float | None = None) -> Summary.Image:
+def _encode_frames(frames: np.ndarray, rate: float | None = None) -> Summary.Image:
     """Encode one frame as a PNG, or several as a looping GIF."""
     file = io.BytesIO()
     if len(frames) > 1 and rate:
@@ -115,7 +116,7 @@ def _in_256_colours(frames: np.ndarray) -> list[Image.Image]:
     return [Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
 
 
-def _sound(data: Tensor, rate: int) -> Summary.Audio:
+def _encode_wav(data: Tensor, rate: int) -> Summary.Audio:
     samples = torch.atleast_2d(data)
     if samples.ndim != 2 or len(samples) > 8:
         raise ValueError(f"Audio is [samples] or [up to 8 channels, samples], but the shape is {tuple(data.shape)}.")
@@ -135,12 +136,12 @@ def _sound(data: Tensor, rate: int) -> Summary.Audio:
 def _histogram(name: str, data: Tensor) -> Summary.Value:
     from torch.utils.tensorboard.summary import histogram  # Imported late: it loads TensorFlow, if that is installed.
 
-    values = _finite(data)
+    values = _finite_values(data)
     low, high = values.min(), values.max()
     return histogram(name, values, np.linspace(low, high, _HISTOGRAM_BINS + 1 if low < high else 2)).value[0]
 
 
-def _finite(data: Tensor) -> np.ndarray:
+def _finite_values(data: Tensor) -> np.ndarray:
     values = data.double().flatten()
     if not len(values := values[values.isfinite()]):
         raise ValueError("None of its values is finite.")

@@ -14,14 +14,14 @@ from treadle.callbacks.messages import join_names
 from treadle.callbacks.sharding import is_dtensor, local_shard
 from treadle.trainloop import Run
 
-FORMAT_VERSION = 1  # Of stored averages, in checkpoints and in snapshots.
+VERSION = 1  # Of stored averages, in checkpoints and in snapshots.
 _MAX_UPCAST_ELEMENTS = 2**26  # Bounds the memory that float32 copies of half-precision weights take in an update.
 _WIDEST_SIGMA_REL = 12**-0.5  # The width of the plain mean over all steps, whose exponent is 0.
 
 
 def check_version(stored: Mapping[str, Any], what: str) -> None:
-    if (version := stored["version"]) > FORMAT_VERSION:
-        raise ValueError(f"{what} has version {version}; this reads {FORMAT_VERSION}. Upgrade treadle-callbacks.")
+    if (version := stored["version"]) > VERSION:
+        raise ValueError(f"{what} has version {version}; this reads {VERSION}. Upgrade treadle-callbacks.")
 
 
 def power_exponent(sigma_rel: float) -> float:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from treadle.callbacks.json_lines import JSONLines
-from treadle.callbacks.progress import Progress
-from treadle.callbacks.tensor_board import TensorBoard
-from treadle.callbacks.throughput import Throughput
+from treadle.callbacks.logs.json_lines import JSONLines
+from treadle.callbacks.logs.progress import Progress
+from treadle.callbacks.logs.tensor_board import TensorBoard
+from treadle.callbacks.speed.throughput import Throughput
 from treadle.trainloop import Callback
 from treadle.trainloop.config import RunConfig
 
