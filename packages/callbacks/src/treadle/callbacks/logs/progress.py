@@ -6,13 +6,13 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
-
-import rich.console
-import rich.progress
+from typing import TYPE_CHECKING, Any
 
 from treadle.callbacks.arguments import check_positive
 from treadle.trainloop import Callback, Run, StepResult
+
+if TYPE_CHECKING:
+    import rich.progress
 
 _REDRAW_S = 0.2
 _RATE_OVER_S = 120.0
@@ -105,14 +105,16 @@ def _position(run: Run) -> str:
     return f"step {run.step}" + ("" if run.steps is None else f"/{run.steps}")
 
 
-def _start_bar(run: Run) -> rich.progress.Progress | None:
-    terminal = rich.console.Console(stderr=True)
+def _start_bar(run: Run) -> "rich.progress.Progress | None":
+    from rich import console, progress  # Only a terminal needs it, and importing it advances Python's `random`.
+
+    terminal = console.Console(stderr=True)
     if terminal.is_dumb_terminal:
         return None
-    bar = rich.progress.Progress(
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(bar_width=None),
-        rich.progress.TextColumn("{task.fields[status]}", markup=False),
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=None),
+        progress.TextColumn("{task.fields[status]}", markup=False),
         console=terminal,
         auto_refresh=False,  # That takes a thread, which is not safe when loader workers are forked.
         redirect_stdout=sys.stdout.isatty(),  # What is printed to a piped stdout must stay there.
