@@ -8,7 +8,7 @@ import torch
 from flowaudio_real import trained_run
 
 from treadle.flowaudio import FlowAudio
-from treadle.flowaudio.windows import plan_windows
+from treadle.flowaudio.generation.windows import plan_windows
 from treadle.videotokenizer.video import probe
 
 DURATION_S = 8

@@ -10,8 +10,8 @@ import torch
 
 from treadle.flowaudio import FlowAudio
 from treadle.flowaudio.cli import main as flowaudio
-from treadle.flowaudio.frames import video_features
-from treadle.flowaudio.sampling import Sampler
+from treadle.flowaudio.generation.sampler import Sampler
+from treadle.flowaudio.parts.video_features import video_features
 from treadle.videotokenizer.video import sample_clips
 
 RUN = "runs/flowaudio_solvers"

@@ -12,9 +12,9 @@ import torch
 from _flowaudio_plain import PlainDecoder, PlainFlow, PlainVocoder
 
 from treadle.flowaudio import AudioVAE, FlowNetwork, Vocoder
+from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.networks import flow, vae, vocoder
 from treadle.flowaudio.networks.flow import compiled_velocity, fast_velocity
-from treadle.flowaudio.sampling import Sampler
 
 
 def stand_in(build, device):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from treadle.flowaudio import FlowAudio, FlowNetwork, ModelConfig
-from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
 
 
 def noise(name, shape, mean=0.0, std=1.0):

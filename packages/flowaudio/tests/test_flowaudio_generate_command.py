@@ -8,8 +8,8 @@ from flowaudio_standins import noise, small_model, write_mmaudio_files, write_st
 
 from treadle.flowaudio import Audio
 from treadle.flowaudio.cli import main
-from treadle.flowaudio.commands.job_list import Job, read_jobs
-from treadle.flowaudio.request import Request
+from treadle.flowaudio.commands.list_file import Job, read_jobs
+from treadle.flowaudio.generation.request import Request
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips
 
 

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle.flowaudio import Audio, CodecConfig, EncoderConfig, FlowAudio, ModelConfig
-from treadle.flowaudio.frames import span_frames
-from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.sampling import Sampler
-from treadle.flowaudio.windows import plan_windows
+from treadle.flowaudio.generation.sampler import Sampler
+from treadle.flowaudio.generation.windows import plan_windows
+from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.video_features import span_frames
 from treadle.videotokenizer.video import Video, VideoWriter
 
 

@@ -5,10 +5,10 @@ import torch
 from flowaudio_standins import distance, given, golden, manifest, noise, weights
 
 from treadle.flowaudio import AudioVAE, FlowNetwork, Synchformer, Vocoder
-from treadle.flowaudio.mel import LogMel
+from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.networks.flow import fast_velocity
 from treadle.flowaudio.networks.vocoder import lowpass_filter
-from treadle.flowaudio.sampling import Sampler
+from treadle.flowaudio.sound.mel import LogMel
 
 
 def full_size(*names):

@@ -12,10 +12,10 @@ from flowaudio_standins import distance, noise, small_model, weights, write_mmau
 
 from treadle.checkpointing import Checkpointer
 from treadle.flowaudio import Audio, AudioVAE, FlowAudio, FlowNetwork, ModelConfig, Synchformer, Vocoder
-from treadle.flowaudio.mel import LogMel
 from treadle.flowaudio.model_config import PRESETS
 from treadle.flowaudio.networks import flow
-from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.sound.mel import LogMel
 from treadle.flowaudio.training.lora import add_lora
 from treadle.trainloop.config import save_config
 from treadle.videotokenizer.video import sample_clips

@@ -8,14 +8,14 @@ import torch
 from flowaudio_standins import distance, given, golden, manifest, noise, small_model, weights
 
 from treadle.flowaudio import AudioVAE, CodecConfig, FlowNetwork, Synchformer, Vocoder
+from treadle.flowaudio.chunks import in_chunks
+from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.kernels.switch import plain_kernels
 from treadle.flowaudio.kernels.winograd import WinogradConv
-from treadle.flowaudio.mel import LogMel
 from treadle.flowaudio.networks.flow import PRESETS, fast_velocity
 from treadle.flowaudio.networks.vocoder import SnakeActivation, lowpass_filter
 from treadle.flowaudio.parts.mel_codec import MelCodec
-from treadle.flowaudio.pieces import in_pieces
-from treadle.flowaudio.sampling import Sampler
+from treadle.flowaudio.sound.mel import LogMel
 
 X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 MODELS = {
@@ -112,7 +112,7 @@ def test_the_vocoder_in_pieces_equals_the_vocoder_whole():
     vocoder = Vocoder.from_state_dict(weights(name), preset=name)
     margin, size = vocoder.context_frames, 58
     mel = noise("mel", (1, vocoder.shape.mel_bands, size + 2 * margin + 1), mean=-2)
-    assert distance(in_pieces(vocoder, mel, size=size, margin=margin, equal=True), vocoder(mel)) < 1e-4
+    assert distance(in_chunks(vocoder, mel, size=size, margin=margin, equal=True), vocoder(mel)) < 1e-4
 
 
 @pytest.mark.skipif(not X86, reason="Winograd's convolutions are used on x86 only")
@@ -214,7 +214,7 @@ def test_equal_pieces_have_one_length_and_give_the_whole_result(size):
 
     for length in range(1, 60):
         x, lengths = torch.arange(float(length)) ** 2, []
-        result = in_pieces(smoothed, x, size=size, margin=2, equal=True)
+        result = in_chunks(smoothed, x, size=size, margin=2, equal=True)
         assert min(lengths) == max(lengths) <= size + 4
         assert torch.equal(result, smoothed(x))
 
@@ -223,7 +223,7 @@ def test_pieces_that_disagree_are_blended():
     def offset_by_first(piece):
         return piece[:1].expand(2 * len(piece))
 
-    result = in_pieces(offset_by_first, torch.arange(50.0), size=20, margin=8, fade=4)
+    result = in_chunks(offset_by_first, torch.arange(50.0), size=20, margin=8, fade=4)
     assert (result[0], result[-1], len(result)) == (0, 32, 100)
     assert 0 <= result.diff().min() <= result.diff().max() < 20 / 8
 

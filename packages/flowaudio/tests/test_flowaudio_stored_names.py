@@ -13,7 +13,7 @@ from treadle.checkpointing import read_checkpoint
 from treadle.flowaudio import FlowAudio
 from treadle.flowaudio.data.store import digest
 from treadle.flowaudio.training import TrainConfig
-from treadle.flowaudio.training.sampling import PeriodicInference, Previews
+from treadle.flowaudio.training.callbacks import PeriodicInference, Previews
 
 MADE_BY = {"codec": "mel:16000:8", "clip": "small-clip:1", "sync": "small-sync:1", "text": "small-text:1"}
 

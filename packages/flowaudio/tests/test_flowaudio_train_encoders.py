@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from treadle.flowaudio import Audio, EncoderConfig, FlowAudio, ModelConfig
 from treadle.flowaudio.evaluation.embedders import load_embedder
-from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
 from treadle.videotokenizer import Architecture, Tokenizer
 
 T5, DINO = "google-t5/t5-small", "facebook/dinov2-small"

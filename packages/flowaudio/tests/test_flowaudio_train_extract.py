@@ -20,10 +20,10 @@ from torch.testing import assert_close
 
 from treadle.flowaudio import ModelConfig
 from treadle.flowaudio.data import extract
-from treadle.flowaudio.data.clips import Cutting
+from treadle.flowaudio.data.encoding import Cutting
 from treadle.flowaudio.data.store import Item, item_shapes, open_store
 from treadle.flowaudio.model_config import PRESETS
-from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
 
 CONFIG = ModelConfig(duration_s=0.5)
 PARTS = Parts.from_config(CONFIG)

@@ -12,7 +12,7 @@ from treadle.checkpointing import Checkpointer
 from treadle.flowaudio import FlowNetwork, NetworkShape
 from treadle.flowaudio.data.sources import Sources
 from treadle.flowaudio.model_config import PRESETS
-from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
 from treadle.flowaudio.training.config import ObjectiveConfig, TrainConfig
 from treadle.flowaudio.training.data import ValidationClips, hold_out, latent_statistics, load_data
 from treadle.flowaudio.training.objective import Objective

@@ -15,8 +15,8 @@ from treadle.checkpointing import read_checkpoint
 from treadle.flowaudio import Audio, FlowAudio, FlowNetwork
 from treadle.flowaudio.evaluation.embedders import LogMelEmbedder
 from treadle.flowaudio.model_config import PRESETS
-from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.parts.small import SmallTextEncoder
+from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.small_encoders import SmallTextEncoder
 from treadle.flowaudio.training.objective import Objective
 from treadle.trainloop.config import read_config
 from treadle.videotokenizer.video import probe

@@ -10,7 +10,7 @@ from treadle.flowaudio.data.samples import SAMPLE_SOUNDS
 from treadle.flowaudio.data.store import Item
 from treadle.flowaudio.evaluation import distances
 from treadle.flowaudio.evaluation.onsets import Onset, envelope_offset_s, find_onsets, onset_envelope, score_onsets
-from treadle.flowaudio.evaluation.outputs import clip_names
+from treadle.flowaudio.evaluation.output_folder import clip_names
 
 
 @pytest.mark.parametrize(("items", "width"), [(200, 6), (5, 30)])

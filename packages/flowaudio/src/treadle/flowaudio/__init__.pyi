@@ -1,5 +1,4 @@
 from . import flow_matching as flow_matching
-from .audio import Audio as Audio
 from .model import FlowAudio as FlowAudio
 from .model_config import PRESETS as PRESETS
 from .model_config import CodecConfig as CodecConfig
@@ -10,4 +9,5 @@ from .networks.flow import NetworkShape as NetworkShape
 from .networks.synchformer import Synchformer as Synchformer
 from .networks.vae import AudioVAE as AudioVAE
 from .networks.vocoder import Vocoder as Vocoder
-from .output import save_video as save_video
+from .sound.audio import Audio as Audio
+from .sound.soundtrack import save_video as save_video

@@ -22,7 +22,9 @@ from treadle.checkpointing import (
 from treadle.flowaudio.hub import MMAUDIO, hub_file
 from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
-from treadle.flowaudio.parts import clip, synchformer, vae_codec
+from treadle.flowaudio.parts import clip_encoders as clip
+from treadle.flowaudio.parts import synchformer_encoder as synchformer
+from treadle.flowaudio.parts import vae_codec
 from treadle.flowaudio.training.lora import merged_weights
 from treadle.trainloop.config import from_mapping, read_config
 

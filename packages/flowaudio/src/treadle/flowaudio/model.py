@@ -11,12 +11,12 @@ import torch
 
 from treadle.checkpointing import atomic_output, is_model_folder, save_model_folder
 from treadle.flowaudio import loading
-from treadle.flowaudio.audio import Audio
-from treadle.flowaudio.generation import Generation
+from treadle.flowaudio.generation.generate import Generation
+from treadle.flowaudio.generation.request import Request
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, compiled_velocity
-from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.request import Request
+from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.sound.audio import Audio
 from treadle.trainloop import choose_device
 
 

@@ -45,10 +45,10 @@ def _evaluate(args: argparse.Namespace) -> None:
 
     from treadle.flowaudio.data.sources import Sources
     from treadle.flowaudio.evaluation.embedders import load_embedder
-    from treadle.flowaudio.evaluation.inference import Inference, Sounds
-    from treadle.flowaudio.evaluation.outputs import check_nothing_added, check_output
-    from treadle.flowaudio.parts import Parts
-    from treadle.flowaudio.sampling import Sampler
+    from treadle.flowaudio.evaluation.evaluator import Inference, Sounds
+    from treadle.flowaudio.evaluation.output_folder import check_nothing_added, check_output
+    from treadle.flowaudio.generation.sampler import Sampler
+    from treadle.flowaudio.parts.frozen_parts import Parts
     from treadle.trainloop import Ranks
 
     if args.output is not None:

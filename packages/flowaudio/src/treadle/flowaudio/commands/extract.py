@@ -56,9 +56,9 @@ def _extract(args: argparse.Namespace) -> None:
     config = TrainConfig.from_arguments(*args.config, *(f"{key}={value}" for key, value in options.items() if value))
     media = list_media(args.media, path_argument(config.captions) if config.captions else None)
 
-    from treadle.flowaudio.data.clips import Cutting
+    from treadle.flowaudio.data.encoding import Cutting
     from treadle.flowaudio.data.extract import extract
-    from treadle.flowaudio.parts import Parts
+    from treadle.flowaudio.parts.frozen_parts import Parts
     from treadle.trainloop import Ranks
 
     ranks = Ranks(config.device)

@@ -8,13 +8,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.flowaudio.commands.job_list import Job, read_jobs
+from treadle.flowaudio.commands.list_file import Job, read_jobs
 from treadle.flowaudio.commands.options import add_model_options, add_sampling_options, load_model
-from treadle.flowaudio.request import Request, check_seed
+from treadle.flowaudio.generation.request import Request, check_seed
 from treadle.trainloop.cli import path_argument
 
 if TYPE_CHECKING:
-    from treadle.flowaudio.audio import Audio
+    from treadle.flowaudio.sound.audio import Audio
 
 _LOG = logging.getLogger(__name__)
 _SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".opus")
@@ -87,7 +87,7 @@ def _old_sound(args: argparse.Namespace) -> Audio:
     """The sound for --span. Silence makes it as long as the video, whose picture would otherwise end with it."""
     from torch.nn.functional import pad
 
-    from treadle.flowaudio.audio import Audio
+    from treadle.flowaudio.sound.audio import Audio
     from treadle.videotokenizer.video import probe
 
     samples, rate = Audio.load(args.audio or args.video, mono=False)
@@ -187,7 +187,7 @@ def _check_writable(path: Path) -> None:
 
 
 def _write(audio: Audio, path: Path, job: Job, args: argparse.Namespace) -> None:
-    from treadle.flowaudio.output import mixed_with, save_spectrogram, save_video
+    from treadle.flowaudio.sound.soundtrack import mixed_with, save_spectrogram, save_video
 
     video = job.request.video
     if args.mix and video:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from treadle.flowaudio.request import Request
+from treadle.flowaudio.generation.request import Request
 from treadle.trainloop.cli import count_argument
 
 if TYPE_CHECKING:

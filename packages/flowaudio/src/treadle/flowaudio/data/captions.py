@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.flowaudio.tables import read_table
+from treadle.flowaudio.data.tables import read_table
 
 # In order of preference. A file name is a surer key than a bare "id".
 _ID_COLUMNS = ("filename", "file", "filepath", "path", "videoid", "audioid", "clipid", "youtubeid", "id", "name",

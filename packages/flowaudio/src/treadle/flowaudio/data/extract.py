@@ -20,9 +20,9 @@ from torch import Tensor
 from treadle.callbacks import progress_bar
 from treadle.checkpointing import atomic_output
 from treadle.flowaudio.data import store as stores
-from treadle.flowaudio.data.clips import Cutting, Skip, encode_file
+from treadle.flowaudio.data.encoding import Cutting, Skip, encode_file
 from treadle.flowaudio.data.media import Media, MediaFile
-from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
 from treadle.trainloop import Ranks
 
 GROUP_FILES = 32

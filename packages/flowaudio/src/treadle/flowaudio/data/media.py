@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from treadle.flowaudio.data.captions import Caption, read_captions
-from treadle.flowaudio.tables import read_text
+from treadle.flowaudio.data.tables import read_text
 from treadle.videotokenizer.video import VIDEO_SUFFIXES
 
 SOUND_SUFFIXES = frozenset({".aac", ".aif", ".aiff", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav",

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.flowaudio.data.clips import Cutting
 from treadle.flowaudio.data.dataset import Clips
+from treadle.flowaudio.data.encoding import Cutting
 from treadle.flowaudio.data.extract import extract
 from treadle.flowaudio.data.media import list_media
 from treadle.flowaudio.data.samples import sample_media
 from treadle.flowaudio.data.store import digest, is_store, item_shapes, made_by, open_store
 from treadle.flowaudio.model_config import ModelConfig
-from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
 from treadle.trainloop import Ranks
 
 

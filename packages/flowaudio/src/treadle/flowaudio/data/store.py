@@ -18,9 +18,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.flowaudio.data.media import MediaFile, without_suffix
+from treadle.flowaudio.data.tables import read_text
 from treadle.flowaudio.model_config import ModelConfig
-from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.tables import read_text
+from treadle.flowaudio.parts.frozen_parts import Parts
 
 FORMAT = "treadle.flowaudio.store"
 VERSION = 1

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.flowaudio.audio import Audio
-from treadle.flowaudio.mel import LogMel
-from treadle.flowaudio.parts.base import weights_digest
-from treadle.flowaudio.parts.hub import from_hub, hub_model
+from treadle.flowaudio.parts.hub_encoders import from_hub, hub_model
+from treadle.flowaudio.parts.interfaces import weights_digest
+from treadle.flowaudio.sound.audio import Audio
+from treadle.flowaudio.sound.mel import LogMel
 
 
 class Embedding(NamedTuple):

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from treadle.flowaudio.mel import LogMel
-from treadle.flowaudio.parts.base import Codec, Posterior
+from treadle.flowaudio.parts.interfaces import Codec, Posterior
+from treadle.flowaudio.sound.mel import LogMel
 
 # About 70 dB under full-scale noise. With the front end's own floor, digital silence would be an outlier.
 _FLOOR = 2e-4

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from treadle.checkpointing import read_weights
+from treadle.flowaudio.chunks import in_chunks
 from treadle.flowaudio.hub import MMAUDIO, weights_file
-from treadle.flowaudio.mel import LogMel
 from treadle.flowaudio.model_config import CodecConfig
 from treadle.flowaudio.networks import vae, vocoder
 from treadle.flowaudio.networks.weights import build_with_weights
-from treadle.flowaudio.parts.base import Codec, Posterior, weights_digest
 from treadle.flowaudio.parts.files import matching_preset, size_of, write_weights
-from treadle.flowaudio.pieces import in_pieces
+from treadle.flowaudio.parts.interfaces import Codec, Posterior, weights_digest
+from treadle.flowaudio.sound.mel import LogMel
 
 # By sample rate: the hub repository and the file.
 VAE_FILES = {16_000: (MMAUDIO, "ext_weights/v1-16.pth"), 44_100: (MMAUDIO, "ext_weights/v1-44.pth")}
@@ -40,7 +40,7 @@ class VAECodec(Codec):
     @torch.no_grad()
     def encode(self, wave: Tensor) -> Posterior:
         mel = self._mel(wave.to(self.device))
-        both = in_pieces(
+        both = in_chunks(
             lambda piece: torch.stack(self._encoder.encode(piece)).float(),
             mel,
             size=2 * self._vae_piece,
@@ -54,10 +54,10 @@ class VAECodec(Codec):
     def decode(self, latents: Tensor) -> Tensor:
         # Pieces are blended as log-mel, which has no phase to cancel. The vocoder's pieces meet exactly.
         latents = latents.to(self.device).transpose(1, 2)
-        mel = in_pieces(self._decoder.decode, latents, size=self._vae_piece, margin=_VAE_MARGIN, fade=_VAE_MARGIN // 2)
+        mel = in_chunks(self._decoder.decode, latents, size=self._vae_piece, margin=_VAE_MARGIN, fade=_VAE_MARGIN // 2)
         # Of equal length, because torch's CPU convolutions keep about 100 MB of kernels for each length they meet.
         size, margin = 2 * self.latent_count(8.0), self._vocoder.context_frames
-        return in_pieces(self._vocoder, mel, size=size, margin=margin, equal=True)[:, 0].float()
+        return in_chunks(self._vocoder, mel, size=size, margin=margin, equal=True)[:, 0].float()
 
     def preload(self) -> None:
         _ = self._decoder, self._vocoder

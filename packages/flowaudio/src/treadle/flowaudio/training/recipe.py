@@ -12,16 +12,17 @@ from treadle.callbacks import EMA, GradClip, PostHocEMA, run_loggers
 from treadle.checkpointing import Checkpointer
 from treadle.flowaudio.data.sources import Sources
 from treadle.flowaudio.evaluation.embedders import load_embedder
-from treadle.flowaudio.evaluation.inference import Inference, Sounds
+from treadle.flowaudio.evaluation.evaluator import Inference, Sounds
+from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.networks.flow import FlowNetwork
-from treadle.flowaudio.parts import Codec, Parts
-from treadle.flowaudio.sampling import Sampler
+from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.interfaces import Codec
+from treadle.flowaudio.training.callbacks import PeriodicInference, Previews
 from treadle.flowaudio.training.config import TrainConfig
 from treadle.flowaudio.training.data import TrainingData, ValidationClips, load_data
 from treadle.flowaudio.training.export import SNAPSHOTS
 from treadle.flowaudio.training.objective import Objective
 from treadle.flowaudio.training.results import Results
-from treadle.flowaudio.training.sampling import PeriodicInference, Previews
 from treadle.flowaudio.training.start import build_network, resolve
 from treadle.trainloop import Callback, Loader, Ranks, RunFolder, Trainer, parameter_groups, schedule
 

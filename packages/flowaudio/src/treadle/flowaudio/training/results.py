@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.flowaudio.model import FlowAudio
+from treadle.flowaudio.training.callbacks import plain_network
 from treadle.flowaudio.training.config import TrainConfig
 from treadle.flowaudio.training.lora import save_adapter, split_adapter
-from treadle.flowaudio.training.sampling import plain_network
 from treadle.trainloop import Callback, Run, RunFolder
 
 

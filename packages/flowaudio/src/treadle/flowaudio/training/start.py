@@ -13,7 +13,7 @@ from treadle.flowaudio import loading
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.networks.flow_layers import GatedMLP
-from treadle.flowaudio.parts import Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
 from treadle.flowaudio.training.config import TrainConfig
 from treadle.flowaudio.training.data import TrainingData, half_whitening, latent_statistics
 from treadle.flowaudio.training.lora import add_lora

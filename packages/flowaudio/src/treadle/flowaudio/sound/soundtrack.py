@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from treadle.flowaudio.audio import Audio, write_unclipped
-from treadle.flowaudio.spectrogram import spectrogram
+from treadle.flowaudio.sound.audio import Audio, write_unclipped
+from treadle.flowaudio.sound.spectrogram import spectrogram
 from treadle.videotokenizer.video import Video, VideoWriter, add_sound, check_add_sound, probe
 
 

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.flowaudio.request import Request, check_seed
-from treadle.flowaudio.tables import read_table
+from treadle.flowaudio.data.tables import read_table
+from treadle.flowaudio.generation.request import Request, check_seed
 
 _LOG = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.flowaudio.parts.base import VideoEncoder
+from treadle.flowaudio.parts.interfaces import VideoEncoder
 from treadle.videotokenizer.video import Video, probe
 
 

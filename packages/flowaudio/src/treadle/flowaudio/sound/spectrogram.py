@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from treadle.flowaudio.audio import Audio
-from treadle.flowaudio.mel import LogMel
-from treadle.flowaudio.pieces import in_pieces
+from treadle.flowaudio.chunks import in_chunks
+from treadle.flowaudio.sound.audio import Audio
+from treadle.flowaudio.sound.mel import LogMel
 
 _MAX_WIDTH = 2048
 _COLOURS = np.array([(0, 0, 5), (70, 15, 110), (185, 55, 120), (250, 140, 95), (252, 250, 195)])
@@ -24,7 +24,7 @@ def spectrogram(audio: Audio) -> NDArray[np.uint8]:
     wave = Audio(torch.atleast_2d(audio.samples).mean(0).cpu(), audio.sample_rate).resample(rate).samples
     front_end = LogMel(rate)
     wave = F.pad(wave, (0, max(-len(wave) % front_end.hop, front_end.fft_size - len(wave))))
-    mel = in_pieces(front_end, wave[None], size=1024 * front_end.hop, margin=2 * front_end.hop)
+    mel = in_chunks(front_end, wave[None], size=1024 * front_end.hop, margin=2 * front_end.hop)
     mel = F.max_pool1d(mel, math.ceil(mel.shape[2] / _MAX_WIDTH), ceil_mode=True)[0]
     decibels = mel.flip(0).numpy() * (20 * front_end.log_base / math.log(10))
     stops = np.linspace(-80, 10, len(_COLOURS))

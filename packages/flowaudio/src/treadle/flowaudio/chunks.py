@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def in_pieces(
+def in_chunks(
     function: Callable[[Tensor], Tensor], x: Tensor, *, size: int, margin: int, fade: int = 0, equal: bool = False
 ) -> Tensor:
     """Apply `function`, which scales the length of the last axis, to `size` positions at a time.

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from treadle.callbacks import EveryN
-from treadle.flowaudio.audio import Audio
 from treadle.flowaudio.data.dataset import Clips
-from treadle.flowaudio.evaluation.inference import Inference, Sounds
+from treadle.flowaudio.evaluation.evaluator import Inference, Sounds
 from treadle.flowaudio.networks.flow import FlowNetwork
-from treadle.flowaudio.spectrogram import spectrogram
+from treadle.flowaudio.sound.audio import Audio
+from treadle.flowaudio.sound.spectrogram import spectrogram
 from treadle.flowaudio.training.lora import merged_weights
 from treadle.trainloop import Media, Run, StepResult
 

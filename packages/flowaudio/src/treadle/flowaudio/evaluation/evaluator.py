@@ -15,15 +15,15 @@ from torch.utils.data import default_collate
 
 from treadle.callbacks import progress_bar
 from treadle.checkpointing import atomic_output
-from treadle.flowaudio.audio import Audio, without_clipping
-from treadle.flowaudio.data.clips import clip_samples, normalized
 from treadle.flowaudio.data.dataset import Clips
+from treadle.flowaudio.data.encoding import clip_samples, normalized
 from treadle.flowaudio.data.store import digest
-from treadle.flowaudio.evaluation import distances, onsets, outputs
+from treadle.flowaudio.evaluation import distances, onsets, output_folder
 from treadle.flowaudio.evaluation.embedders import Embedder, Embedding
+from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.networks.flow import FlowNetwork
-from treadle.flowaudio.parts import Codec
-from treadle.flowaudio.sampling import Sampler
+from treadle.flowaudio.parts.interfaces import Codec
+from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.trainloop import Ranks
 
 Scores = dict[str, float | int | str | None]
@@ -109,11 +109,11 @@ class Inference:
     ) -> Scores:
         """Return the scores, and write the sounds under `output`. Every rank must call it, and gets the same."""
         items = clips.items()
-        names = outputs.clip_names(items)
+        names = output_folder.clip_names(items)
         muxed = [i for i, item in enumerate(items) if item.has_video and item.source in clips.files][: self.videos]
         measures: list[_Measures] = []
         shown = progress_bar("Generating", len(clips), show=show and ranks.is_main)
-        with outputs.output_folder(output, ranks) as folder, shown as advance:
+        with output_folder.shared_output(output, ranks) as folder, shown as advance:
             for first in range(0, len(clips), self.batch_size * ranks.world_size):
                 mine = range(len(clips))[first + ranks.rank * self.batch_size :][: self.batch_size]
                 sounds = self.sounds.generated(network, clips.only([clips.rows[i] for i in mine])) if mine else []
@@ -126,7 +126,7 @@ class Inference:
                         real.save(folder / "real" / f"{names[index]}.flac")
                         if index in muxed:
                             video = folder / "videos" / f"{names[index]}.mp4"
-                            outputs.write_video(
+                            output_folder.write_video(
                                 clips.files[items[index].source], items[index].start_s, generated, video
                             )
                 for share in ranks.gather(measured):
@@ -139,7 +139,7 @@ class Inference:
                 **_score(measures),
             }
             if folder is not None and ranks.is_main:
-                outputs.write_tables(folder, names, items, scores)
+                output_folder.write_tables(folder, names, items, scores)
         return scores
 
     def _real(self, clips: Clips, index: int) -> tuple[Audio, Embedding]:

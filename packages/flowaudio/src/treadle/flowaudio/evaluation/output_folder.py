@@ -11,9 +11,9 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from treadle.checkpointing import atomic_output
-from treadle.flowaudio.audio import Audio
 from treadle.flowaudio.data.media import SOUND_SUFFIXES, without_suffix
 from treadle.flowaudio.data.store import Item
+from treadle.flowaudio.sound.audio import Audio
 from treadle.trainloop import Ranks
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, VideoWriter, add_sound, probe
 
@@ -54,7 +54,7 @@ def check_nothing_added(path: Path) -> None:
 
 
 @contextmanager
-def output_folder(path: Path | None, ranks: Ranks) -> Iterator[Path | None]:
+def shared_output(path: Path | None, ranks: Ranks) -> Iterator[Path | None]:
     """Yield a folder that all ranks fill, and that replaces `path` once they have."""
     if path is None:
         yield None

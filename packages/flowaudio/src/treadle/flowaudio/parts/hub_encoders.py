@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treadle.checkpointing import atomic_output, fetch_from_hub
 from treadle.flowaudio.model_config import EncoderConfig
-from treadle.flowaudio.parts.base import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
+from treadle.flowaudio.parts.interfaces import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
 
 
 def import_extra(name: str) -> Any:

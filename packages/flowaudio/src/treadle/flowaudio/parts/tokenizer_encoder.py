@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.flowaudio.model_config import EncoderConfig
-from treadle.flowaudio.parts.base import FrameFormat, VideoEncoder, weights_digest
+from treadle.flowaudio.parts.interfaces import FrameFormat, VideoEncoder, weights_digest
 from treadle.videotokenizer import Tokenizer
 
 _GRID = 4

@@ -18,8 +18,8 @@ from treadle.flowaudio.networks.synchformer import (
     SEGMENT_STRIDE,
     Synchformer,
 )
-from treadle.flowaudio.parts.base import FrameFormat, VideoEncoder, weights_digest
 from treadle.flowaudio.parts.files import matching_preset, size_of, write_weights
+from treadle.flowaudio.parts.interfaces import FrameFormat, VideoEncoder, weights_digest
 
 FILE = (MMAUDIO, "ext_weights/synchformer_state_dict.pth")
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.flowaudio.parts.base import FrameFormat, TextEncoder, VideoEncoder
+from treadle.flowaudio.parts.interfaces import FrameFormat, TextEncoder, VideoEncoder
 
 _GRID = 4
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.flowaudio.pieces import in_pieces
+from treadle.flowaudio.chunks import in_chunks
 
 FLOOR = 1e-5
 _PHASE_PERIOD = 128  # Frames. The first guess repeats, so that a frame gets the same one in whichever piece it lies.
@@ -58,7 +58,7 @@ class LogMel(nn.Module):
         """
         # An iteration carries a frame's influence three frames further.
         margin = math.ceil(3 * (iterations + 1) / _PHASE_PERIOD) * _PHASE_PERIOD
-        return in_pieces(lambda piece: self._griffin_lim(piece, iterations), mel, size=8 * _PHASE_PERIOD, margin=margin)
+        return in_chunks(lambda piece: self._griffin_lim(piece, iterations), mel, size=8 * _PHASE_PERIOD, margin=margin)
 
     def _griffin_lim(self, mel: Tensor, iterations: int) -> Tensor:
         with torch.autocast(mel.device.type, enabled=False):

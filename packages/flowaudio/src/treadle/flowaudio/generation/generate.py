@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.callbacks import progress_bar
-from treadle.flowaudio.audio import Audio, without_clipping
-from treadle.flowaudio.frames import VideoFeatures, span_frames, video_features
+from treadle.flowaudio.generation.request import MAX_DURATION_S, MIN_WINDOW_S, Request, check_seed
+from treadle.flowaudio.generation.sampler import Sampler
+from treadle.flowaudio.generation.windows import plan_windows
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, fast_velocity
-from treadle.flowaudio.parts import Parts
-from treadle.flowaudio.request import MAX_DURATION_S, MIN_WINDOW_S, Request, check_seed
-from treadle.flowaudio.sampling import Sampler
-from treadle.flowaudio.windows import plan_windows
+from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.video_features import VideoFeatures, span_frames, video_features
+from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.videotokenizer.video import Video, probe
 
 _LOG = logging.getLogger(__name__)

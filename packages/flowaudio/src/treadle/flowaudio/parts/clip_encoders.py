@@ -13,8 +13,8 @@ from torch import Tensor
 
 from treadle.checkpointing import atomic_output
 from treadle.flowaudio.model_config import EncoderConfig
-from treadle.flowaudio.parts.base import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
-from treadle.flowaudio.parts.hub import from_hub, import_extra, quiet
+from treadle.flowaudio.parts.hub_encoders import from_hub, import_extra, quiet
+from treadle.flowaudio.parts.interfaces import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
 
 PUBLISHED = "apple/DFN5B-CLIP-ViT-H-14-378"
 _MEAN = (0.48145466, 0.4578275, 0.40821073)

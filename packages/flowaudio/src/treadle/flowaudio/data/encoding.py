@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.flowaudio.audio import Audio
 from treadle.flowaudio.data.media import MediaFile
 from treadle.flowaudio.data.store import Item
-from treadle.flowaudio.frames import video_features
-from treadle.flowaudio.parts import Codec, Parts
+from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.interfaces import Codec
+from treadle.flowaudio.parts.video_features import video_features
+from treadle.flowaudio.sound.audio import Audio
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, probe
 
 SILENT, NO_SOUND, UNREADABLE = "silent", "no sound", "unreadable"  # Stored, as the reasons for skipping.

@@ -1,0 +1,77 @@
+"""The frozen parts of a model, and how a config names them."""
+
+import difflib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from treadle.flowaudio.model_config import CodecConfig, EncoderConfig, ModelConfig
+from treadle.flowaudio.networks.flow import NetworkShape
+from treadle.flowaudio.parts.clip_encoders import ClipFrameEncoder, ClipTextEncoder
+from treadle.flowaudio.parts.hub_encoders import HubImageEncoder, HubTextEncoder
+from treadle.flowaudio.parts.interfaces import Codec, TextEncoder, VideoEncoder
+from treadle.flowaudio.parts.mel_codec import MelCodec
+from treadle.flowaudio.parts.small_encoders import SmallClipEncoder, SmallSyncEncoder, SmallTextEncoder
+from treadle.flowaudio.parts.synchformer_encoder import SynchformerEncoder
+from treadle.flowaudio.parts.tokenizer_encoder import TokenizerEncoder
+from treadle.flowaudio.parts.vae_codec import VAECodec
+
+# The class for each `kind` of each role. Roles and kinds are stored, in configs and in feature stores.
+_CLASSES: dict[str, dict[str, Any]] = {
+    "codec": {"mel": MelCodec, "vae": VAECodec},
+    "clip": {
+        "small": SmallClipEncoder,
+        "clip": ClipFrameEncoder,
+        "hub": HubImageEncoder,
+        "tokenizer": TokenizerEncoder,
+    },
+    "sync": {"small": SmallSyncEncoder, "synchformer": SynchformerEncoder, "tokenizer": TokenizerEncoder},
+    "text": {"small": SmallTextEncoder, "clip": ClipTextEncoder, "hub": HubTextEncoder},
+}
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Everything in a model but its flow network."""
+
+    codec: Codec
+    clip: VideoEncoder
+    sync: VideoEncoder
+    text: TextEncoder
+
+    @classmethod
+    def from_config(
+        cls, config: ModelConfig, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> "Parts":
+        """Make the four parts. No weights are read yet."""
+        return cls(**{role: _build(role, getattr(config, role), device, dtype) for role in _CLASSES})
+
+    def network_shape(self, config: ModelConfig) -> NetworkShape:
+        """The shape of a new network of the config's size that fits these parts."""
+        return NetworkShape(
+            version=config.version,
+            sample_rate=self.codec.sample_rate,
+            latent_dim=self.codec.latent_dim,
+            width=config.width,
+            heads=config.heads,
+            joint_blocks=config.joint_blocks,
+            fused_blocks=config.fused_blocks,
+            clip_dim=self.clip.dim,
+            sync_dim=self.sync.dim,
+            text_dim=self.text.dim,
+            text_len=self.text.length,
+        )
+
+    def identities(self) -> dict[str, str]:
+        """Each part's `identity`, by role. This reads the weights of those that have some."""
+        return {role: getattr(self, role).identity for role in _CLASSES}
+
+
+def _build(role: str, config: CodecConfig | EncoderConfig, device: torch.device | str, dtype: torch.dtype) -> Any:
+    kinds = _CLASSES[role]
+    if config.kind not in kinds:
+        nearest = difflib.get_close_matches(config.kind, kinds, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"model.{role}.kind is {config.kind!r}; choose from {', '.join(kinds)}.{hint}")
+    return kinds[config.kind](config, device=device, dtype=dtype)
