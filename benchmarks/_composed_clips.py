@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from treadle.flowaudio import Audio
-from treadle.flowaudio.data.samples import SAMPLE_SOUNDS
+from treadle.flowaudio.data.media import SAMPLE_SOUNDS
 from treadle.videotokenizer.video import VideoWriter, add_sound, probe
 
 RATE, FPS, SIZE, DURATION_S = 16_000, 25, 64, 2.0

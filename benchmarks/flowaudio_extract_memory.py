@@ -5,7 +5,7 @@ from pathlib import Path
 
 from _commands import measure
 
-from treadle.flowaudio.data.samples import SAMPLE_SOUNDS
+from treadle.flowaudio.data.media import SAMPLE_SOUNDS
 
 # Long clips and wide latents, so that the store outgrows what the process needs anyway.
 SETTINGS = ["model.duration_s=8", "model.codec.channels=160"]

@@ -13,14 +13,14 @@ import pytest
 import torch
 
 from treadle.flowaudio import FlowAudio, FlowNetwork, ModelConfig
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 
 
 def noise(name, shape, mean=0.0, std=1.0):
     """The uniform noise that the goldens were made from: seeded by its name."""
     half_width = np.sqrt(3)
-    draws = np.random.RandomState(zlib.crc32(b"/" + name.encode())).uniform(-half_width, half_width, tuple(shape))
-    return torch.tensor(mean + std * draws, dtype=torch.float32)
+    values = np.random.RandomState(zlib.crc32(b"/" + name.encode())).uniform(-half_width, half_width, tuple(shape))
+    return torch.tensor(mean + std * values, dtype=torch.float32)
 
 
 def _find(file, folder):
@@ -61,7 +61,7 @@ def small_model(**settings):
     config = ModelConfig(
         **{"width": 16, "heads": 2, "joint_blocks": 1, "fused_blocks": 1, "duration_s": 2.0} | settings
     )
-    parts = Parts.from_config(config)
+    parts = FrozenParts.from_config(config)
     shapes = FlowNetwork(parts.network_shape(config)).state_dict()
     state = {key: noise(key, value.shape, std=value[0].numel() ** -0.5 / 2) for key, value in shapes.items()}
     hiss = noise("hiss", (1, 16 * parts.codec.samples_per_latent), std=0.02)

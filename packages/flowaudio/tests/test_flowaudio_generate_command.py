@@ -8,8 +8,8 @@ from flowaudio_standins import noise, small_model, write_mmaudio_files, write_st
 
 from treadle.flowaudio import Audio
 from treadle.flowaudio.cli import main
-from treadle.flowaudio.commands.list_file import Job, read_jobs
-from treadle.flowaudio.generation.request import Request
+from treadle.flowaudio.commands.list_file import RequestedSound, read_list_file
+from treadle.flowaudio.generation.request import GenerationRequest
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips
 
 
@@ -99,8 +99,8 @@ def test_a_list_gives_each_row_the_sound_that_it_gets_alone(generate, model):
 )
 def test_lists_as_people_save_them(tmp_path, text):
     (tmp_path / "list.csv").write_bytes(text.encode())
-    jobs = read_jobs(tmp_path / "list.csv", Job(Request(), 0, Path("out")))
-    assert jobs == [Job(Request(prompt="rain, café", duration_s=2.5), 7, Path("out/0001.flac"))]
+    jobs = read_list_file(tmp_path / "list.csv", RequestedSound(GenerationRequest(), 0, Path("out")))
+    assert jobs == [RequestedSound(GenerationRequest(prompt="rain, café", duration_s=2.5), 7, Path("out/0001.flac"))]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from treadle.flowaudio import Audio, CodecConfig, EncoderConfig, FlowAudio, ModelConfig
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.generation.windows import plan_windows
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.video_features import span_frames
 from treadle.videotokenizer.video import Video, VideoWriter
 
@@ -55,7 +55,7 @@ def test_frames_are_picked_by_time_and_the_sound_is_as_long_as_the_video(model, 
 @pytest.mark.parametrize("span", [(0, 10), (2.016, 8)])
 def test_a_flash_in_the_last_second_reaches_both_encoders_at_the_same_time(tmp_path, span):
     path = write_steady_video(tmp_path / "v.mp4", 10, 30, lit=range(279, 285))  # From 9.3 s.
-    encoders = (small_model().parts.clip, Parts.from_config(ModelConfig(sync=EncoderConfig("synchformer"))).sync)
+    encoders = (small_model().parts.clip, FrozenParts.from_config(ModelConfig(sync=EncoderConfig("synchformer"))).sync)
     [views] = span_frames(path, encoders, [span])
     for frames, per_s in zip(views, (8, 25), strict=True):
         first_lit = (frames.flatten(1).amax(1) > 128).nonzero()[0].item()

@@ -12,11 +12,11 @@ from flowaudio_standins import distance, noise, small_model, weights, write_mmau
 
 from treadle.checkpointing import Checkpointer
 from treadle.flowaudio import Audio, AudioVAE, FlowAudio, FlowNetwork, ModelConfig, Synchformer, Vocoder
+from treadle.flowaudio.lora import add_lora
 from treadle.flowaudio.model_config import PRESETS
 from treadle.flowaudio.networks import flow
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.sound.mel import LogMel
-from treadle.flowaudio.training.lora import add_lora
 from treadle.trainloop.config import save_config
 from treadle.videotokenizer.video import sample_clips
 
@@ -43,11 +43,11 @@ def same_weights(a, b):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_describes_its_network_without_reading_a_file(name):
-    assert Parts.from_config(PRESETS[name]).network_shape(PRESETS[name]) == flow.PRESETS[name]
+    assert FrozenParts.from_config(PRESETS[name]).network_shape(PRESETS[name]) == flow.PRESETS[name]
 
 
 def test_the_published_encoders_give_the_token_counts_of_the_specification():
-    parts = Parts.from_config(PRESETS["small_16k"])
+    parts = FrozenParts.from_config(PRESETS["small_16k"])
     counts = [(parts.clip.token_count(d), parts.sync.token_count(d)) for d in (8, 2, 1.5, 0.64, 0.1)]
     assert counts == [(64, 192), (16, 40), (12, 24), (5, 8), (1, 8)]
 

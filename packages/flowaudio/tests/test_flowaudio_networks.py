@@ -107,7 +107,7 @@ def test_times_and_positions_stay_exact_in_bfloat16(device):
 
 
 @torch.no_grad()
-def test_the_vocoder_in_pieces_equals_the_vocoder_whole():
+def test_the_vocoder_in_chunks_equals_the_vocoder_whole():
     name = "tiny_vocoder_16k"  # It upsamples more slowly than the other, so it reaches across more frames.
     vocoder = Vocoder.from_state_dict(weights(name), preset=name)
     margin, size = vocoder.context_frames, 58
@@ -184,7 +184,7 @@ def test_a_torch_with_other_private_operators_gets_the_plain_convolutions(monkey
 
 
 @pytest.mark.parametrize("length", [1, 16, 17, 18, 19, 35])
-def test_an_activation_is_the_formula_wherever_its_pieces_end(monkeypatch, length):
+def test_an_activation_is_the_formula_wherever_its_chunks_end(monkeypatch, length):
     monkeypatch.setattr("treadle.flowaudio.kernels.snake._CACHED_VALUES", 1)
     activation, x, f = SnakeActivation(1), noise("x", (length,)), lowpass_filter()
     activation.load_state_dict({"act.alpha": torch.tensor([0.4]), "act.beta": torch.tensor([-0.3])})
@@ -200,17 +200,17 @@ def test_an_activation_is_the_formula_wherever_its_pieces_end(monkeypatch, lengt
     assert activation.act["beta"].grad.abs() > 0
 
 
-def test_griffin_lim_in_pieces_equals_griffin_lim_whole():
+def test_griffin_lim_in_chunks_equals_griffin_lim_whole():
     front_end = LogMel(16_000)
     mel = front_end(noise("hiss", (1, 256 * 1300), std=0.1))
     assert distance(front_end.invert(mel, iterations=4), front_end._griffin_lim(mel, 4)) < 1e-3
 
 
 @pytest.mark.parametrize("size", [1, 3, 10])
-def test_equal_pieces_have_one_length_and_give_the_whole_result(size):
-    def smoothed(piece):
-        lengths.append(len(piece))
-        return torch.nn.functional.pad(piece, (2, 2)).unfold(0, 5, 1).sum(1).repeat_interleave(2)
+def test_equal_chunks_have_one_length_and_give_the_whole_result(size):
+    def smoothed(chunk):
+        lengths.append(len(chunk))
+        return torch.nn.functional.pad(chunk, (2, 2)).unfold(0, 5, 1).sum(1).repeat_interleave(2)
 
     for length in range(1, 60):
         x, lengths = torch.arange(float(length)) ** 2, []
@@ -219,9 +219,9 @@ def test_equal_pieces_have_one_length_and_give_the_whole_result(size):
         assert torch.equal(result, smoothed(x))
 
 
-def test_pieces_that_disagree_are_blended():
-    def offset_by_first(piece):
-        return piece[:1].expand(2 * len(piece))
+def test_chunks_that_disagree_are_blended():
+    def offset_by_first(chunk):
+        return chunk[:1].expand(2 * len(chunk))
 
     result = in_chunks(offset_by_first, torch.arange(50.0), size=20, margin=8, fade=4)
     assert (result[0], result[-1], len(result)) == (0, 32, 100)

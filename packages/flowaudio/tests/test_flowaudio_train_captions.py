@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle.flowaudio.data.captions import read_captions
-from treadle.flowaudio.data.media import list_media
-from treadle.flowaudio.data.samples import SAMPLE_SOUNDS, sample_media
+from treadle.flowaudio.data.media import SAMPLE_SOUNDS, list_media, sample_media
 
 WANTED = {"007.wav": "rain, then thunder", "dogs/a.b.mp4": "un chien aboie très fort"}
 DOG = WANTED["dogs/a.b.mp4"]

@@ -7,14 +7,14 @@ from torch.testing import assert_close
 
 from treadle.flowaudio import Audio, EncoderConfig, FlowAudio, ModelConfig
 from treadle.flowaudio.evaluation.embedders import load_embedder
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.videotokenizer import Architecture, Tokenizer
 
 T5, DINO = "google-t5/t5-small", "facebook/dinov2-small"
 
 
 def part(role, kind="small", source=None, device="cpu"):
-    return getattr(Parts.from_config(ModelConfig(**{role: EncoderConfig(kind, source)}), device=device), role)
+    return getattr(FrozenParts.from_config(ModelConfig(**{role: EncoderConfig(kind, source)}), device=device), role)
 
 
 def from_the_hub(role, source, device="cpu"):
@@ -74,7 +74,7 @@ def test_dinov2_features_do_not_depend_on_the_frame_batch(device):
 def test_a_model_takes_other_encoders_by_config_and_exports_with_them(tmp_path, monkeypatch):
     from_the_hub("text", T5)
     from_the_hub("clip", DINO)
-    monkeypatch.setattr("treadle.flowaudio.training.data._MIN_VALIDATION_DRAWS", 1)
+    monkeypatch.setattr("treadle.flowaudio.training.data._MIN_VALIDATION_ITEMS", 1)
     Tokenizer(Architecture(channels=8, z_channels=4, latent_channels=4)).save_pretrained(tmp_path / "tokenizer")
     sync = part("sync", "tokenizer", str(tmp_path / "tokenizer"))
     frames = random_frames(12, 128)

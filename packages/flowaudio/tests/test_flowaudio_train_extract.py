@@ -20,13 +20,13 @@ from torch.testing import assert_close
 
 from treadle.flowaudio import ModelConfig
 from treadle.flowaudio.data import extract
-from treadle.flowaudio.data.encoding import Cutting
-from treadle.flowaudio.data.store import Item, item_shapes, open_store
+from treadle.flowaudio.data.encoding import ExtractSettings
+from treadle.flowaudio.data.store import StoredClip, item_shapes, open_store
 from treadle.flowaudio.model_config import PRESETS
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 
 CONFIG = ModelConfig(duration_s=0.5)
-PARTS = Parts.from_config(CONFIG)
+PARTS = FrozenParts.from_config(CONFIG)
 
 
 def extracted(media, store, *options):
@@ -47,8 +47,8 @@ def small_groups(monkeypatch):
     ("length_s", "starts_s"), [(0.01, [0]), (2.03, [0]), (3.0, [0]), (3.1, [0, 2]), (6.0, [0, 2, 4])]
 )
 def test_a_last_clip_is_kept_if_over_half_of_it_is_there(length_s, starts_s):
-    assert Cutting(2.0).starts_s(length_s) == starts_s
-    assert Cutting(2.0, max_clips=2).starts_s(length_s) == starts_s[:2]
+    assert ExtractSettings(2.0).starts_s(length_s) == starts_s
+    assert ExtractSettings(2.0, max_clips=2).starts_s(length_s) == starts_s[:2]
 
 
 def test_sound_is_downmixed_resampled_normalised_and_padded(tmp_path):
@@ -85,10 +85,10 @@ def test_what_is_skipped_is_named_and_counted(tmp_path, capsys):
     store = extracted(media, tmp_path / "store")
     out, err = capsys.readouterr()
     assert store.items == [
-        Item("gap.wav", 0.0, "", False),
-        Item("gap.wav", 1.0, "", False),
-        Item("sound0.wav", 0.0, "tone number 0", False),
-        Item("video0.mkv", 0.0, "a bang", True),
+        StoredClip("gap.wav", 0.0, "", False),
+        StoredClip("gap.wav", 1.0, "", False),
+        StoredClip("sound0.wav", 0.0, "tone number 0", False),
+        StoredClip("video0.mkv", 0.0, "a bang", True),
     ]
     assert "4 clips (1 with video), 4 skipped" in out
     for line in (
@@ -112,12 +112,12 @@ def test_the_same_clips_give_the_same_bytes_anywhere_and_at_any_frame_batch(tmp_
 def test_clips_read_the_same_from_many_small_shards(tmp_path, monkeypatch):
     whole = extracted(write_media(tmp_path / "media"), tmp_path / "a")
     monkeypatch.setattr(extract, "SHARD_BYTES", 15_000)
-    pieces = extracted(tmp_path / "media", tmp_path / "b")
-    assert len(list(pieces.path.glob("*.safetensors"))) > 2
-    assert pieces.items == whole.items
+    sharded = extracted(tmp_path / "media", tmp_path / "b")
+    assert len(list(sharded.path.glob("*.safetensors"))) > 2
+    assert sharded.items == whole.items
     for index, item in enumerate(whole.items):
         for name in ("mean", "std", "text", *(("clip", "sync") if item.has_video else ())):
-            assert torch.equal(pieces.read(index, name), whole.read(index, name))
+            assert torch.equal(sharded.read(index, name), whole.read(index, name))
 
 
 def test_a_second_run_redoes_only_what_changed(tmp_path, small_groups):
@@ -161,7 +161,10 @@ def test_a_damaged_or_newer_store_is_named(tmp_path):
 def test_the_first_release_s_store_still_opens():
     store = open_store(Path(__file__).parent / "stored" / "store-v1")
     store.check(CONFIG, PARTS)
-    assert store.items == [Item("sound0.wav", 0.0, "tone number 0", False), Item("video0.mkv", 0.0, "a bang", True)]
+    assert store.items == [
+        StoredClip("sound0.wav", 0.0, "tone number 0", False),
+        StoredClip("video0.mkv", 0.0, "a bang", True),
+    ]
     assert_close(store.read(0, "mean"), latents_of(tone(0.2, 300, level=0.95)), atol=0.05, rtol=0)
     assert_close(store.read(1, "text"), PARTS.text.encode(["a bang"])[0])
     assert int(store.read(1, "sync")[:, 16].argmax()) == 2
@@ -172,16 +175,16 @@ def test_mmaudio_s_stores_open(tmp_path, with_video):
     folder = tmp_path / "vgg.train"
     arrays = write_mmaudio_store(folder, with_video=with_video)
     store = open_store(folder)
-    assert store.items == [Item("0012", 0.0, "rain", with_video), Item("-x.y", 0.0, 'a "b"', with_video)]
+    assert store.items == [StoredClip("0012", 0.0, "rain", with_video), StoredClip("-x.y", 0.0, 'a "b"', with_video)]
     for stem, array in arrays.items():
         assert np.array_equal(store.read(1, stem.removesuffix("_features")), array[1])
     published = PRESETS["small_16k"]
-    store.check(published, Parts.from_config(published))
-    assert item_shapes(Parts.from_config(published), 8.0)["sync"] == (192, 768)
+    store.check(published, FrozenParts.from_config(published))
+    assert item_shapes(FrozenParts.from_config(published), 8.0)["sync"] == (192, 768)
     with pytest.raises(ValueError, match="published codec"):
         store.check(CONFIG, PARTS)
     with pytest.raises(ValueError, match=r"\(250, 20\); this model needs \(345, 40\)"):
-        store.check(PRESETS["small_44k"], Parts.from_config(PRESETS["small_44k"]))
+        store.check(PRESETS["small_44k"], FrozenParts.from_config(PRESETS["small_44k"]))
     (tmp_path / "vgg.train.tsv").write_text("id\tlabel\n0012\train\n")
     with pytest.raises(ValueError, match="has 1 rows"):
         open_store(folder)

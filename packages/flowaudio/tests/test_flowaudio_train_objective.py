@@ -10,12 +10,12 @@ from torch.utils.data import default_collate
 
 from treadle.checkpointing import Checkpointer
 from treadle.flowaudio import FlowNetwork, NetworkShape
-from treadle.flowaudio.data.sources import Sources
+from treadle.flowaudio.data.dataset import DatasetOpener
 from treadle.flowaudio.model_config import PRESETS
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.training.config import ObjectiveConfig, TrainConfig
-from treadle.flowaudio.training.data import ValidationClips, hold_out, latent_statistics, load_data
-from treadle.flowaudio.training.objective import Objective
+from treadle.flowaudio.training.data import ValidationDataset, hold_out, latent_statistics, load_data
+from treadle.flowaudio.training.objective import FlowObjective
 from treadle.flowaudio.training.recipe import build_trainer
 from treadle.flowaudio.training.start import build_network
 from treadle.trainloop import Loader, Ranks, RunFolder
@@ -45,7 +45,7 @@ def watched_step(objective, items=20_000, *, exist=True, std=0.0, device="cpu"):
 
 
 def test_conditions_are_dropped_independently_and_never_invented(device):
-    objective = Objective(ObjectiveConfig(drop_video=0.2, drop_text=0.4), 0.0)
+    objective = FlowObjective(ObjectiveConfig(drop_video=0.2, drop_text=0.4), 0.0)
     _, seen = watched_step(objective, device=device)
     video, text = ~seen["video_exist"], ~seen["text_exist"]
     assert [float(x.float().mean()) for x in (video, text, video & text)] == pytest.approx([0.2, 0.4, 0.08], abs=0.01)
@@ -54,13 +54,13 @@ def test_conditions_are_dropped_independently_and_never_invented(device):
 
 
 def test_times_are_logit_normal():
-    logits = watched_step(Objective(ObjectiveConfig(t_mean=-0.5, t_std=1.5), 0.0))[1]["t"].logit()
+    logits = watched_step(FlowObjective(ObjectiveConfig(t_mean=-0.5, t_std=1.5), 0.0))[1]["t"].logit()
     assert (float(logits.mean()), float(logits.std())) == pytest.approx((-0.5, 1.5), abs=0.03)
 
 
 def test_latents_are_sampled_and_normalised_and_the_path_ends_at_min_sigma():
     # Normalised data is N(2, 1.5²). At t = 1 the path adds 0.5 of the noise, and the velocity takes off the other 0.5.
-    result, seen = watched_step(Objective(ObjectiveConfig(t_mean=30.0), 0.5), std=3.0)
+    result, seen = watched_step(FlowObjective(ObjectiveConfig(t_mean=30.0), 0.5), std=3.0)
     assert (float(seen["latent"].mean()), float(seen["latent"].var())) == pytest.approx((2, 1.5**2 + 0.25), abs=0.05)
     assert float(result.loss) == pytest.approx(2**2 + 1.5**2 + 0.25, abs=0.1)
 
@@ -75,8 +75,8 @@ def folder(tmp_path_factory):
 
 def loaded(folder, *settings):
     config = TrainConfig.from_arguments(*QUICK, f"data={folder / 'media'}", f"run_dir={folder / 'run'}", *settings)
-    parts = Parts.from_config(config.model)
-    return config, parts, load_data(config, Sources(config.model, parts, Ranks("cpu"), folder / "cache"))
+    parts = FrozenParts.from_config(config.model)
+    return config, parts, load_data(config, DatasetOpener(config.model, parts, Ranks("cpu"), folder / "cache"))
 
 
 def test_sets_are_mixed_by_weight_with_masks_for_what_they_lack(folder):
@@ -131,7 +131,7 @@ def test_the_validation_loss_depends_on_the_weights_alone(folder):
     network = build_network(config, parts, data, None)
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter, std=0.05)
-    clips = ValidationClips(data.held_out, config.objective)
+    clips = ValidationDataset(data.held_out, config.objective)
     losses = []
     for config.seed, batch_size in [(0, 64), (1, 22)]:
         trainer = build_trainer(config, network, [], RunFolder(config, Checkpointer))

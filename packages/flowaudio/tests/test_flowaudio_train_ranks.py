@@ -14,7 +14,7 @@ from treadle.flowaudio import FlowAudio
 from treadle.flowaudio.data import extract
 from treadle.flowaudio.data.store import open_store
 from treadle.flowaudio.training import data
-from treadle.flowaudio.training.objective import Objective
+from treadle.flowaudio.training.objective import FlowObjective
 
 
 def die_at_call(owner, name, number):
@@ -48,7 +48,7 @@ def test_extraction_killed_and_finished_on_two_ranks_gives_the_same_bytes(tmp_pa
 
 
 def train(folder, name, *settings):
-    data._MIN_VALIDATION_DRAWS = 5
+    data._MIN_VALIDATION_ITEMS = 5
     run = ["steps=6", "checkpoint_every=2", "ema.snapshot_every=3", "previews.count=1", "inference.every=6"]
     flowaudio("train", *QUICK, *run, f"data={folder / 'media'}", f"run_dir={folder / name}", *settings)
 
@@ -60,7 +60,7 @@ def evaluate(folder, name):
 
 def train_whole_then_die(folder, strategy):
     train(folder, "whole", strategy)
-    die_at_call(Objective, "train_step", 6)
+    die_at_call(FlowObjective, "train_step", 6)
     train(folder, "broken", strategy)
 
 

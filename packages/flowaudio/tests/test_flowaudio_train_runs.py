@@ -15,17 +15,17 @@ from treadle.checkpointing import read_checkpoint
 from treadle.flowaudio import Audio, FlowAudio, FlowNetwork
 from treadle.flowaudio.evaluation.embedders import LogMelEmbedder
 from treadle.flowaudio.model_config import PRESETS
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.small_encoders import SmallTextEncoder
-from treadle.flowaudio.training.objective import Objective
+from treadle.flowaudio.training.objective import FlowObjective
 from treadle.trainloop.config import read_config
 from treadle.videotokenizer.video import probe
 
 
 @pytest.fixture(scope="module", autouse=True)
-def few_validation_draws():
+def few_validation_items():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("treadle.flowaudio.training.data._MIN_VALIDATION_DRAWS", 8)
+        patch.setattr("treadle.flowaudio.training.data._MIN_VALIDATION_ITEMS", 8)
         yield
 
 
@@ -246,7 +246,7 @@ def test_a_lora_adapter_saves_alone_and_merges(run, media, tmp_path, capsys):
 def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_averages(
     media, tmp_path, monkeypatch, device, precision
 ):
-    honest, dtypes = Objective.train_step, []
+    honest, dtypes = FlowObjective.train_step, []
 
     def poisoned(self, network, batch):
         result = honest(self, network, batch)
@@ -255,7 +255,7 @@ def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_averages(
             result.loss = result.loss + (0 * network.empty_clip_feat.sum()).sqrt()
         return result
 
-    monkeypatch.setattr(Objective, "train_step", poisoned)
+    monkeypatch.setattr(FlowObjective, "train_step", poisoned)
     settings = ["steps=3", "global_batch=2", "checkpoint_every=1", f"precision={precision}", f"device={device}"]
     flowaudio("train", *QUICK, *settings, f"data={media}", f"run_dir={tmp_path}")
     assert dtypes == [{"bf16": torch.bfloat16, "fp16": torch.float16}[precision]] * 3
@@ -286,9 +286,9 @@ def test_training_and_validation_are_compiled_apart(media, tmp_path):
 
 @pytest.mark.parity
 def test_small_16k_takes_a_step_at_full_size_on_mmaudio_s_store(tmp_path, monkeypatch):
-    monkeypatch.setattr("treadle.flowaudio.training.data._MIN_VALIDATION_DRAWS", 1)
+    monkeypatch.setattr("treadle.flowaudio.training.data._MIN_VALIDATION_ITEMS", 1)
     config = PRESETS["small_16k"]
-    network = FlowNetwork(Parts.from_config(config).network_shape(config))
+    network = FlowNetwork(FrozenParts.from_config(config).network_shape(config))
     assert round(sum(parameter.numel() for parameter in network.parameters()) / 1e6) == 157
     FlowAudio(config, network=network).save_pretrained(tmp_path / "start", with_parts=False)
     write_mmaudio_store(tmp_path / "store")

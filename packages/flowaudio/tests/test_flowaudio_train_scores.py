@@ -6,8 +6,8 @@ import torch
 from flowaudio_train_media import bursts, tone
 
 from treadle.flowaudio import Audio
-from treadle.flowaudio.data.samples import SAMPLE_SOUNDS
-from treadle.flowaudio.data.store import Item
+from treadle.flowaudio.data.media import SAMPLE_SOUNDS
+from treadle.flowaudio.data.store import StoredClip
 from treadle.flowaudio.evaluation import distances
 from treadle.flowaudio.evaluation.onsets import Onset, envelope_offset_s, find_onsets, onset_envelope, score_onsets
 from treadle.flowaudio.evaluation.output_folder import clip_names
@@ -76,5 +76,5 @@ def test_the_offset_is_how_late_the_sound_is(late_s):
 
 def test_clip_names_are_plain_unique_and_keep_a_video_s_own():
     sources = [("-abc_000010.mp4", 0), ("a.wav", 0), ("A.mp4", 0), ("a.wav", 2), ("../=b(1)", 0), ("x.y", 0)]
-    names = clip_names([Item(source, start_s, "", False) for source, start_s in sources])
+    names = clip_names([StoredClip(source, start_s, "", False) for source, start_s in sources])
     assert names == ["-abc_000010", "a", "A-2", "a_2000", "_.__b_1_", "x.y"]

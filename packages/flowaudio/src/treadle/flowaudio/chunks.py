@@ -1,4 +1,4 @@
-"""Running a function over a long sequence piece by piece, so that its working memory does not grow."""
+"""Running a function over a long sequence chunk by chunk, so that its working memory does not grow."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,34 +12,34 @@ def in_chunks(
 ) -> Tensor:
     """Apply `function`, which scales the length of the last axis, to `size` positions at a time.
 
-    Each piece is given `margin` more positions on either side. If no output depends on an input further away
-    than that, the result is that of one whole call. Otherwise `fade` blends each piece's first outputs, for that
-    many input positions, with those of the piece before. With `equal`, all pieces have one length, margins included.
+    Each chunk is given `margin` more positions on either side. If no output depends on an input further away
+    than that, the result is that of one whole call. Otherwise `fade` blends each chunk's first outputs, for that
+    many input positions, with those of the chunk before. With `equal`, all chunks have one length, margins included.
     """
     length = x.shape[-1]
     if length <= size + 2 * margin:
         return function(x)
     result = None
     for low, start, high in (_equal_bounds if equal else _bounds)(length, size, margin):
-        piece = function(x[..., low:high])
+        chunk = function(x[..., low:high])
 
-        def scaled(position: int, outputs: int = piece.shape[-1], inputs: int = high - low) -> int:
+        def scaled(position: int, outputs: int = chunk.shape[-1], inputs: int = high - low) -> int:
             return position * outputs // inputs
 
         if result is None:
-            result = piece.new_empty(*piece.shape[:-1], scaled(length))
-        piece = piece[..., scaled(start - low) :]
+            result = chunk.new_empty(*chunk.shape[:-1], scaled(length))
+        chunk = chunk[..., scaled(start - low) :]
         place = result[..., scaled(start) : scaled(high)]
         blended = min(scaled(fade), place.shape[-1]) if start else 0
-        ramp = torch.linspace(0, 1, blended + 2, device=piece.device, dtype=piece.dtype)[1:-1]
-        place[..., :blended].lerp_(piece[..., :blended], ramp)
-        place[..., blended:] = piece[..., blended:]
+        ramp = torch.linspace(0, 1, blended + 2, device=chunk.device, dtype=chunk.dtype)[1:-1]
+        place[..., :blended].lerp_(chunk[..., :blended], ramp)
+        place[..., blended:] = chunk[..., blended:]
     assert result is not None
     return result
 
 
 def _bounds(length: int, size: int, margin: int) -> Iterator[tuple[int, int, int]]:
-    """Where each piece begins, where its outputs begin to be used, and where it ends."""
+    """Yield, for each chunk, where it begins, where its outputs begin to be used, and where it ends."""
     for start in range(0, length, size):
         yield max(0, start - margin), start, min(length, start + size + margin)
 

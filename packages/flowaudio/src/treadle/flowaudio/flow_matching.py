@@ -25,29 +25,29 @@ def sample_times(
     generator: torch.Generator | None = None,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """Logit-normal times, which favour the middle of the path, where the velocity is hardest to predict."""
+    """Sample logit-normal times. They favour the middle of the path, where the velocity is hardest to predict."""
     return torch.sigmoid(mean + std * torch.randn(count, generator=generator, device=device))
 
 
 def interpolate(noise: Tensor, data: Tensor, t: Tensor, *, min_sigma: float = 0.0) -> Tensor:
-    """The point at `t` on the path: (1 − (1 − min_sigma)·t)·noise + t·data."""
+    """Return the point at `t` on the path: (1 − (1 − min_sigma)·t)·noise + t·data."""
     t = t.reshape(-1, *[1] * (data.ndim - 1))
     return (1 - (1 - min_sigma) * t) * noise + t * data
 
 
 def target_velocity(noise: Tensor, data: Tensor, *, min_sigma: float = 0.0) -> Tensor:
-    """The path's derivative, which is the same at every time."""
+    """Return the velocity that a model should predict: the path's derivative, which is the same at every time."""
     return data - (1 - min_sigma) * noise
 
 
 def loss(velocity: Tensor, noise: Tensor, data: Tensor, *, min_sigma: float = 0.0) -> Tensor:
-    """Each item's mean squared error of a predicted velocity: (batch,), in float32."""
+    """Return the mean squared error of each item's predicted velocity: (batch,), in float32."""
     error = velocity.float() - target_velocity(noise.float(), data.float(), min_sigma=min_sigma)
     return error.square().reshape(len(error), -1).mean(1)
 
 
 def guide(conditional: Tensor, unconditional: Tensor, strength: float) -> Tensor:
-    """Classifier-free guidance. A strength of 1 gives `conditional`, and 0 `unconditional`."""
+    """Apply classifier-free guidance to two velocities. A strength of 1 gives `conditional`, and 0 `unconditional`."""
     return torch.lerp(unconditional, conditional, strength)
 
 

@@ -1,4 +1,4 @@
-"""The model that users hold."""
+"""`FlowAudio`, the model that users load, generate with and save."""
 
 import dataclasses
 import os
@@ -10,20 +10,20 @@ from typing import Any, Self
 import torch
 
 from treadle.checkpointing import atomic_output, is_model_folder, save_model_folder
-from treadle.flowaudio import loading
 from treadle.flowaudio.generation.generate import Generation
-from treadle.flowaudio.generation.request import Request
-from treadle.flowaudio.model_config import ModelConfig
+from treadle.flowaudio.generation.request import GenerationRequest
+from treadle.flowaudio.loading.sources import KIND, load_model
+from treadle.flowaudio.model_config import ModelConfig, absolute_if_local, with_paths
 from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, compiled_velocity
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.sound.audio import Audio
 from treadle.trainloop import choose_device
 
 
 class FlowAudio:
-    """A flow network with its codec and encoders. Calls leave no state behind, apart from the parts they loaded.
+    """A model that makes sound for a video, a prompt or both: a flow network with its codec and encoders.
 
-    `FlowAudio(ModelConfig(...))` is an untrained float32 model on the CPU.
+    `FlowAudio(ModelConfig(...))` is an untrained float32 model on the CPU. Calls keep no state but loaded weights.
 
     Attributes:
         config: What the model is made of.
@@ -33,12 +33,12 @@ class FlowAudio:
 
     def __init__(self, config: ModelConfig, *, network: FlowNetwork | None = None) -> None:
         if network is None:
-            self.parts = Parts.from_config(config)
+            self.parts = FrozenParts.from_config(config)
             network = FlowNetwork(self.parts.network_shape(config)).eval()
             network.empty_string_feat.copy_(self.parts.text.encode([""])[0])
         else:
             weight = next(network.parameters())
-            self.parts = Parts.from_config(config, device=weight.device, dtype=weight.dtype)
+            self.parts = FrozenParts.from_config(config, device=weight.device, dtype=weight.dtype)
         self.config = config
         self.network = network
         self._velocity: Velocity | None = None
@@ -67,7 +67,7 @@ class FlowAudio:
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
         device = choose_device(device)
-        config, network = loading.load(source, ema=ema, revision=revision)
+        config, network = load_model(os.fspath(source), ema=ema, revision=revision)
         for parameter in network.parameters():  # The buffers are left as they are.
             parameter.data = parameter.data.to(dtype)
         return cls(config, network=network.to(device))
@@ -88,9 +88,9 @@ class FlowAudio:
                 saved = {role: part.save(folder) for role, part in vars(self.parts).items()}
                 config = dataclasses.replace(self.config, **saved)
             else:
-                config = loading.with_paths(self.config, lambda p: str(Path(p).absolute()) if Path(p).exists() else p)
+                config = with_paths(self.config, absolute_if_local)
             weights = self.network.state_dict()
-            save_model_folder(folder, kind=loading.KIND, config=dataclasses.asdict(config), weights=weights)
+            save_model_folder(folder, kind=KIND, config=dataclasses.asdict(config), weights=weights)
 
     def compile(self) -> None:
         """Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again."""
@@ -105,11 +105,11 @@ class FlowAudio:
         negative_prompt: str = "",
         duration_s: float | None = None,
         guidance: float | None = None,
-        steps: int = Request.steps,
-        solver: str = Request.solver,
+        steps: int = GenerationRequest.steps,
+        solver: str = GenerationRequest.solver,
         window_s: float | None = None,
         overlap_s: float | None = None,
-        frame_batch: int = Request.frame_batch,
+        frame_batch: int = GenerationRequest.frame_batch,
         progress: bool = False,
     ) -> Audio:
         """Make mono sound for a video, a prompt or both.
@@ -148,7 +148,7 @@ class FlowAudio:
         return audio
 
     def variations(self, seeds: Sequence[int], **options: Any) -> list[Audio]:
-        """The sound that `generate` gives for each seed, from one pass over the video. `options` are its arguments."""
+        """Return what `generate` gives for each seed, from one pass over the video. `options` are its arguments."""
         return self._generation(options).generate(seeds)
 
     def regenerate(self, audio: Audio, start_s: float, end_s: float, *, seed: int = 0, **options: Any) -> Audio:
@@ -160,4 +160,4 @@ class FlowAudio:
         return result
 
     def _generation(self, options: Mapping[str, Any]) -> Generation:
-        return Generation(self.config, self.network, self.parts, self._velocity, Request(**options))
+        return Generation(self.config, self.network, self.parts, self._velocity, GenerationRequest(**options))

@@ -1,13 +1,16 @@
 """What a model is made of: the size of its network, its codec and its three encoders. Imports no torch."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 SAMPLE_RATES = (16_000, 44_100)
 
 
 @dataclass(frozen=True)
 class CodecConfig:
-    """Sound to latents and back.
+    """The settings of the codec, which turns sound into latents and back.
 
     Attributes:
         kind: "mel" (log-mel frames, no weights) or "vae" (MMAudio's VAE and vocoder).
@@ -33,7 +36,7 @@ class CodecConfig:
 
 @dataclass(frozen=True)
 class EncoderConfig:
-    """A frozen encoder of video or text.
+    """The settings of a frozen encoder of video or text.
 
     Attributes:
         kind: Which encoder. "small" needs no download; "clip" and "synchformer" are MMAudio's.
@@ -46,7 +49,7 @@ class EncoderConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A whole model. The widths of the network's inputs follow from the codec and the encoders.
+    """The settings of a whole model. The widths of the network's inputs follow from the codec and the encoders.
 
     Attributes:
         version: 1 or 2, as MMAudio's networks.
@@ -79,6 +82,26 @@ class ModelConfig:
             raise ValueError(f"The model's duration_s must be positive, not {self.duration_s}.")
         if not 0 <= self.min_sigma < 1:
             raise ValueError(f"The model's min_sigma must be at least 0 and below 1, not {self.min_sigma}.")
+
+
+def network_sizes(config: ModelConfig) -> dict[str, int]:
+    """Return the keys of `config` that size the flow network, under the names that `NetworkShape` has too."""
+    return {key: getattr(config, key) for key in ("version", "width", "heads", "joint_blocks", "fused_blocks")}
+
+
+def with_paths(config: ModelConfig, change: Callable[[str], str]) -> ModelConfig:
+    """Return `config` with `change` applied to every path or hub id of its codec and encoders."""
+
+    def changed(part: Any, *keys: str) -> Any:
+        return replace(part, **{key: change(getattr(part, key)) for key in keys if getattr(part, key)})
+
+    encoders = {role: changed(getattr(config, role), "source") for role in ("clip", "sync", "text")}
+    return replace(config, codec=changed(config.codec, "vae", "vocoder"), **encoders)
+
+
+def absolute_if_local(source: str) -> str:
+    """Return `source` as an absolute path if it exists here, and otherwise unchanged, since it may be a hub id."""
+    return str(Path(source).absolute()) if Path(source).exists() else source
 
 
 def _published(version: int, sample_rate: int, heads: int, joint_blocks: int) -> ModelConfig:

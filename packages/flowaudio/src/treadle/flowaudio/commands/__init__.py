@@ -1,1 +1,9 @@
-"""A module for each command. `add_command` imports nothing heavy, so that `--help` is quick."""
+"""The subcommands. Each imports torch only once it runs, so that `--help` is quick.
+
+options.py    the options that several of them share.
+generate.py   `flowaudio generate`; list_file.py reads the table of its `--list`.
+extract.py    `flowaudio extract`, the first stage of training.
+train.py      `flowaudio train`.
+evaluate.py   `flowaudio evaluate`.
+export.py     `flowaudio export`.
+"""

@@ -1,14 +1,12 @@
 """`flowaudio evaluate`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from treadle.flowaudio.commands.options import add_model_options, add_sampling_options, load_model
+from treadle.flowaudio.commands.options import Subcommands, add_model_options, add_sampling_options, load_model
 from treadle.trainloop.cli import count_argument, path_argument
 
 _EXAMPLE = """\
@@ -16,24 +14,20 @@ flowaudio evaluate test_media --model runs/mine --json
 flowaudio evaluate test_store --media test_media --model runs/mine -o results"""
 
 
-def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+def add_command(commands: Subcommands) -> None:
     summary = "generate sound for a media folder or a store, and score it against the real sound"
     parser = commands.add_parser("evaluate", help=summary, example=_EXAMPLE)
     parser.set_defaults(handler=_evaluate)
-    add = parser.add_argument
+    add, add_folder = parser.add_argument, partial(parser.add_argument, type=path_argument, metavar="FOLDER")
     add("folder", metavar="FOLDER", help="a media folder or a store")
     add("--json", action="store_true", help="print the scores as one JSON object")
-    add(
-        "-o", "--output", type=path_argument, metavar="FOLDER", help="also write the sounds, as av-benchmark reads them"
-    )
+    add_folder("-o", "--output", help="also write the sounds, as av-benchmark reads them")
     add("--captions", metavar="FILE", help="a media folder's captions (default: its own)")
     add("--media", metavar="FOLDER", help="the folder that a store came from, for its recordings and videos")
     add("--embedder", metavar="MODEL", help="hub id or folder of an audio model (default: log-mel statistics)")
     add("--limit", type=count_argument, metavar="N", help="take N clips, evenly spread")
     add("--videos", type=int, default=4, metavar="N", help="with -o, mux N into their videos (default: %(default)s)")
-    add(
-        "--cache", type=path_argument, metavar="FOLDER", help="for the real clips' features (default: ~/.cache/treadle)"
-    )
+    add_folder("--cache", help="for the real clips' features (default: ~/.cache/treadle)")
     add_model_options(parser)
     add = add_sampling_options(parser).add_argument
     add("--batch-size", type=count_argument, default=8, metavar="N", help="clips at once a rank (default: %(default)s)")
@@ -43,12 +37,12 @@ def _evaluate(args: argparse.Namespace) -> None:
     if not path_argument(args.folder).is_dir():
         raise NotADirectoryError(f"{args.folder} is not a folder. Give a media folder or a store.")
 
-    from treadle.flowaudio.data.sources import Sources
+    from treadle.flowaudio.data.dataset import DatasetOpener
     from treadle.flowaudio.evaluation.embedders import load_embedder
-    from treadle.flowaudio.evaluation.evaluator import Inference, Sounds
+    from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
     from treadle.flowaudio.evaluation.output_folder import check_nothing_added, check_output
     from treadle.flowaudio.generation.sampler import Sampler
-    from treadle.flowaudio.parts.frozen_parts import Parts
+    from treadle.flowaudio.parts.frozen_parts import FrozenParts
     from treadle.trainloop import Ranks
 
     if args.output is not None:
@@ -58,18 +52,17 @@ def _evaluate(args: argparse.Namespace) -> None:
     model = load_model(args)
     config, parts = model.config, model.parts
     guidance = parts.codec.default_guidance if args.guidance is None else args.guidance
-    sounds = Sounds(
-        parts.codec, Sampler(guidance, args.steps, args.solver, config.min_sigma), config.duration_s, args.seed
-    )
+    sampler = Sampler(guidance, args.steps, args.solver, config.min_sigma)
+    sounds = ClipSounds(parts.codec, sampler, config.duration_s, args.seed)
     embedder = load_embedder(args.embedder, ranks.device)
 
     cache = args.cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle")
     # Stores are made and checked in float32. In 16 bits the parts give other features, and may have other identities.
-    exact = parts if args.precision == "fp32" else Parts.from_config(config, device=ranks.device)
-    sources = Sources(config, exact, ranks, cache, args.frame_batch)
-    clips = sources.open(args.folder, normalize=False, captions=args.captions, media=args.media)
-    inference = Inference(sounds, embedder, cache, batch_size=args.batch_size, videos=max(0, args.videos))
-    scores = inference(model.network, clips.spread(args.limit), ranks, args.output, show=True)
+    exact = parts if args.precision == "fp32" else FrozenParts.from_config(config, device=ranks.device)
+    opener = DatasetOpener(config, exact, ranks, cache, args.frame_batch)
+    clips = opener.open(args.folder, normalize=False, captions=args.captions, media=args.media)
+    evaluator = Evaluator(sounds, embedder, cache, batch_size=args.batch_size, videos=max(0, args.videos))
+    scores = evaluator(model.network, clips.spread(args.limit), ranks, args.output, show=True)
     if not ranks.is_main:
         return
     shown = {

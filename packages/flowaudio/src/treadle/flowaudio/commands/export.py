@@ -1,11 +1,8 @@
 """`flowaudio export`."""
 
-from __future__ import annotations
-
 import argparse
-from typing import Any
 
-from treadle.flowaudio.commands.options import add_source_options
+from treadle.flowaudio.commands.options import Subcommands, add_source_options
 from treadle.trainloop.cli import path_argument
 
 _EXAMPLE = """\
@@ -14,7 +11,7 @@ flowaudio export --model runs/mine --sigma-rel 0.08 -o my-model
 flowaudio export --model large_44k_v2 --adapter runs/lora/adapter.safetensors -o my-model"""
 
 
-def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+def add_command(commands: Subcommands) -> None:
     summary = "write a model folder that holds its codec and encoders too"
     parser = commands.add_parser("export", help=summary, example=_EXAMPLE)
     parser.set_defaults(handler=_export)
@@ -32,7 +29,23 @@ def _export(args: argparse.Namespace) -> None:
     if args.sigma_rel is not None and not args.ema:
         raise ValueError("--sigma-rel asks for an average of the weights, and --no-ema for none. Give one of them.")
 
-    from treadle.flowaudio.training.export import export
+    from treadle.callbacks import PostHocEMA
+    from treadle.checkpointing import read_run_weights
+    from treadle.flowaudio.lora import load_adapter, merge_adapter, merged_weights
+    from treadle.flowaudio.model import FlowAudio
+    from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER
 
-    export(args.model, args.output, ema=args.ema, sigma_rel=args.sigma_rel, adapter=args.adapter)
+    model = FlowAudio.from_pretrained(args.model, ema=args.ema, device="cpu")
+    weights = model.network.state_dict()
+    if args.sigma_rel is not None:
+        run = path_argument(args.model)
+        if not (run / SNAPSHOTS_FOLDER).is_dir():
+            raise ValueError(f"--sigma-rel needs a run folder with EMA snapshots, and {args.model} has none.")
+        # Snapshots hold only what trains, under the keys of the network in training.
+        trained = read_run_weights(run, ema=False)
+        assert trained is not None  # Raw weights come from a checkpoint or not at all.
+        weights = merged_weights({**trained, **PostHocEMA(run / SNAPSHOTS_FOLDER).synthesize(args.sigma_rel)})
+    update = {} if args.adapter is None else load_adapter(args.adapter, weights)
+    model.network.load_state_dict(merge_adapter(weights, update))
+    model.save_pretrained(args.output)
     print(args.output)

@@ -1,11 +1,9 @@
 """`flowaudio extract`."""
 
-from __future__ import annotations
-
 import argparse
-from typing import Any
+from functools import partial
 
-from treadle.flowaudio.commands.options import add_frame_batch
+from treadle.flowaudio.commands.options import Subcommands, add_frame_batch
 from treadle.trainloop.cli import count_argument, path_argument
 
 _EXAMPLE = """\
@@ -14,26 +12,14 @@ flowaudio extract my_media -o my_store --model large_44k_v2
 flowaudio extract my_media -o my_store --config model.text.kind=hub model.text.source=google-t5/t5-small"""
 
 
-def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+def add_command(commands: Subcommands) -> None:
     summary = "cut a folder of videos and sounds into clips, and store their features"
     parser = commands.add_parser("extract", help=summary, example=_EXAMPLE)
     parser.set_defaults(handler=_extract)
-    add = parser.add_argument
-    add("media", type=path_argument, metavar="MEDIA_FOLDER")
-    add(
-        "-o",
-        "--output",
-        type=path_argument,
-        required=True,
-        metavar="STORE",
-        help="a folder; an unfinished store is resumed",
-    )
-    add(
-        "--captions",
-        type=path_argument,
-        metavar="FILE",
-        help="CSV, TSV or JSON Lines (default: the folder's own captions)",
-    )
+    add, add_path = parser.add_argument, partial(parser.add_argument, type=path_argument)
+    add_path("media", metavar="MEDIA_FOLDER")
+    add_path("-o", "--output", required=True, metavar="STORE", help="a folder; an unfinished store is resumed")
+    add_path("--captions", metavar="FILE", help="CSV, TSV or JSON Lines (default: the folder's own captions)")
     add("--model", metavar="M", help="use this model's codec, encoders and clip length (default: the laptop model's)")
     add("--config", nargs="+", default=[], metavar="ARG", help="or set them as for train: CONFIG.yaml, key=value")
     add("--max-clips", type=count_argument, metavar="N", help="take only the first N clips of each file")
@@ -56,15 +42,15 @@ def _extract(args: argparse.Namespace) -> None:
     config = TrainConfig.from_arguments(*args.config, *(f"{key}={value}" for key, value in options.items() if value))
     media = list_media(args.media, path_argument(config.captions) if config.captions else None)
 
-    from treadle.flowaudio.data.encoding import Cutting
+    from treadle.flowaudio.data.encoding import ExtractSettings
     from treadle.flowaudio.data.extract import extract
-    from treadle.flowaudio.parts.frozen_parts import Parts
+    from treadle.flowaudio.parts.frozen_parts import FrozenParts
     from treadle.trainloop import Ranks
 
     ranks = Ranks(config.device)
-    cutting = Cutting(config.model.duration_s, normalize=not args.no_normalize, max_clips=args.max_clips)
-    parts = Parts.from_config(config.model, device=ranks.device)
-    result = extract(media, args.output, parts, cutting, ranks, batch_size=config.frame_batch)
+    settings = ExtractSettings(config.model.duration_s, normalize=not args.no_normalize, max_clips=args.max_clips)
+    parts = FrozenParts.from_config(config.model, device=ranks.device)
+    result = extract(media, args.output, parts, settings, ranks, batch_size=config.frame_batch)
     if ranks.is_main:
         skipped = sum(map(len, result.skipped.values()))
         print(f"{args.output}: {result.clips} clips ({result.video_clips} with video), {skipped} skipped")

@@ -6,11 +6,11 @@ import argparse
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from treadle.flowaudio.commands.list_file import Job, read_jobs
-from treadle.flowaudio.commands.options import add_model_options, add_sampling_options, load_model
-from treadle.flowaudio.generation.request import Request, check_seed
+from treadle.flowaudio.commands.list_file import COLUMNS, RequestedSound, read_list_file
+from treadle.flowaudio.commands.options import Subcommands, add_model_options, add_sampling_options, load_model
+from treadle.flowaudio.generation.request import GenerationRequest, check_seed
 from treadle.trainloop.cli import path_argument
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ flowaudio generate --prompt "a snare drum" --duration 4 --variations 3 -o snare.
 flowaudio generate --video rainy.mp4 --span 2 3.5 --prompt thunder -o stormy.mp4 --model large_44k_v2"""
 
 
-def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+def add_command(commands: Subcommands) -> None:
     parser = commands.add_parser("generate", help="make sound for a video, a prompt or both", example=_EXAMPLE)
-    parser.set_defaults(handler=_run)
+    parser.set_defaults(handler=_generate)
 
     add = parser.add_argument_group("what to make").add_argument
     add("--video", type=path_argument, help="a video, a folder of frames or a still image")
@@ -39,12 +39,7 @@ def add_command(commands: argparse._SubParsersAction[Any]) -> None:
     add("--variations", type=int, default=1, metavar="N", help="make N sounds from consecutive seeds, as OUT-seedK")
     add("--span", nargs=2, type=float, metavar=("START", "END"), help="remake only these seconds of an existing sound")
     add("--audio", type=path_argument, help="the existing sound for --span (default: the video's)")
-    add(
-        "--list",
-        type=path_argument,
-        metavar="FILE",
-        help="a table of video, prompt, negative_prompt, duration, seed, output",
-    )
+    add("--list", type=path_argument, metavar="FILE", help=f"a table of {', '.join(COLUMNS)}")
 
     add = parser.add_argument_group("output").add_argument
     suffixes = " ".join(_SOUND_SUFFIXES + _VIDEO_SUFFIXES)
@@ -60,9 +55,9 @@ def add_command(commands: argparse._SubParsersAction[Any]) -> None:
     add("--overlap", type=float, metavar="S", help="seconds that a window continues (default: a quarter of it)")
 
 
-def _run(args: argparse.Namespace) -> None:
-    jobs = _jobs(args)
-    _check_files(jobs, args)
+def _generate(args: argparse.Namespace) -> None:
+    requested = _requested_sounds(args)
+    _check_files(requested, args)
 
     from treadle.flowaudio.flow_matching import check_solver
 
@@ -71,20 +66,20 @@ def _run(args: argparse.Namespace) -> None:
     model = load_model(args)
     if args.compile:
         model.compile()
-    for number, job in enumerate(jobs, 1):
-        if len(jobs) > 1:
-            _LOG.info("%d of %d: %s", number, len(jobs), job.output)
-        outputs, options = _outputs(job, args.variations), vars(job.request)
+    for number, wanted in enumerate(requested, 1):
+        if len(requested) > 1:
+            _LOG.info("%d of %d: %s", number, len(requested), wanted.output)
+        outputs, options = _files_by_seed(wanted, args.variations), vars(wanted.request)
         if old is None:
             sounds = model.variations(list(outputs), **options)
         else:
             sounds = model._generation(options).regenerate(old, args.span[0], args.span[1], list(outputs))
         for audio, path in zip(sounds, outputs.values(), strict=True):
-            _write(audio, path, job, args)
+            _write(audio, path, wanted, args)
 
 
 def _old_sound(args: argparse.Namespace) -> Audio:
-    """The sound for --span. Silence makes it as long as the video, whose picture would otherwise end with it."""
+    """Read the sound for --span, padded to the video's length: a shorter sound would cut the picture off."""
     from torch.nn.functional import pad
 
     from treadle.flowaudio.sound.audio import Audio
@@ -95,7 +90,7 @@ def _old_sound(args: argparse.Namespace) -> Audio:
     return Audio(pad(samples, (0, max(0, short))), rate)
 
 
-def _jobs(args: argparse.Namespace) -> list[Job]:
+def _requested_sounds(args: argparse.Namespace) -> list[RequestedSound]:
     if not 1 <= args.variations <= _MAX_VARIATIONS:
         raise ValueError(f"--variations must be from 1 to {_MAX_VARIATIONS}, not {args.variations}.")
     if args.list and (args.video or args.span):
@@ -116,7 +111,7 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
             raise ValueError(f"--prompt-at takes seconds and then a prompt, and {time!r} is not a number.") from None
         if prompts.setdefault(time_s, text) != text:
             raise ValueError(f"Two prompts start at {time_s:g} s.")
-    request = Request(
+    request = GenerationRequest(
         video=args.video,
         prompt=prompts,
         negative_prompt=args.negative_prompt,
@@ -129,42 +124,43 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
         frame_batch=args.frame_batch,
         progress=True,
     )
-    job = Job(request, args.seed, args.output)
-    return read_jobs(args.list, job) if args.list else [job]
+    wanted = RequestedSound(request, args.seed, args.output)
+    return read_list_file(args.list, wanted) if args.list else [wanted]
 
 
-def _outputs(job: Job, variations: int) -> dict[int, Path]:
-    """The file for each seed."""
+def _files_by_seed(wanted: RequestedSound, variations: int) -> dict[int, Path]:
+    """Return the file to write for each seed."""
     if variations == 1:
-        return {job.seed: job.output}
+        return {wanted.seed: wanted.output}
     return {
-        seed: job.output.with_stem(f"{job.output.stem}-seed{seed}") for seed in range(job.seed, job.seed + variations)
+        seed: wanted.output.with_stem(f"{wanted.output.stem}-seed{seed}")
+        for seed in range(wanted.seed, wanted.seed + variations)
     }
 
 
-def _check_files(jobs: list[Job], args: argparse.Namespace) -> None:
+def _check_files(requested: list[RequestedSound], args: argparse.Namespace) -> None:
     """Find now what would otherwise fail after minutes of work, or overwrite an input."""
     from treadle.videotokenizer.video import check_add_sound, probe
 
-    sources = {Path(path) for path in (args.audio, *(job.request.video for job in jobs)) if path}
+    sources = {Path(path) for path in (args.audio, *(wanted.request.video for wanted in requested)) if path}
     frames = (frame for source in sources if source.is_dir() for frame in source.glob("*.png") if args.spectrogram)
-    inputs = {_identity(path) for path in (*sources, *frames) if path.exists()}
+    inputs = {_file_id(path) for path in (*sources, *frames) if path.exists()}
     written = set()
-    for job in jobs:
-        suffix, video = job.output.suffix.lower(), probe(job.request.video) if job.request.video else None
+    for wanted in requested:
+        suffix, video = wanted.output.suffix.lower(), probe(wanted.request.video) if wanted.request.video else None
         if suffix not in _SOUND_SUFFIXES + _VIDEO_SUFFIXES:
             choices = ", ".join(_SOUND_SUFFIXES + _VIDEO_SUFFIXES)
-            raise ValueError(f"Cannot tell what to write as {job.output}. End its name with one of {choices}.")
+            raise ValueError(f"Cannot tell what to write as {wanted.output}. End its name with one of {choices}.")
         if suffix in _VIDEO_SUFFIXES:
             if video is None:
-                raise ValueError(f"{job.output} would be a video, and none was given. Write .flac or .wav instead.")
-            check_add_sound(video, job.output)
+                raise ValueError(f"{wanted.output} would be a video, and none was given. Write .flac or .wav instead.")
+            check_add_sound(video, wanted.output)
         elif args.mix and video is None and not args.list:
             raise ValueError("--mix needs a --video, whose sound the new one is added to.")
-        for seed, output in _outputs(job, args.variations).items():
+        for seed, output in _files_by_seed(wanted, args.variations).items():
             check_seed(seed)
             for path in (output, output.with_suffix(".png")) if args.spectrogram else (output,):
-                if path.exists() and _identity(path) in inputs:
+                if path.exists() and _file_id(path) in inputs:
                     raise ValueError(f"{path} is an input too, and would be lost. Choose another output.")
                 if path.resolve() in written:
                     raise ValueError(f"Two rows would both write {path}. Give each an output of its own.")
@@ -172,8 +168,8 @@ def _check_files(jobs: list[Job], args: argparse.Namespace) -> None:
                 written.add(path.resolve())
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    """The same for every name of a file. On macOS, clip.mov is a name of clip.MOV."""
+def _file_id(path: Path) -> tuple[int, int]:
+    """Return what all names of one file have in common. On macOS, clip.mov is a name of clip.MOV."""
     status = path.stat()
     return status.st_dev, status.st_ino
 
@@ -186,10 +182,11 @@ def _check_writable(path: Path) -> None:
         raise PermissionError(f"Cannot write {path}: {parent} is not a folder that you may write to.")
 
 
-def _write(audio: Audio, path: Path, job: Job, args: argparse.Namespace) -> None:
-    from treadle.flowaudio.sound.soundtrack import mixed_with, save_spectrogram, save_video
+def _write(audio: Audio, path: Path, wanted: RequestedSound, args: argparse.Namespace) -> None:
+    from treadle.flowaudio.sound.soundtrack import mixed_with, save_video
+    from treadle.flowaudio.sound.spectrogram import save_spectrogram
 
-    video = job.request.video
+    video = wanted.request.video
     if args.mix and video:
         audio = mixed_with(audio, video)
     if video and path.suffix.lower() in _VIDEO_SUFFIXES:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.flowaudio.data.tables import read_table
-from treadle.flowaudio.generation.request import Request, check_seed
+from treadle.flowaudio.generation.request import GenerationRequest, check_seed
 
 _LOG = logging.getLogger(__name__)
 
 # Each column, and its names as `read_table` spells them.
-_COLUMNS = {
+COLUMNS = {
     "video": ("video", "image", "file", "filename", "path"),
     "prompt": ("prompt", "caption", "text"),
     "negative_prompt": ("negativeprompt", "negative"),
@@ -21,18 +21,20 @@ _COLUMNS = {
     "seed": ("seed",),
     "output": ("output", "out"),
 }
-_MEANINGS = {name: column for column, names in _COLUMNS.items() for name in names}
+_MEANINGS = {name: column for column, names in COLUMNS.items() for name in names}
 
 
 @dataclass(frozen=True)
-class Job:
-    request: Request
+class RequestedSound:
+    """One sound that `flowaudio generate` is to make, and the file that it goes to."""
+
+    request: GenerationRequest
     seed: int
     output: Path
 
 
-def read_jobs(path: Path, defaults: Job) -> list[Job]:
-    """A job for each row, with `defaults` for empty cells. Its `output` is the folder that all outputs go into.
+def read_list_file(path: Path, defaults: RequestedSound) -> list[RequestedSound]:
+    """Return the sound that each row asks for. `defaults` fills empty cells, and its `output` is the folder for all.
 
     Videos are relative to the list. A row that names no output gets its video's name, or its number, as `.flac`.
     """
@@ -50,17 +52,17 @@ def read_jobs(path: Path, defaults: Job) -> list[Job]:
     for name in sorted({name for _, row in rows for name in row if name and name not in _MEANINGS}):
         if nearest := difflib.get_close_matches(name, _MEANINGS, n=1, cutoff=0.75):
             raise ValueError(f"{path} has a column {name!r}. Did you mean {_MEANINGS[nearest[0]]!r}?")
-        _LOG.warning("%s: the column %r is not used. Those are %s.", path, name, ", ".join(_COLUMNS))
-    jobs = []
+        _LOG.warning("%s: the column %r is not used. Those are %s.", path, name, ", ".join(COLUMNS))
+    requested = []
     for number, (line, row) in enumerate(rows, 1):
         try:
-            jobs.append(_job(row, number, path.parent, defaults))
+            requested.append(_read_row(row, number, path.parent, defaults))
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
-    return jobs
+    return requested
 
 
-def _job(row: dict[str, str], number: int, folder: Path, defaults: Job) -> Job:
+def _read_row(row: dict[str, str], number: int, folder: Path, defaults: RequestedSound) -> RequestedSound:
     cells: dict[str, str] = {}
     for name, cell in row.items():
         if name in _MEANINGS and (text := cell.strip()) and cells.setdefault(_MEANINGS[name], text) != text:
@@ -84,7 +86,7 @@ def _job(row: dict[str, str], number: int, folder: Path, defaults: Job) -> Job:
     output = _path(cells.get("output", f"{video.stem if video else f'{number:04d}'}.flac"))
     if output.is_absolute() or ".." in output.parts:
         raise ValueError(f"the output {output} must be a name inside the output folder.")
-    return Job(request, _seed(cells["seed"]) if "seed" in cells else defaults.seed, defaults.output / output)
+    return RequestedSound(request, _seed(cells["seed"]) if "seed" in cells else defaults.seed, defaults.output / output)
 
 
 def _path(cell: str) -> Path:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from treadle.flowaudio.generation.request import Request
+from treadle.flowaudio.generation.request import GenerationRequest
 from treadle.trainloop.cli import count_argument
 
 if TYPE_CHECKING:
     from treadle.flowaudio.model import FlowAudio
 
+Subcommands: TypeAlias = "argparse._SubParsersAction[Any]"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -21,7 +22,7 @@ def add_source_options(parser: argparse._ActionsContainer) -> None:
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    """The options that `load_model` reads."""
+    """Add the options that `load_model` reads, and return their group."""
     group = parser.add_argument_group("model")
     add_source_options(group)
     group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
@@ -34,15 +35,17 @@ def add_sampling_options(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add = group.add_argument
     add("--seed", type=int, default=0, help="default: %(default)s")
     add("--guidance", type=float, metavar="W", help="1 is none (default: 4.5 for MMAudio, 1.5 for the mel codec)")
-    add("--solver", default=Request.solver, help="euler (the default), midpoint, multistep or adaptive")
-    add("--steps", type=count_argument, default=Request.steps, metavar="N", help="default: %(default)s")
+    add("--solver", default=GenerationRequest.solver, help="euler (the default), midpoint, multistep or adaptive")
+    add("--steps", type=count_argument, default=GenerationRequest.steps, metavar="N", help="default: %(default)s")
     add_frame_batch(group)
     return group
 
 
 def add_frame_batch(parser: argparse._ActionsContainer) -> None:
-    summary = f"frames encoded at once (default: {Request.frame_batch})"
-    parser.add_argument("--frame-batch", type=count_argument, default=Request.frame_batch, metavar="N", help=summary)
+    summary = f"frames encoded at once (default: {GenerationRequest.frame_batch})"
+    parser.add_argument(
+        "--frame-batch", type=count_argument, default=GenerationRequest.frame_batch, metavar="N", help=summary
+    )
 
 
 def load_model(args: argparse.Namespace) -> FlowAudio:

@@ -1,15 +1,13 @@
 """`flowaudio train`."""
 
-from __future__ import annotations
-
-import argparse
 from typing import Any
 
 from treadle.flowaudio import training
+from treadle.flowaudio.commands.options import Subcommands
 from treadle.trainloop.cli import add_train_command
 
 
-def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+def add_command(commands: Subcommands) -> None:
     add_train_command(
         commands,
         training,
@@ -23,7 +21,7 @@ def add_command(commands: argparse._SubParsersAction[Any]) -> None:
     )
 
 
-def _report(config: training.TrainConfig, summary: dict[str, Any]) -> None:
+def _report(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
     losses = (summary["before"]["loss"], summary["after"]["raw_loss"], summary["after"]["loss"])
     before, raw, averaged = ("not finite" if loss is None else f"{loss:.4f}" for loss in losses)
     print(f"Validation loss: {before} before, {raw} after {summary['step']} steps ({averaged} with averaged weights)")

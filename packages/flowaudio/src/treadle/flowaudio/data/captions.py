@@ -15,7 +15,7 @@ _HINT = "It needs a column 'file' (or 'id') and a column 'caption' (or 'label').
 
 @dataclass(frozen=True)
 class Caption:
-    """One row of a table."""
+    """One row of a caption table: the file that it names, its text, and its line number."""
 
     id: str
     text: str
@@ -35,6 +35,6 @@ def read_captions(path: Path) -> list[Caption]:
 
 
 def _columns(names: Collection[str]) -> list[str]:
-    """The id column and the caption column, as far as they are there."""
+    """Return the names of the id column and of the caption column, leaving out any that the table lacks."""
     best = (next((name for name in known if name in names), None) for known in (_ID_COLUMNS, _CAPTION_COLUMNS))
     return [name for name in best if name]

@@ -1,4 +1,4 @@
-"""A store's clips as a dataset."""
+"""A store's clips as a dataset, and opening one from a store or, by extracting it first, a media folder."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -8,20 +8,35 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from treadle.flowaudio.data.store import VIDEO_ARRAYS, Item, Store
+from treadle.flowaudio.data.encoding import ExtractSettings
+from treadle.flowaudio.data.extract import extract
+from treadle.flowaudio.data.media import list_media, sample_media
+from treadle.flowaudio.data.store import (
+    VIDEO_ARRAYS,
+    FeatureStore,
+    StoredClip,
+    digest,
+    is_store,
+    item_shapes,
+    made_by,
+    open_store,
+)
+from treadle.flowaudio.model_config import ModelConfig
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
+from treadle.trainloop import Ranks
 
 
 @dataclass(frozen=True)
-class Clips:
-    """Some of a store's clips. Each is a dict of the store's arrays, with `video_exist` and `text_exist`.
+class FeatureDataset:
+    """A dataset of some of a store's clips. Each is a dict of its arrays, with `video_exist` and `text_exist`.
 
     Attributes:
-        rows: Their places in the store.
-        shapes: Of one clip's arrays. A clip with no video gets zeros of these shapes, which its mask then hides.
+        rows: The clips' indices in the store.
+        shapes: The shape of each array. A clip with no video gets zeros of these shapes, which its mask then hides.
         files: Where each source file is, if that is known.
     """
 
-    store: Store
+    store: FeatureStore
     rows: Sequence[int]
     shapes: Mapping[str, tuple[int, int]]
     files: Mapping[str, Path] = field(default_factory=dict)
@@ -39,18 +54,56 @@ class Clips:
         }
         return {**arrays, "video_exist": torch.tensor(item.has_video), "text_exist": torch.tensor(bool(item.caption))}
 
-    def item(self, index: int) -> Item:
+    def item(self, index: int) -> StoredClip:
         return self.store.items[self.rows[index]]
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[StoredClip]:
         return [self.store.items[row] for row in self.rows]
 
-    def only(self, rows: Sequence[int]) -> "Clips":
-        """Other rows of the same store."""
+    def only(self, rows: Sequence[int]) -> "FeatureDataset":
+        """Return a dataset of these rows of the same store."""
         return dataclasses.replace(self, rows=rows)
 
-    def spread(self, most: int | None) -> "Clips":
-        """At most so many of these clips, evenly spaced."""
+    def spread(self, most: int | None) -> "FeatureDataset":
+        """Return a dataset of at most `most` of these clips, evenly spaced. None keeps them all."""
         if most is None or most >= len(self):
             return self
         return self.only([self.rows[index * len(self) // most] for index in range(most)])
+
+
+@dataclass(frozen=True)
+class DatasetOpener:
+    """Opens datasets for one model, extracting media folders under `cache`. Every rank must make the same calls."""
+
+    config: ModelConfig
+    parts: FrozenParts
+    ranks: Ranks
+    cache: Path
+    frame_batch: int = 16
+
+    def open(
+        self, source: str | None, *, normalize: bool, captions: str | None = None, media: str | None = None
+    ) -> FeatureDataset:
+        """Return all the clips of `source`; None stands for the embedded samples.
+
+        Args:
+            captions: The caption table of a media folder.
+            media: The folder that a store was extracted from.
+        """
+        path = None if source is None else Path(source).expanduser()
+        if path is not None and is_store(path):
+            if captions is not None:
+                raise ValueError(f"{path} is a store, whose captions are fixed. Give {captions} to extract instead.")
+            files = [] if media is None else list_media(Path(media).expanduser()).files
+        else:
+            table = None if captions is None else Path(captions).expanduser()
+            listed = sample_media() if path is None else list_media(path, table)
+            settings = ExtractSettings(self.config.duration_s, normalize)
+            places = [each and str(each.resolve()) for each in (path, table)]
+            path = self.cache / f"store_{digest([places, normalize, made_by(self.parts, settings.duration_s)])}"
+            extract(listed, path, self.parts, settings, self.ranks, batch_size=self.frame_batch)
+            files = listed.files
+        store = open_store(path)
+        store.check(self.config, self.parts)
+        shapes = item_shapes(self.parts, self.config.duration_s)
+        return FeatureDataset(store, range(len(store.items)), shapes, store.locate(files) if files else {})

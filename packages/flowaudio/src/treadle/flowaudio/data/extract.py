@@ -20,9 +20,9 @@ from torch import Tensor
 from treadle.callbacks import progress_bar
 from treadle.checkpointing import atomic_output
 from treadle.flowaudio.data import store as stores
-from treadle.flowaudio.data.encoding import Cutting, Skip, encode_file
-from treadle.flowaudio.data.media import Media, MediaFile
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.data.encoding import EncodedClip, ExtractSettings, SkippedInput, encode_file
+from treadle.flowaudio.data.media import MediaFile, MediaListing
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.trainloop import Ranks
 
 GROUP_FILES = 32
@@ -31,8 +31,8 @@ _NAMES_SHOWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Extraction:
-    """What a store holds, and what it lacks: each reason for skipping, with the files and clips that it applied to."""
+class ExtractSummary:
+    """How many clips a store holds and, for each reason for skipping, the files and clips that it lacks."""
 
     clips: int
     video_clips: int
@@ -40,20 +40,30 @@ class Extraction:
 
 
 def extract(
-    media: Media, path: Path, parts: Parts, cutting: Cutting, ranks: Ranks, *, batch_size: int = 16
-) -> Extraction:
+    media: MediaListing,
+    path: Path,
+    parts: FrozenParts,
+    settings: ExtractSettings,
+    ranks: Ranks,
+    *,
+    batch_size: int = 16,
+) -> ExtractSummary:
     """Bring the store at `path` up to date. Every rank must call it. `batch_size` counts frames."""
     manifest: dict[str, Any] = {
         "format": stores.FORMAT,
         "version": stores.VERSION,
-        "made_by": stores.made_by(parts, cutting.duration_s),
-        "cutting": {"duration_s": cutting.duration_s, "normalize": cutting.normalize, "max_clips": cutting.max_clips},
+        "made_by": stores.made_by(parts, settings.duration_s),
+        "cutting": {
+            "duration_s": settings.duration_s,
+            "normalize": settings.normalize,
+            "max_clips": settings.max_clips,
+        },
         "groups": None,
     }
     _check_output(path, manifest)
     ranks.barrier()
     if ranks.is_main:
-        report(media.notes)
+        _report(media.notes)
         if not (path / stores.MANIFEST).exists():
             _write_json(path / stores.MANIFEST, manifest)
     ranks.barrier()
@@ -64,12 +74,12 @@ def extract(
         for first in range(0, len(groups), ranks.world_size):
             group = first + ranks.rank
             files = groups[group] if group < len(groups) else []
-            key = stores.digest([manifest, [(file.name, file.caption, _content(file)) for file in files]])
+            key = stores.digest([manifest, [(file.name, file.caption, _file_hash(file)) for file in files]])
             if files and not _is_done(path, group, key):
                 _write_json(path / stores.MANIFEST, manifest)  # The store is now unfinished.
                 writer = _GroupWriter(path, group)
                 for file in files:
-                    writer.add(encode_file(file, parts, cutting, batch_size))
+                    writer.add(encode_file(file, parts, settings, batch_size))
                     advance(1)
                 writer.finish(key)
             else:
@@ -78,7 +88,7 @@ def extract(
 
     result, key = _summarise(path, len(groups))
     if ranks.is_main:
-        report({f"skipped ({reason})": names for reason, names in result.skipped.items()})
+        _report({f"skipped ({reason})": names for reason, names in result.skipped.items()})
     if not result.clips:
         raise ValueError(f"None of the {len(media.files)} files gave a clip: each was silent or could not be read.")
     if ranks.is_main:
@@ -88,7 +98,7 @@ def extract(
     return result
 
 
-def report(notes: Mapping[str, Sequence[str]]) -> None:
+def _report(notes: Mapping[str, Sequence[str]]) -> None:
     """Count the cases of each note on stderr, and name the first few."""
     for note, names in notes.items():
         more = f"; and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
@@ -96,7 +106,7 @@ def report(notes: Mapping[str, Sequence[str]]) -> None:
 
 
 class _GroupWriter:
-    """Holds at most one shard in memory."""
+    """Writes the shards of one group of files, and then its index. It holds at most one shard in memory."""
 
     def __init__(self, path: Path, group: int) -> None:
         self._path, self._group = path, group
@@ -109,9 +119,9 @@ class _GroupWriter:
         for old in path.glob(f"{stores.group_index(path, group).stem}_*.safetensors"):
             old.unlink()
 
-    def add(self, results: Iterable[tuple[stores.Item, dict[str, Tensor]] | Skip]) -> None:
+    def add(self, results: Iterable[EncodedClip | SkippedInput]) -> None:
         for result in results:
-            if isinstance(result, Skip):
+            if isinstance(result, SkippedInput):
                 self._skipped.append({"reason": result.reason, "detail": result.detail})
                 continue
             self._items.append(result[0].to_json())
@@ -142,7 +152,7 @@ def _check_output(path: Path, manifest: Mapping[str, Any]) -> None:
         raise FileExistsError(f"{path} is in use and is not a store that extract wrote. Choose a new folder.")
 
 
-def _content(file: MediaFile) -> str | None:
+def _file_hash(file: MediaFile) -> str | None:
     try:
         with file.path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
@@ -159,11 +169,11 @@ def _is_done(path: Path, group: int, key: str) -> bool:
         index = _read_index(path, group)
     except (FileNotFoundError, ValueError):
         return False
-    shards = (stores.shard_file(path, group, part) for part in range(len(index["shards"])))
+    shards = (stores.shard_file(path, group, number) for number in range(len(index["shards"])))
     return index["key"] == key and all(shard.is_file() for shard in shards)
 
 
-def _summarise(path: Path, groups: int) -> tuple[Extraction, str]:
+def _summarise(path: Path, groups: int) -> tuple[ExtractSummary, str]:
     kinds: collections.Counter[bool] = collections.Counter()
     skipped, keys = collections.defaultdict(list), []
     for group in range(groups):
@@ -172,7 +182,7 @@ def _summarise(path: Path, groups: int) -> tuple[Extraction, str]:
         kinds.update(item["has_video"] for shard in index["shards"] for item in shard)
         for skip in index["skipped"]:
             skipped[skip["reason"]].append(skip["detail"])
-    return Extraction(kinds.total(), kinds[True], dict(skipped)), stores.digest(keys)
+    return ExtractSummary(kinds.total(), kinds[True], dict(skipped)), stores.digest(keys)
 
 
 def _remove_leftovers(path: Path, groups: int) -> None:

@@ -10,10 +10,12 @@ from pathlib import Path, PurePosixPath
 
 from treadle.flowaudio.data.captions import Caption, read_captions
 from treadle.flowaudio.data.tables import read_text
-from treadle.videotokenizer.video import VIDEO_SUFFIXES
+from treadle.videotokenizer.video import VIDEO_SUFFIXES, sample_clips
 
+SAMPLE_SOUNDS = Path(__file__).parent / "sample_sounds"
 SOUND_SUFFIXES = frozenset({".aac", ".aif", ".aiff", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav",
                             ".wma"})  # fmt: skip
+# A folder with all the names of one of these sets is a run, or the output of an evaluation.
 _OUTPUT_SIGNS = ({"config.yaml", "checkpoints"}, {"scores.json", "generated"})
 _TABLE_NAMES = frozenset(f"{stem}.{kind}" for stem in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl"))
 
@@ -28,14 +30,14 @@ class MediaFile:
 
 
 @dataclass(frozen=True)
-class Media:
-    """Files in order of name, and what did not pair up: a description, with the names that it applies to."""
+class MediaListing:
+    """A folder's media files in order of name, and `notes`: for each kind of caption problem, the names it affects."""
 
     files: list[MediaFile]
     notes: dict[str, list[str]] = field(default_factory=dict)
 
 
-def list_media(folder: Path, captions: Path | None = None) -> Media:
+def list_media(folder: Path, captions: Path | None = None) -> MediaListing:
     """List the media under `folder`, leaving out hidden files and what this package has written there.
 
     A file's caption comes from the table `captions` (by default the folder's `captions.*` or `metadata.*`), or else
@@ -50,7 +52,7 @@ def list_media(folder: Path, captions: Path | None = None) -> Media:
         raise ValueError(f"{folder} holds no video or sound files (such as .mp4, .mkv, .wav, .flac or .mp3).")
 
     table = captions or _default_table([found[name] for name in visible if name.lower() in _TABLE_NAMES])
-    text_of, strays = _match(table, names) if table else ({}, [])
+    text_of, unmatched = _match_captions(table, names) if table else ({}, [])
     sidecars = {without_suffix(name): found[name] for name in visible if name.lower().endswith(".txt")}
     several_lines = []
     for name in names:
@@ -62,14 +64,22 @@ def list_media(folder: Path, captions: Path | None = None) -> Media:
         if len(lines) > 1:
             several_lines.append(sidecar.relative_to(folder).as_posix())
     owners = {*names, *map(without_suffix, names)}
-    strays += [f"{stem}.txt" for stem, path in sidecars.items() if stem not in owners and path != table]
+    unmatched += [f"{stem}.txt" for stem, path in sidecars.items() if stem not in owners and path != table]
     notes = {
-        "captions with no file": strays,
+        "captions with no file": unmatched,
         "files with no caption": [name for name in names if not text_of.get(name)],
         "caption files of several lines, of which the first is used": several_lines,
     }
     files = [MediaFile(name, found[name], text_of.get(name, "")) for name in names]
-    return Media(files, {note: cases for note, cases in notes.items() if cases})
+    return MediaListing(files, {note: cases for note, cases in notes.items() if cases})
+
+
+def sample_media() -> MediaListing:
+    """List the embedded samples: 98 short sounds and one video with a soundtrack. Their captions are model-written."""
+    caption = "a large cartoon rabbit climbs out of its burrow and stretches"
+    return MediaListing(
+        [MediaFile("rabbit.mp4", sample_clips() / "rabbit.mp4", caption), *list_media(SAMPLE_SOUNDS).files]
+    )
 
 
 def without_suffix(name: str) -> str:
@@ -80,12 +90,12 @@ def without_suffix(name: str) -> str:
 def _walk(folder: Path) -> Iterator[Path]:
     seen: set[Path] = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        inside, real = {*folders, *names}, Path(parent).resolve()
+        inside, resolved = {*folders, *names}, Path(parent).resolve()
         # A run or an evaluation kept among the media holds generated sound, which must not become training data.
-        if real in seen or (seen and any(signs <= inside for signs in _OUTPUT_SIGNS)):
+        if resolved in seen or (seen and any(signs <= inside for signs in _OUTPUT_SIGNS)):
             folders.clear()
             continue
-        seen.add(real)
+        seen.add(resolved)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
@@ -96,8 +106,8 @@ def _default_table(tables: Sequence[Path]) -> Path | None:
     return tables[0] if tables else None
 
 
-def _typed(name: str) -> str:
-    """Undo what differs between systems: the slash, a leading `./`, and how an accent is encoded."""
+def _portable_name(name: str) -> str:
+    """Return a path spelled the same on every system: with forward slashes, no leading `./`, and composed accents."""
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
 
 
@@ -107,8 +117,8 @@ def _as_number(name: str) -> str:
     return number[1] if number else name
 
 
-class _Finder:
-    """Finds the files that an id means, trying the strictest reading first."""
+class _FileFinder:
+    """Finds the media files that an id in a caption table may mean, trying the strictest reading first."""
 
     def __init__(self, names: Sequence[str]) -> None:
         spellings: list[Callable[[str], str]] = [str, str.casefold, _as_number]
@@ -117,30 +127,30 @@ class _Finder:
             for with_folders in (True, False):
                 index = collections.defaultdict(list)
                 for name in names:
-                    key = _typed(name) if with_folders else _typed(name).rpartition("/")[2]
+                    key = _portable_name(name) if with_folders else _portable_name(name).rpartition("/")[2]
                     index[spell(key)].append(name)
                     index[spell(without_suffix(key))].append(name)
                 self._indexes.append((spell, index))
 
     def __call__(self, caption_id: str) -> list[str]:
-        parts = _typed(caption_id).split("/")
+        segments = _portable_name(caption_id).split("/")
         # A table made elsewhere may give more of the path than lies inside the media folder.
-        for depth, key in enumerate("/".join(parts[start:]) for start in range(len(parts))):
+        for depth, key in enumerate("/".join(segments[start:]) for start in range(len(segments))):
             for spell, index in self._indexes if depth == 0 else self._indexes[::2]:
                 if spell(key) in index:
                     return index[spell(key)]
         return []
 
 
-def _match(table: Path, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+def _match_captions(table: Path, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Return each file's caption, and the ids that name no file."""
-    find = _Finder(names)
+    find = _FileFinder(names)
     matched: dict[str, Caption] = {}
-    strays = []
+    unmatched = []
     for caption in read_captions(table):
         candidates = find(caption.id)
         if not candidates:
-            strays.append(caption.id)
+            unmatched.append(caption.id)
         elif len(candidates) > 1:
             raise ValueError(
                 f"{table}, line {caption.line}: {caption.id!r} may mean {candidates[0]} or {candidates[1]}. "
@@ -150,6 +160,6 @@ def _match(table: Path, names: Sequence[str]) -> tuple[dict[str, str], list[str]
             raise ValueError(
                 f"{table}: lines {first.line} and {caption.line} give {candidates[0]} different captions. Keep one."
             )
-    if strays and not matched:
-        raise ValueError(f"No id in {table} names a media file: it has {strays[0]!r}, the folder has {names[0]!r}.")
-    return {name: caption.text for name, caption in matched.items()}, strays
+    if unmatched and not matched:
+        raise ValueError(f"No id in {table} names a media file: it has {unmatched[0]!r}, the folder has {names[0]!r}.")
+    return {name: caption.text for name, caption in matched.items()}, unmatched

@@ -20,7 +20,7 @@ from torch import Tensor
 from treadle.flowaudio.data.media import MediaFile, without_suffix
 from treadle.flowaudio.data.tables import read_text
 from treadle.flowaudio.model_config import ModelConfig
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 
 FORMAT = "treadle.flowaudio.store"
 VERSION = 1
@@ -29,8 +29,8 @@ VIDEO_ARRAYS = ("clip", "sync")
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
-    """One clip.
+class StoredClip:
+    """What a store says about one clip, apart from its arrays.
 
     Attributes:
         source: The file that it was cut from, relative to the media folder.
@@ -47,12 +47,12 @@ class Item:
         return {"source": self.source, "start_s": self.start_s, "caption": self.caption, "has_video": self.has_video}
 
     @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> "Item":
+    def from_json(cls, record: Mapping[str, Any]) -> "StoredClip":
         return cls(record["source"], record["start_s"], record["caption"], record["has_video"])
 
 
-def item_shapes(parts: Parts, duration_s: float) -> dict[str, tuple[int, int]]:
-    """The (tokens, channels) of each array of one clip."""
+def item_shapes(parts: FrozenParts, duration_s: float) -> dict[str, tuple[int, int]]:
+    """Return the (tokens, channels) of each array of one clip, by the name that the array is stored under."""
     latents = (parts.codec.latent_count(duration_s), parts.codec.latent_dim)
     return {
         "mean": latents,
@@ -63,18 +63,18 @@ def item_shapes(parts: Parts, duration_s: float) -> dict[str, tuple[int, int]]:
     }
 
 
-def made_by(parts: Parts, duration_s: float) -> dict[str, str | float]:
-    """What a store records of the model that it was extracted for."""
+def made_by(parts: FrozenParts, duration_s: float) -> dict[str, str | float]:
+    """Return what a store records of the model that it was extracted for."""
     return {**parts.identities(), "duration_s": duration_s}
 
 
 def digest(value: object) -> str:
-    """A short name for plain data."""
+    """Return a short hash of data that JSON can hold. Stored keys and the names of cache folders are made with it."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-class Store(ABC):
-    """Clips and their features, which stay on disk until they are read.
+class FeatureStore(ABC):
+    """A folder of encoded clips. Their arrays stay on disk until they are read.
 
     Attributes:
         key: Changes when the store is extracted again from other clips.
@@ -82,7 +82,7 @@ class Store(ABC):
     """
 
     path: Path
-    items: list[Item]
+    items: list[StoredClip]
     key: str
     normalized = False
 
@@ -91,7 +91,7 @@ class Store(ABC):
         """Return one float32 array of a clip: "mean", "std", "text" or, if it has video, "clip" or "sync"."""
 
     @abstractmethod
-    def check(self, config: ModelConfig, parts: Parts) -> None:
+    def check(self, config: ModelConfig, parts: FrozenParts) -> None:
         """Raise unless the features are those that this model's codec and encoders would give."""
 
     def locate(self, files: Sequence[MediaFile]) -> dict[str, Path]:
@@ -103,11 +103,11 @@ class Store(ABC):
 
 
 def is_store(path: Path) -> bool:
-    """Whether `path` is a store, finished or not, rather than a folder of media."""
+    """Return whether `path` is a store, finished or not, rather than a folder of media."""
     return (path / MANIFEST).is_file() or (path / "mean.memmap").is_file()
 
 
-def open_store(path: Path) -> Store:
+def open_store(path: Path) -> FeatureStore:
     """Open a store of either kind."""
     try:
         return _MMAudioStore(path) if (path / "mean.memmap").is_file() else _ShardStore(path)
@@ -129,7 +129,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def require_same_maker(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    """Raise, naming each difference between two results of `made_by`."""
+    """Raise unless a store was extracted for the wanted model. `stored` and `wanted` come from `made_by`."""
     if differences := [
         f"{key} {stored.get(key)} (the model has {wanted[key]})" for key in wanted if stored.get(key) != wanted[key]
     ]:
@@ -140,15 +140,15 @@ def require_same_maker(path: Path, stored: Mapping[str, Any], wanted: Mapping[st
 
 
 def group_index(path: Path, group: int) -> Path:
-    """The file that lists a group's shards. It is written after them."""
+    """Return the path of the file that lists a group's shards. It is written after them."""
     return path / f"group_{group:06d}.json"
 
 
-def shard_file(path: Path, group: int, part: int) -> Path:
-    return path / f"group_{group:06d}_{part:04d}.safetensors"
+def shard_file(path: Path, group: int, number: int) -> Path:
+    return path / f"group_{group:06d}_{number:04d}.safetensors"
 
 
-class _ShardStore(Store):
+class _ShardStore(FeatureStore):
     def __init__(self, path: Path) -> None:
         manifest = read_manifest(path)
         if manifest["groups"] is None:
@@ -158,10 +158,10 @@ class _ShardStore(Store):
         self.items = []
         self._places: list[tuple[Path, int, int]] = []
         for group in range(manifest["groups"]):
-            for part, records in enumerate(json.loads(read_text(group_index(path, group)))["shards"]):
-                shard, videos = shard_file(path, group, part), 0
+            for number, records in enumerate(json.loads(read_text(group_index(path, group)))["shards"]):
+                shard, videos = shard_file(path, group, number), 0
                 for row, record in enumerate(records):
-                    self.items.append(Item.from_json(record))
+                    self.items.append(StoredClip.from_json(record))
                     self._places.append((shard, row, videos))
                     videos += record["has_video"]
 
@@ -173,18 +173,18 @@ class _ShardStore(Store):
             raise ValueError(f"{shard} is damaged ({error}). Delete it and extract again.") from None
         return array.clone()
 
-    def check(self, config: ModelConfig, parts: Parts) -> None:
+    def check(self, config: ModelConfig, parts: FrozenParts) -> None:
         require_same_maker(self.path, self._made_by, made_by(parts, config.duration_s))
 
 
 @functools.lru_cache(maxsize=128)
 def _map_shard(path: Path, store_key: str) -> Any:
-    """Keep a bounded number of shards mapped. The key keeps a store that was made anew from being served stale."""
+    """Memory-map a shard, keeping the latest open. With `store_key`, a store extracted again gets new maps."""
     return safe_open(path, framework="pt")
 
 
-class _MMAudioStore(Store):
-    """A folder `NAME` of raw float32 arrays, with `NAME.tsv` beside it. It does not say what made it."""
+class _MMAudioStore(FeatureStore):
+    """A store that MMAudio wrote: a folder `NAME` of raw float32 arrays, with `NAME.tsv` beside it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -196,7 +196,7 @@ class _MMAudioStore(Store):
         if not rows:
             raise ValueError(f"{table} lists no clips.")
         self.items = [
-            Item(row["id"], 0.0, row["label" if "label" in row else "caption"] or "", has_video) for row in rows
+            StoredClip(row["id"], 0.0, row["label" if "label" in row else "caption"] or "", has_video) for row in rows
         ]
         for name in ("mean", "std", "text", *(VIDEO_ARRAYS if has_video else ())):
             stem = name if name in ("mean", "std") else f"{name}_features"
@@ -213,7 +213,7 @@ class _MMAudioStore(Store):
         count = math.prod(shape)
         return torch.from_numpy(np.fromfile(file, "<f4", count, offset=4 * count * index)).view(*shape)
 
-    def check(self, config: ModelConfig, parts: Parts) -> None:
+    def check(self, config: ModelConfig, parts: FrozenParts) -> None:
         kinds = (config.codec.kind, config.clip.kind, config.sync.kind, config.text.kind)
         if kinds != ("vae", "clip", "synchformer", "clip"):
             raise ValueError(

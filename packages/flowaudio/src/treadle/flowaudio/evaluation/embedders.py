@@ -1,4 +1,4 @@
-"""What the distribution scores see of a sound: an embedding and, from a classifier, logits."""
+"""Turning a sound into what the distribution scores compare: an embedding and, from a classifier, logits."""
 
 from typing import NamedTuple, Protocol
 
@@ -6,21 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.flowaudio.parts.hub_encoders import from_hub, hub_model
+from treadle.flowaudio.loading.transformers_models import load_frozen_model, load_pretrained
 from treadle.flowaudio.parts.interfaces import weights_digest
 from treadle.flowaudio.sound.audio import Audio
 from treadle.flowaudio.sound.mel import LogMel
 
 
 class Embedding(NamedTuple):
-    """`features` is (width,). `logits` is (classes,), or None if the embedder classifies nothing."""
+    """An embedder's view of a sound: `features` (width,), and `logits` (classes,) if it is a classifier."""
 
     features: Tensor
     logits: Tensor | None
 
 
 class Embedder(Protocol):
-    """`name` labels the scores. `identity` keys the cache, so it must change whenever the embeddings do."""
+    """Anything that embeds a sound. `name` labels the scores; `identity` keys the cache, so it follows the weights."""
 
     name: str
     identity: str
@@ -29,7 +29,7 @@ class Embedder(Protocol):
 
 
 class LogMelEmbedder:
-    """Needs no weights. The features are the mean and deviation over time of 20 log-mel bands.
+    """An embedder without weights. Its features are the mean and deviation over time of 20 log-mel bands.
 
     Its "classes" are those bands, and their probabilities are their shares of the sound's magnitude.
     """
@@ -47,15 +47,15 @@ class LogMelEmbedder:
 
 
 class HubEmbedder:
-    """An audio model of `transformers`: the mean over time of its last hidden states, and a classifier's logits."""
+    """Embeds a sound as the mean of a `transformers` audio model's last hidden states, with any logits it gives."""
 
     def __init__(self, source: str, device: torch.device) -> None:
-        architectures = from_hub("AutoConfig", source).architectures or []
+        architectures = load_pretrained("AutoConfig", source).architectures or []
         self._classifies = any(
             name.endswith(("AudioClassification", "SequenceClassification")) for name in architectures
         )
-        self._extractor = from_hub("AutoFeatureExtractor", source)
-        model = hub_model(
+        self._extractor = load_pretrained("AutoFeatureExtractor", source)
+        model = load_frozen_model(
             "AutoModelForAudioClassification" if self._classifies else "AutoModel", source, device, torch.float32
         )
         if not self._classifies and model.config.is_encoder_decoder:
@@ -73,5 +73,5 @@ class HubEmbedder:
 
 
 def load_embedder(source: str | None, device: torch.device) -> Embedder:
-    """A hub id or a folder, or the log-mel default for None."""
+    """Return the embedder in a hub id or a folder, or for None the log-mel one."""
     return LogMelEmbedder() if source is None else HubEmbedder(source, device)

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 
 from treadle.callbacks import progress_bar
 from treadle.checkpointing import atomic_output
-from treadle.flowaudio.data.dataset import Clips
+from treadle.flowaudio.data.dataset import FeatureDataset
 from treadle.flowaudio.data.encoding import clip_samples, normalized
 from treadle.flowaudio.data.store import digest
 from treadle.flowaudio.evaluation import distances, onsets, output_folder
@@ -30,8 +30,8 @@ Scores = dict[str, float | int | str | None]
 
 
 @dataclass(frozen=True)
-class Sounds:
-    """The generated and the real sound of clips, each `duration_s` long."""
+class ClipSounds:
+    """Gives the generated and the real sound of a dataset's clips, each `duration_s` long."""
 
     codec: Codec
     sampler: Sampler
@@ -39,14 +39,13 @@ class Sounds:
     seed: int = 0
 
     @torch.no_grad()
-    def generated(self, network: FlowNetwork, clips: Clips) -> list[Audio]:
-        """Sample the clips in one batch, with every condition that they have. A clip's noise depends on it alone."""
+    def generated(self, network: FlowNetwork, clips: FeatureDataset) -> list[Audio]:
+        """Generate the clips' sounds in one batch. A clip's noise depends only on the seed, its file and its start."""
         device = network.latent_mean.device
         batch = {name: x.to(device) for name, x in default_collate([clips[i] for i in range(len(clips))]).items()}
         seeds = [int(digest([self.seed, item.source, item.start_s])[:15], 16) for item in clips.items()]
-        noise = torch.stack(
-            [torch.randn(clips.shapes["mean"], generator=torch.Generator().manual_seed(s)) for s in seeds]
-        )
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        noise = torch.stack([torch.randn(clips.shapes["mean"], generator=each) for each in generators])
         video, text = batch["video_exist"][:, None, None], batch["text_exist"][:, None, None]
         latents = self.sampler.sample(
             network,
@@ -55,32 +54,33 @@ class Sounds:
             sync=torch.where(video, batch["sync"], network.empty_sync_feat),
             text=torch.where(text, batch["text"], network.empty_string_feat),
         )
-        return [without_clipping(self._audio(self.codec.decode(each[None])[0])) for each in latents]
+        return [self._decoded(each) for each in latents]
 
     @torch.no_grad()
-    def real(self, clips: Clips, index: int) -> Audio:
-        """The recording if its file is known, and otherwise the stored latents, decoded."""
+    def real(self, clips: FeatureDataset, index: int) -> Audio:
+        """Return a clip's recording if its file is known, and otherwise its stored latents, decoded."""
         item = clips.item(index)
         if item.source not in clips.files:
-            return without_clipping(
-                self._audio(self.codec.decode(clips.store.read(clips.rows[index], "mean")[None])[0])
-            )
+            return self._decoded(clips.store.read(clips.rows[index], "mean"))
         samples = _recording(clips.files[item.source], self.codec.sample_rate, clips.store.key)
         samples = normalized(samples) if clips.store.normalized else samples
-        return self._audio(clip_samples(samples, item.start_s, self.duration_s, self.codec))
+        return self._trimmed(clip_samples(samples, item.start_s, self.duration_s, self.codec))
 
-    def _audio(self, samples: torch.Tensor) -> Audio:
+    def _decoded(self, latents: torch.Tensor) -> Audio:
+        return without_clipping(self._trimmed(self.codec.decode(latents[None])[0]))
+
+    def _trimmed(self, samples: torch.Tensor) -> Audio:
         return Audio(samples[: round(self.duration_s * self.codec.sample_rate)].cpu(), self.codec.sample_rate)
 
 
 @functools.lru_cache(maxsize=1)
 def _recording(path: Path, sample_rate: int, store_key: str) -> torch.Tensor:
-    """The clips of a file follow one another, so it is decoded once for all of them."""
+    """Read a file's samples. The last file is cached, because its clips are asked for one after another."""
     return Audio.load(path, sample_rate=sample_rate).samples
 
 
-class _Measures(NamedTuple):
-    """All that the scores need of one clip. Pairs are (real, generated)."""
+class _ClipMeasures(NamedTuple):
+    """All that the scores need to know of one clip. Pairs are (real, generated)."""
 
     features: NDArray[np.float32]
     logits: NDArray[np.float32] | None
@@ -90,7 +90,7 @@ class _Measures(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inference:
+class Evaluator:
     """Scores a network on a set of clips.
 
     Attributes:
@@ -98,20 +98,26 @@ class Inference:
         videos: How many clips are also muxed into their videos.
     """
 
-    sounds: Sounds
+    sounds: ClipSounds
     embedder: Embedder
     cache: Path
     batch_size: int = 8
     videos: int = 4
 
     def __call__(
-        self, network: FlowNetwork, clips: Clips, ranks: Ranks, output: Path | None = None, *, show: bool = False
+        self,
+        network: FlowNetwork,
+        clips: FeatureDataset,
+        ranks: Ranks,
+        output: Path | None = None,
+        *,
+        show: bool = False,
     ) -> Scores:
         """Return the scores, and write the sounds under `output`. Every rank must call it, and gets the same."""
         items = clips.items()
         names = output_folder.clip_names(items)
         muxed = [i for i, item in enumerate(items) if item.has_video and item.source in clips.files][: self.videos]
-        measures: list[_Measures] = []
+        measures: list[_ClipMeasures] = []
         shown = progress_bar("Generating", len(clips), show=show and ranks.is_main)
         with output_folder.shared_output(output, ranks) as folder, shown as advance:
             for first in range(0, len(clips), self.batch_size * ranks.world_size):
@@ -119,16 +125,11 @@ class Inference:
                 sounds = self.sounds.generated(network, clips.only([clips.rows[i] for i in mine])) if mine else []
                 measured = []
                 for index, generated in zip(mine, sounds, strict=True):
-                    real, embedding = self._real(clips, index)
+                    real, embedding = self._cached_real(clips, index)
                     measured.append(_measure(real, embedding, generated, self.embedder(generated)))
                     if folder is not None:
-                        generated.save(folder / "generated" / f"{names[index]}.flac")
-                        real.save(folder / "real" / f"{names[index]}.flac")
-                        if index in muxed:
-                            video = folder / "videos" / f"{names[index]}.mp4"
-                            output_folder.write_video(
-                                clips.files[items[index].source], items[index].start_s, generated, video
-                            )
+                        video = clips.files[items[index].source] if index in muxed else None
+                        output_folder.write_clip(folder, names[index], real, generated, video, items[index].start_s)
                 for share in ranks.gather(measured):
                     measures += share
                     advance(len(share))
@@ -142,7 +143,7 @@ class Inference:
                 output_folder.write_tables(folder, names, items, scores)
         return scores
 
-    def _real(self, clips: Clips, index: int) -> tuple[Audio, Embedding]:
+    def _cached_real(self, clips: FeatureDataset, index: int) -> tuple[Audio, Embedding]:
         codec = self.sounds.codec
         key = digest([clips.store.key, bool(clips.files), codec.identity, str(codec.dtype), self.embedder.identity])
         path = self.cache / f"real_{key}" / f"{clips.rows[index]}.safetensors"
@@ -150,19 +151,17 @@ class Inference:
             audio = self.sounds.real(clips, index)
             features, logits = self.embedder(audio)
             arrays = {"samples": audio.samples, "features": features, "logits": logits}
+            data = safetensors.torch.save({name: x.contiguous() for name, x in arrays.items() if x is not None})
             with atomic_output(path) as partial:
-                partial.write_bytes(
-                    safetensors.torch.save({k: x.contiguous() for k, x in arrays.items() if x is not None})
-                )
+                partial.write_bytes(data)
         cached = safetensors.torch.load(path.read_bytes())
-        audio = Audio(cached["samples"], codec.sample_rate)
-        return audio, Embedding(cached["features"], cached.get("logits"))
+        return Audio(cached["samples"], codec.sample_rate), Embedding(cached["features"], cached.get("logits"))
 
 
-def _measure(real: Audio, real_embedding: Embedding, generated: Audio, embedding: Embedding) -> _Measures:
+def _measure(real: Audio, real_embedding: Embedding, generated: Audio, embedding: Embedding) -> _ClipMeasures:
     envelopes = [onsets.onset_envelope(*audio) for audio in (real, generated)]
     logits = [each.logits for each in (real_embedding, embedding) if each.logits is not None]
-    return _Measures(
+    return _ClipMeasures(
         torch.stack([real_embedding.features, embedding.features]).numpy(),
         torch.stack(logits).numpy() if logits else None,
         (onsets.find_onsets(envelopes[0]), onsets.find_onsets(envelopes[1])),
@@ -171,8 +170,8 @@ def _measure(real: Audio, real_embedding: Embedding, generated: Audio, embedding
     )
 
 
-def _score(measures: Sequence[_Measures]) -> dict[str, float | None]:
-    """A score that these clips or this embedder cannot give is None."""
+def _score(measures: Sequence[_ClipMeasures]) -> dict[str, float | None]:
+    """Return the scores by name. One that these clips or this embedder cannot give is None."""
     features = torch.from_numpy(np.stack([each.features for each in measures], axis=1))
     classified = [each.logits for each in measures if each.logits is not None]
     logits = torch.from_numpy(np.stack(classified, axis=1)) if classified else None

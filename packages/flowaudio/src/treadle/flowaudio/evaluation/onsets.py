@@ -21,7 +21,7 @@ _BAND_EDGES_HZ = (20, 125, 250, 500, 750, 1000, 1500, 2000, 3000, 4000, 6000, 80
 
 @dataclass(frozen=True)
 class Onset:
-    """`strength` is the rise in dB, averaged over the bands."""
+    """A moment at which a sound begins. `strength` is the rise in dB, averaged over the bands."""
 
     time_s: float
     strength: float = 1.0

@@ -1,4 +1,4 @@
-"""The folder that inference writes, laid out as av-benchmark reads it."""
+"""Writing the folder of an evaluation, laid out as av-benchmark reads it."""
 
 import csv
 import json
@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle.checkpointing import atomic_output
 from treadle.flowaudio.data.media import SOUND_SUFFIXES, without_suffix
-from treadle.flowaudio.data.store import Item
+from treadle.flowaudio.data.store import StoredClip
 from treadle.flowaudio.sound.audio import Audio
 from treadle.trainloop import Ranks
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, VideoWriter, add_sound, probe
@@ -22,8 +22,8 @@ _OWN_SUFFIXES = {"generated": ".flac", "real": ".flac", "videos": ".mp4"}
 _VIDEO_SHORT_SIDE = 360
 
 
-def clip_names(items: Sequence[Item]) -> list[str]:
-    """A file name for each clip, unique in any letter case: its source's, and its start in ms unless that is 0."""
+def clip_names(items: Sequence[StoredClip]) -> list[str]:
+    """Name each clip after its source, with its start in ms unless that is 0. Names are unique in any letter case."""
     names, taken = [], set()
     for item in items:
         has_suffix = PurePosixPath(item.source).suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES
@@ -66,7 +66,7 @@ def shared_output(path: Path | None, ranks: Ranks) -> Iterator[Path | None]:
         ranks.barrier()
 
 
-def write_tables(folder: Path, names: Sequence[str], items: Sequence[Item], scores: Mapping[str, object]) -> None:
+def write_tables(folder: Path, names: Sequence[str], items: Sequence[StoredClip], scores: Mapping[str, object]) -> None:
     with (folder / "captions.csv").open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)
         table.writerow(["name", "caption"])
@@ -76,7 +76,15 @@ def write_tables(folder: Path, names: Sequence[str], items: Sequence[Item], scor
     (folder / "scores.json").write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
 
 
-def write_video(source: Path, start_s: float, audio: Audio, path: Path) -> None:
+def write_clip(folder: Path, name: str, real: Audio, generated: Audio, video: Path | None, start_s: float) -> None:
+    """Write a clip's two sounds and, if its source `video` is given, that video with the generated sound."""
+    generated.save(folder / "generated" / f"{name}.flac")
+    real.save(folder / "real" / f"{name}.flac")
+    if video is not None:
+        _write_video(video, start_s, generated, folder / "videos" / f"{name}.mp4")
+
+
+def _write_video(source: Path, start_s: float, audio: Audio, path: Path) -> None:
     """Write the stretch of `source` from `start_s` with this sound. It is recoded, to start between keyframes."""
     video = probe(source)
     first, stop = np.searchsorted(video.times_s, [start_s - 1e-3, start_s + audio.duration_s]).tolist()

@@ -13,30 +13,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.callbacks import progress_bar
-from treadle.flowaudio.generation.request import MAX_DURATION_S, MIN_WINDOW_S, Request, check_seed
+from treadle.flowaudio.generation.request import MAX_DURATION_S, MIN_WINDOW_S, GenerationRequest, check_seed
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.generation.windows import plan_windows
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, fast_velocity
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.video_features import VideoFeatures, span_frames, video_features
 from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.videotokenizer.video import Video, probe
 
 _LOG = logging.getLogger(__name__)
-_FADE_S = 0.02
-_RELEASE_S = 0.25
+_FADE_S = 0.02  # Between the old and the new samples, at each end of a remade span.
+_BLEND_S = 0.25  # How far a window reaches back to sample the end of the one before it again.
 
 
 @dataclass
 class Generation:
-    """One request to one model. All that changes while it runs is local to a call."""
+    """The work of one request on one model: making new sound, or remaking a span of an existing one."""
 
     config: ModelConfig
     network: FlowNetwork
-    parts: Parts
+    parts: FrozenParts
     compiled: Velocity | None
-    request: Request
+    request: GenerationRequest
 
     def __post_init__(self) -> None:
         request = self.request
@@ -70,8 +70,8 @@ class Generation:
             raise ValueError("A regenerated sound is as long as the old one. Leave out the duration.")
         end_s, total = min(end_s, audio.duration_s), self._latent_count(audio.duration_s)
         new = range(int(start_s * self.latents_per_s), min(total, math.ceil(end_s * self.latents_per_s)))
-        # Only what the windows can reach goes through the codec.
-        reach = self.codec.latent_count(self._span_s(audio.duration_s))
+        # Only the sound within a window's length of the span goes through the codec.
+        reach = self.codec.latent_count(self._window_length_s(audio.duration_s))
         low, high = max(0, new.start - reach), min(total, new.stop + reach)
         offset = round(low / self.latents_per_s * audio.sample_rate)
         around = torch.atleast_2d(audio.samples)[:, offset : math.ceil(high / self.latents_per_s * audio.sample_rate)]
@@ -99,33 +99,33 @@ class Generation:
             raise ValueError(f"{self.video.path} is past the limit of {MAX_DURATION_S} s. Give a shorter duration.")
         return duration_s
 
-    def _span_s(self, duration_s: float) -> float:
-        """How long each window is. A very short sound is the start of a longer one."""
+    def _window_length_s(self, duration_s: float) -> float:
+        """Return each window's length for a sound of `duration_s`. A very short sound is cut from a longer one."""
         if self.request.window_s is None and self.window_s < duration_s <= 1.1 * self.window_s:
             return duration_s  # A second window would double the work for a moment of sound.
         return min(self.window_s, max(duration_s, MIN_WINDOW_S))
 
     def _latent_count(self, duration_s: float) -> int:
-        return self.codec.latent_count(max(duration_s, self._span_s(duration_s)))
+        return self.codec.latent_count(max(duration_s, self._window_length_s(duration_s)))
 
     def _fill(self, latents: Tensor, new: range, duration_s: float, seeds: Sequence[int]) -> None:
-        """Sample `latents[:, new]` in place, one row per seed, to fit the latents before and after."""
+        """Sample `latents[:, new]` in place, one row per seed, so that they fit the latents before and after."""
         if not seeds:
             raise ValueError("Give at least one seed.")
         for seed in seeds:
             check_seed(seed)
-        span_s = self._span_s(duration_s)
-        length = self.codec.latent_count(span_s)
+        window_s = self._window_length_s(duration_s)
+        length = self.codec.latent_count(window_s)
         prompts = {round(time_s * self.latents_per_s): text for time_s, text in self.request.prompts.items()}
         if (late_s := max(self.request.prompts)) >= duration_s:
             _LOG.warning("A prompt starts at %g s, after the sound has ended at %.2f s.", late_s, duration_s)
         overlap = min(length - 1, round(self.overlap_s * self.latents_per_s))
-        release = min(overlap // 2, round(_RELEASE_S * self.latents_per_s))
+        blend = min(overlap // 2, round(_BLEND_S * self.latents_per_s))
         windows = plan_windows(latents.shape[1], new, length=length, overlap=overlap, cuts=prompts)
-        features = self._video_features([(window.start / self.latents_per_s, span_s) for window in windows])
+        features = self._video_features([(window.start / self.latents_per_s, window_s) for window in windows])
         encode_text = lru_cache(maxsize=8)(self._text_features)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        # A batch gains little on a CPU, and alone a seed gives the very same bits. A batch would share adaptive steps.
+        # Seeds go singly where a batch would change their bits for little gain (a CPU), or tie their steps (adaptive).
         group = 1 if self.device.type == "cpu" or self.request.solver == "adaptive" else 8
         groups = [slice(first, first + group) for first in range(0, len(seeds), group)]
         self.codec.preload()
@@ -135,9 +135,9 @@ class Generation:
             for number, (window, (clip, sync)) in enumerate(zip(windows, features, strict=False)):
                 index = torch.arange(window.start, window.start + length, device=self.device)
                 prompt_start = max(start for start in prompts if start <= window.new_start)
-                # A network sees held latents through noise, so it meets them only roughly. Letting go of the last few
-                # by degrees closes the gap. Those of another prompt, or of the user's own sound, stay as they are.
-                first = max(window.new_start - release, prompt_start, new.start, window.start)
+                # The network sees held latents through noise, so it continues them only roughly. Holding the last few
+                # less and less firmly closes the gap. Those of another prompt or the user's own sound stay as they are.
+                first = max(window.new_start - blend, prompt_start, new.start, window.start)
                 hold = ((window.new_start - index) / (window.new_start - first + 1)).clamp(0, 1)
                 hold = hold.masked_fill(index >= new.stop, 1)
                 for done, items in enumerate(groups, number * len(groups)):
@@ -158,27 +158,27 @@ class Generation:
                     seen[:, kept] = sampled[:, kept].cpu()
 
     def _video_features(self, spans: list[tuple[float, float]]) -> Iterator[VideoFeatures]:
-        clip, sync, span_s = self.parts.clip, self.parts.sync, spans[0][1]
+        clip, sync, window_s = self.parts.clip, self.parts.sync, spans[0][1]
         if self.video is not None and self.video.frames > 1:
             return video_features(self.video, clip, sync, spans, batch_size=self.request.frame_batch)
         token: Tensor = self.network.empty_clip_feat
         if self.video is not None:
             [[frames]] = span_frames(self.video, [clip], [(0.0, 0.0)])
             token = clip.encode(frames)[:1]
-        no_sync = self.network.empty_sync_feat.expand(sync.token_count(span_s), -1)
-        return repeat(VideoFeatures(token.expand(clip.token_count(span_s), -1), no_sync))
+        no_sync = self.network.empty_sync_feat.expand(sync.token_count(window_s), -1)
+        return repeat(VideoFeatures(token.expand(clip.token_count(window_s), -1), no_sync))
 
     def _text_features(self, text: str) -> Tensor:
         return self.parts.text.encode([text]) if text.strip() else self.network.empty_string_feat[None]
 
 
 def _spliced(audio: Audio, patch: Tensor, first: int) -> Audio:
-    """`audio` with `patch` in its front channels from sample `first` on. The fades lie inside the patch."""
+    """Return `audio` with `patch` in its front channels from sample `first` on. The fades lie inside the patch."""
     samples = audio.samples.clone()
     place = torch.atleast_2d(samples)[:, first : first + len(patch)]
     position = torch.arange(place.shape[1]) + 0.5
     fade = _FADE_S * audio.sample_rate
-    # The old and the new are unrelated, so it is their powers that must add up to one.
+    # An equal-power fade, because the old and the new sound are uncorrelated.
     angle = (torch.minimum(position, position.flip(0)) / fade).clamp(max=1) * (math.pi / 2)
     place *= angle.cos().clamp(min=0)
     if len(position):
@@ -189,7 +189,7 @@ def _spliced(audio: Audio, patch: Tensor, first: int) -> Audio:
 
 @contextmanager
 def _progress(solves: int, steps: int, *, show: bool) -> Iterator[Callable[[int, float], None]]:
-    """Yield a function to be told how many solves are done and the time that the current one has reached."""
+    """Show a bar, and yield a function that takes how many solves are done and the current one's time, 0 to 1."""
     counted = 0
     with progress_bar("Generating", solves * steps, show=show) as advance:
 

@@ -12,8 +12,8 @@ MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits.
 
 
 @dataclass(frozen=True)
-class Request:
-    """The arguments of `FlowAudio.generate`, which describes them."""
+class GenerationRequest:
+    """The arguments of one call to `FlowAudio.generate`, which describes them."""
 
     video: str | os.PathLike[str] | None = None
     prompt: str | Mapping[float, str] = ""
@@ -46,7 +46,7 @@ class Request:
 
     @property
     def prompts(self) -> dict[float, str]:
-        """The prompt from each time on, in order. Before the first there is none."""
+        """The prompts by the second at which each starts, in order. Before the first that was given, it is empty."""
         timed = {0.0: self.prompt} if isinstance(self.prompt, str) else self.prompt
         return dict(sorted({0.0: "", **timed}.items()))
 

@@ -1,4 +1,4 @@
-"""From noise and encoded conditions to latents: guidance, and latents that are held fixed."""
+"""Turning noise and encoded conditions into latents, with guidance and with some latents held fixed."""
 
 import math
 from collections.abc import Callable
@@ -10,13 +10,13 @@ from torch import Tensor
 from treadle.flowaudio import flow_matching
 from treadle.flowaudio.networks.flow import Conditions, FlowNetwork, Velocity
 
-# A network's float32 rounding is above the reference's 1e-7 and 1e-9, and bfloat16's is far above.
+# MMAudio's tolerances, 1e-7 and 1e-9, are below a network's rounding error even in float32.
 _ADAPTIVE_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """How the flow is followed. `min_sigma` is the model's; see `flow_matching.solve` for the solvers."""
+    """Samples latents by following a network's velocity from noise. See `flow_matching.solve` for the solvers."""
 
     guidance: float = 4.5
     steps: int = 25
@@ -50,7 +50,7 @@ class Sampler:
             known: Latents shaped as the result, and how firmly each is held, (latents,): 1 keeps it exactly, 0 ignores
                 it, and a share between mixes that much of its own velocity into the network's.
             velocity: A stand-in for `network.velocity`, such as a compiled one.
-            on_time: Told the time of each evaluation.
+            on_time: Called with the time of each evaluation.
         """
         batch, length, _ = noise.shape
 

@@ -1,11 +1,11 @@
-"""Which overlapping windows make a long sound. Everything is counted in latents."""
+"""Laying overlapping windows over a sound that is too long to make at once. Everything is counted in latents."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 
 class Window(NamedTuple):
-    """The network sees the latents from `start` on. Those from `new_start` to `new_stop` are kept from this window."""
+    """One stretch that the network sees, from `start` on. It makes the latents from `new_start` to `new_stop`."""
 
     start: int
     new_start: int
@@ -13,7 +13,7 @@ class Window(NamedTuple):
 
 
 def plan_windows(total: int, new: range, *, length: int, overlap: int, cuts: Iterable[int] = ()) -> list[Window]:
-    """Cover `new`, a part of `total` latents, with windows of `length` that all lie inside the sound.
+    """Return windows of `length` that make the `new` latents of a sound of `total`, and all lie inside that sound.
 
     Each window starts with at least `overlap` finished latents, where there are that many. If finished latents
     follow `new`, the last window sees some of those too.

@@ -16,6 +16,18 @@ def preset_named(presets: Mapping[str, Preset], name: str) -> Preset:
     return presets[name]
 
 
+def preset_with(presets: Mapping[str, object], problem: str, **sizes: int | None) -> str:
+    """Return the name of the preset that has these sizes, or raise a ValueError that says `problem`."""
+    for name, shape in presets.items():
+        if all(getattr(shape, key) == size for key, size in sizes.items()):
+            return name
+    raise ValueError(problem)
+
+
+def size_of(state: Mapping[str, Tensor], key: str, axis: int) -> int | None:
+    return state[key].shape[axis] if key in state else None
+
+
 def build_with_weights(build: Callable[[], Module], state: Mapping[str, Tensor]) -> Module:
     """Build a module that holds `state`, in float32, on the CPU and in eval mode.
 

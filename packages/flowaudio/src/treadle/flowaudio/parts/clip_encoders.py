@@ -11,20 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.checkpointing import atomic_output
+from treadle.flowaudio.loading.hub import CLIP
+from treadle.flowaudio.loading.transformers_models import import_extra, load_pretrained, save_subfolder
 from treadle.flowaudio.model_config import EncoderConfig
-from treadle.flowaudio.parts.hub_encoders import from_hub, import_extra, quiet
-from treadle.flowaudio.parts.interfaces import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
+from treadle.flowaudio.parts.interfaces import FrameFormat, FrozenPart, TextEncoder, VideoEncoder, weights_digest
 
-PUBLISHED = "apple/DFN5B-CLIP-ViT-H-14-378"
 _MEAN = (0.48145466, 0.4578275, 0.40821073)
 _STD = (0.26862954, 0.26130258, 0.27577711)
 
 
-class _Tower(Part[EncoderConfig]):
-    """One half of a `CLIPModel` checkpoint, or a checkpoint of that half alone."""
+class _ClipTower(FrozenPart[EncoderConfig]):
+    """The vision or the text half of CLIP, read from a whole `CLIPModel` or from a checkpoint of that half alone."""
 
-    _side: str
+    _side: str  # "vision" or "text". It is stored, in the identity and in the saved folder's name.
     _class_name: str
 
     @property
@@ -32,16 +31,14 @@ class _Tower(Part[EncoderConfig]):
         return f"clip-{self._side}:{weights_digest(self._model)}"
 
     def save(self, folder: Path) -> EncoderConfig:
-        with atomic_output(folder / f"clip-{self._side}", replace_folder=True) as temporary, quiet():
-            for piece in self._pieces():
-                piece.save_pretrained(temporary)
-        return dataclasses.replace(self.config, source=f"./clip-{self._side}")
+        source = save_subfolder(folder, f"clip-{self._side}", *(each.save_pretrained for each in self._saved()))
+        return dataclasses.replace(self.config, source=source)
 
-    def _pieces(self) -> list[Any]:
+    def _saved(self) -> list[Any]:
         return [self._model]
 
     def _load(self, class_name: str, **options: Any) -> Any:
-        return from_hub(class_name, self.config.source or PUBLISHED, **options)
+        return load_pretrained(class_name, self.config.source or CLIP, **options)
 
     @cached_property
     def _settings(self) -> Any:
@@ -50,7 +47,7 @@ class _Tower(Part[EncoderConfig]):
             raise ValueError(f"{self.config.source} is a {whole.model_type} model, not CLIP's {self._side} tower.")
         settings = getattr(whole, f"{self._side}_config", whole)
         settings.projection_dim = whole.projection_dim  # A tower's own copy is often left at the default.
-        if Path(self.config.source or PUBLISHED).name == Path(PUBLISHED).name:
+        if Path(self.config.source or CLIP).name == Path(CLIP).name:
             settings.hidden_act = "quick_gelu"  # What the weights were trained with, whatever the config says.
         return settings
 
@@ -58,12 +55,12 @@ class _Tower(Part[EncoderConfig]):
     def _model(self) -> Any:
         model, report = self._load(self._class_name, config=self._settings, dtype=self.dtype, output_loading_info=True)
         if missing := sorted(report["missing_keys"]):
-            raise ValueError(f"{self.config.source or PUBLISHED} lacks {len(missing)} weights, such as {missing[0]}.")
+            raise ValueError(f"{self.config.source or CLIP} lacks {len(missing)} weights, such as {missing[0]}.")
         return model.to(self.device).eval()
 
 
-class ClipFrameEncoder(_Tower, VideoEncoder):
-    """A token per frame: its projected embedding at unit length."""
+class ClipFrameEncoder(_ClipTower, VideoEncoder):
+    """Encodes each frame as one token: CLIP's projected embedding, at unit length."""
 
     _side = "vision"
     _class_name = "CLIPVisionModelWithProjection"
@@ -92,8 +89,8 @@ class ClipFrameEncoder(_Tower, VideoEncoder):
         return F.normalize(torch.cat(tokens).float(), dim=-1)
 
 
-class ClipTextEncoder(_Tower, TextEncoder):
-    """All 77 final states, unprojected and each at unit length. Longer texts are cut."""
+class ClipTextEncoder(_ClipTower, TextEncoder):
+    """Encodes a text as CLIP's 77 final states, unprojected and each at unit length. Longer texts are cut."""
 
     _side = "text"
     _class_name = "CLIPTextModel"
@@ -117,7 +114,7 @@ class ClipTextEncoder(_Tower, TextEncoder):
             row[: len(tokens)] = torch.tensor(tokens)
         return ids
 
-    def _pieces(self) -> list[Any]:
+    def _saved(self) -> list[Any]:
         return [self._model, self._tokenizer]
 
     @cached_property

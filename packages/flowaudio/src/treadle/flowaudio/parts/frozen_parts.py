@@ -1,4 +1,4 @@
-"""The frozen parts of a model, and how a config names them."""
+"""Building the codec and the encoders that a model's config names."""
 
 import difflib
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from treadle.flowaudio.model_config import CodecConfig, EncoderConfig, ModelConfig
+from treadle.flowaudio.model_config import CodecConfig, EncoderConfig, ModelConfig, network_sizes
 from treadle.flowaudio.networks.flow import NetworkShape
 from treadle.flowaudio.parts.clip_encoders import ClipFrameEncoder, ClipTextEncoder
 from treadle.flowaudio.parts.hub_encoders import HubImageEncoder, HubTextEncoder
@@ -32,8 +32,8 @@ _CLASSES: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Parts:
-    """Everything in a model but its flow network."""
+class FrozenParts:
+    """A model's codec and its three encoders: everything in it but the flow network."""
 
     codec: Codec
     clip: VideoEncoder
@@ -43,20 +43,16 @@ class Parts:
     @classmethod
     def from_config(
         cls, config: ModelConfig, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-    ) -> "Parts":
+    ) -> "FrozenParts":
         """Make the four parts. No weights are read yet."""
         return cls(**{role: _build(role, getattr(config, role), device, dtype) for role in _CLASSES})
 
     def network_shape(self, config: ModelConfig) -> NetworkShape:
-        """The shape of a new network of the config's size that fits these parts."""
+        """Return the shape of a new network of the config's size that fits these parts."""
         return NetworkShape(
-            version=config.version,
+            **network_sizes(config),
             sample_rate=self.codec.sample_rate,
             latent_dim=self.codec.latent_dim,
-            width=config.width,
-            heads=config.heads,
-            joint_blocks=config.joint_blocks,
-            fused_blocks=config.fused_blocks,
             clip_dim=self.clip.dim,
             sync_dim=self.sync.dim,
             text_dim=self.text.dim,
@@ -64,7 +60,7 @@ class Parts:
         )
 
     def identities(self) -> dict[str, str]:
-        """Each part's `identity`, by role. This reads the weights of those that have some."""
+        """Return each part's `identity`, by role. This reads the weights of those that have some."""
         return {role: getattr(self, role).identity for role in _CLASSES}
 
 

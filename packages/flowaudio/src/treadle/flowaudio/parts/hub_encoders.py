@@ -2,10 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
-from importlib import import_module
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,63 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.checkpointing import atomic_output, fetch_from_hub
+from treadle.flowaudio.loading.transformers_models import load_frozen_model, load_pretrained, save_subfolder
 from treadle.flowaudio.model_config import EncoderConfig
-from treadle.flowaudio.parts.interfaces import FrameFormat, Part, TextEncoder, VideoEncoder, weights_digest
+from treadle.flowaudio.parts.interfaces import FrameFormat, FrozenPart, TextEncoder, VideoEncoder, weights_digest
 
 
-def import_extra(name: str) -> Any:
-    """Import a module of the extra `transformers`."""
-    try:
-        return import_module(name)
-    except ImportError:
-        raise ImportError(
-            f"This model needs {name}. Install treadle-flowaudio with its extra [transformers]."
-        ) from None
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Keep the load reports and progress bars of `transformers` off stderr."""
-    logging = import_extra("transformers").utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def from_hub(class_name: str, source: str, *, method: str = "from_pretrained", **options: Any) -> Any:
-    """Load a folder or a hub id with a class of `transformers`. It runs no code from there."""
-    loader = getattr(getattr(import_extra("transformers"), class_name), method)
-
-    def load(place: str | Path, **fetching: Any) -> Any:
-        loaded = loader(place, trust_remote_code=False, **options, **fetching)
-        # Where a tokenizer's files are missing, transformers returns one that knows only its special tokens.
-        if class_name.endswith("Tokenizer") and len(loaded.get_vocab().keys() - loaded.get_added_vocab().keys()) < 16:
-            raise FileNotFoundError(f"{source} has no tokenizer files.")
-        return loaded
-
-    with quiet():
-        if (folder := Path(source).expanduser()).is_dir():
-            return load(folder)
-        if folder.is_absolute() or source.startswith("."):
-            raise FileNotFoundError(f"There is no model folder {source}.")
-        return fetch_from_hub(source, partial(load, source))
-
-
-def hub_model(class_name: str, source: str, device: torch.device, dtype: torch.dtype) -> Any:
-    """A frozen model. Layers that its files lack, such as an unused pooler, get the same random values each time."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return from_hub(class_name, source, dtype=dtype).to(device).eval().requires_grad_(False)
-
-
-class _HubEncoder(Part[EncoderConfig]):
+class _HubEncoder(FrozenPart[EncoderConfig]):
     @property
     def _source(self) -> str:
         if self.config.source is None:
@@ -78,17 +25,15 @@ class _HubEncoder(Part[EncoderConfig]):
 
     @cached_property
     def _model(self) -> Any:
-        return hub_model("AutoModel", self._source, self.device, self.dtype)
+        return load_frozen_model("AutoModel", self._source, self.device, self.dtype)
 
     def _save(self, folder: Path, name: str, save_preprocessing: Callable[[Path], object]) -> EncoderConfig:
-        with atomic_output(folder / name, replace_folder=True) as temporary, quiet():
-            self._model.save_pretrained(temporary)
-            save_preprocessing(temporary)
-        return dataclasses.replace(self.config, source=f"./{name}")
+        source = save_subfolder(folder, name, self._model.save_pretrained, save_preprocessing)
+        return dataclasses.replace(self.config, source=source)
 
 
 class HubTextEncoder(_HubEncoder, TextEncoder):
-    """The last hidden states of a text model (of its encoder, if it has a decoder too), each scaled to unit RMS.
+    """Encodes a text as a model's last hidden states (its encoder's, if it has a decoder too), each at unit RMS.
 
     Texts are cut to 77 tokens, and padded with zeros.
     """
@@ -101,11 +46,11 @@ class HubTextEncoder(_HubEncoder, TextEncoder):
 
     @cached_property
     def dim(self) -> int:
-        return int(from_hub("AutoConfig", self._source).get_text_config().hidden_size)
+        return int(load_pretrained("AutoConfig", self._source).get_text_config().hidden_size)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return from_hub("AutoTokenizer", self._source)
+        return load_pretrained("AutoTokenizer", self._source)
 
     @torch.no_grad()
     def encode(self, texts: Sequence[str]) -> Tensor:
@@ -123,7 +68,7 @@ class HubTextEncoder(_HubEncoder, TextEncoder):
 
 
 class HubImageEncoder(_HubEncoder, VideoEncoder):
-    """A token per frame, 8 a second: the mean of an image model's last hidden states, scaled to unit RMS."""
+    """Encodes 8 frames a second, each as the mean of an image model's last hidden states, at unit RMS."""
 
     @property
     def identity(self) -> str:
@@ -131,14 +76,14 @@ class HubImageEncoder(_HubEncoder, VideoEncoder):
 
     @cached_property
     def dim(self) -> int:
-        config = from_hub("AutoConfig", self._source)
+        config = load_pretrained("AutoConfig", self._source)
         config = getattr(config, "vision_config", config)
         return int(getattr(config, "hidden_size", None) or config.hidden_sizes[-1])
 
     @cached_property
     def _preprocessing(self) -> dict[str, Any]:
         """The image processor's settings. The processor itself would need torchvision."""
-        return dict(from_hub("ImageProcessingMixin", self._source, method="get_image_processor_dict")[0])
+        return dict(load_pretrained("ImageProcessingMixin", self._source, method="get_image_processor_dict")[0])
 
     @property
     def frame_format(self) -> FrameFormat:

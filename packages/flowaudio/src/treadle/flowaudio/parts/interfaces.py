@@ -6,21 +6,25 @@ Making a part is free. It reads its weights when it first needs them, so a reque
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from treadle.checkpointing import atomic_output
 from treadle.flowaudio.model_config import CodecConfig, EncoderConfig
+from treadle.flowaudio.sound.mel import LogMel
 
 Config = TypeVar("Config", CodecConfig, EncoderConfig)
 
 
-class Part(ABC, Generic[Config]):
-    """Takes tensors on any device, computes on `device` in `dtype`, and returns float32 on `device`."""
+class FrozenPart(ABC, Generic[Config]):
+    """A codec or an encoder. It takes tensors on any device, computes on `device` in `dtype`, and returns float32."""
 
     def __init__(self, config: Config, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32):
         self.config: Config = config
@@ -30,7 +34,7 @@ class Part(ABC, Generic[Config]):
     @property
     @abstractmethod
     def identity(self) -> str:
-        """Equal for two parts only if they compute the same features, wherever their files lie. Stores record it."""
+        """A name that two parts share only if they compute the same features. Feature stores record it."""
 
     def save(self, folder: Path) -> Config:
         """Write any weights under `folder`, and return a config whose paths are relative to it."""
@@ -38,16 +42,16 @@ class Part(ABC, Generic[Config]):
 
 
 class Posterior(NamedTuple):
-    """A Gaussian over latents, each (batch, latents, channels) and not normalised."""
+    """The mean and deviation of a Gaussian over latents, each (batch, latents, channels) and not normalised."""
 
     mean: Tensor
     std: Tensor
 
 
-class Codec(Part[CodecConfig]):
-    """Mono sound to latents and back. A latent spans two mel frames."""
+class Codec(FrozenPart[CodecConfig]):
+    """Turns mono sound into latents and back. A latent spans two mel frames."""
 
-    default_guidance = 4.5
+    default_guidance = 4.5  # MMAudio's.
 
     @property
     def sample_rate(self) -> int:
@@ -58,7 +62,7 @@ class Codec(Part[CodecConfig]):
         return 512 if self.sample_rate == 16_000 else 1024
 
     def latent_count(self, duration_s: float) -> int:
-        """The fewest latents that cover `duration_s`."""
+        """Return the fewest latents that cover `duration_s`."""
         return math.ceil(round(duration_s * self.sample_rate) / self.samples_per_latent)
 
     @property
@@ -76,6 +80,10 @@ class Codec(Part[CodecConfig]):
     def decode(self, latents: Tensor) -> Tensor:
         """Turn (batch, latents, channels), not normalised, into (batch, latents · samples_per_latent) samples."""
 
+    @cached_property
+    def _mel(self) -> LogMel:
+        return LogMel(self.sample_rate).to(self.device)
+
 
 @dataclass(frozen=True)
 class FrameFormat:
@@ -89,8 +97,8 @@ class FrameFormat:
     crop: bool = False
 
 
-class VideoEncoder(Part[EncoderConfig]):
-    """Frames to tokens that are spread over the clip in time order."""
+class VideoEncoder(FrozenPart[EncoderConfig]):
+    """Turns a clip's frames into tokens that are spread over the clip in time order."""
 
     @property
     @abstractmethod
@@ -101,11 +109,11 @@ class VideoEncoder(Part[EncoderConfig]):
     def dim(self) -> int: ...
 
     def frame_count(self, duration_s: float) -> int:
-        """How many frames `encode` gets for a clip. Readers repeat the last frame where the video has too few."""
+        """Return how many frames `encode` needs for a clip. The last is repeated where the video has too few."""
         return max(1, math.floor(duration_s * self.frame_format.rate + 1e-6))
 
     def token_count(self, duration_s: float) -> int:
-        """How many tokens those frames give. Must not load weights."""
+        """Return how many tokens `encode` gives for a clip. It must not load weights."""
         return self.frame_count(duration_s)
 
     @abstractmethod
@@ -113,12 +121,10 @@ class VideoEncoder(Part[EncoderConfig]):
         """Turn one clip's uint8 RGB (frames, 3, size, size) into (tokens, dim), about `batch_size` frames at a time."""
 
 
-class TextEncoder(Part[EncoderConfig]):
-    """Texts to a fixed number of tokens each."""
+class TextEncoder(FrozenPart[EncoderConfig]):
+    """Turns texts into a fixed number of tokens each."""
 
-    @property
-    @abstractmethod
-    def length(self) -> int: ...
+    length: int  # How many tokens each text becomes.
 
     @property
     @abstractmethod
@@ -130,10 +136,17 @@ class TextEncoder(Part[EncoderConfig]):
 
 
 def weights_digest(module: nn.Module) -> str:
-    """A short name for a module's weights, for `identity`. It is the same in float32 and in bfloat16."""
+    """Return a short hash of a module's weights, for `identity`. It is the same in float32 and in bfloat16."""
     digest = hashlib.sha256()
     for _, tensor in sorted(module.state_dict().items()):
         values = tensor.flatten()
         sample = values[:: max(1, len(values) // 256)]
         digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def write_weights(folder: Path, name: str, state: Mapping[str, Tensor]) -> str:
+    """Write `NAME.safetensors` into a model folder, and return its path as the config there gives it."""
+    with atomic_output(folder / f"{name}.safetensors") as temporary:
+        save_file({key: value.cpu().contiguous() for key, value in state.items()}, temporary)
+    return f"./{name}.safetensors"

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from treadle.flowaudio.parts.interfaces import Codec, Posterior
-from treadle.flowaudio.sound.mel import LogMel
 
 # About 70 dB under full-scale noise. With the front end's own floor, digital silence would be an outlier.
 _FLOOR = 2e-4
 
 
 class MelCodec(Codec):
-    """A latent is the start of the cosine transform of two log-mel frames; fast Griffin-Lim restores the sound.
+    """A codec whose latent is the first cosine coefficients of two log-mel frames. Griffin-Lim restores the sound.
 
     Three quarters of the channels describe the sum of the two frames, and the rest their difference.
     With as many channels as two frames have bands, the log-mel is kept whole.
@@ -31,12 +30,8 @@ class MelCodec(Codec):
         return self.config.channels
 
     @cached_property
-    def _mel(self) -> LogMel:
-        return LogMel(self.sample_rate).to(self.device)
-
-    @cached_property
     def _basis(self) -> Tensor:
-        """Orthonormal rows, (channels, 2 · bands), in float64 so that no autocast or TF32 setting rounds them."""
+        """The transform: (channels, 2 · bands) orthonormal rows, in float64 so that autocast and TF32 leave it be."""
         bands = self._mel.bands
         index = torch.arange(bands, dtype=torch.float64)
         cosines = torch.cos(math.pi / bands * index[:, None] * (index + 0.5))

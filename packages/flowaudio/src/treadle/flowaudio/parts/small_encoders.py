@@ -23,7 +23,7 @@ def _cells(maps: Tensor) -> Tensor:
 
 
 class SmallClipEncoder(VideoEncoder):
-    """What is in the picture: the colour and the contrast of each cell of a 4×4 grid, 8 times a second."""
+    """Encodes what is in the picture, as the colour and contrast of each cell of a 4×4 grid, 8 times a second."""
 
     identity = "small-clip:1"
     frame_format = FrameFormat(rate=8, size=32)
@@ -37,7 +37,7 @@ class SmallClipEncoder(VideoEncoder):
 
 
 class SmallSyncEncoder(VideoEncoder):
-    """When things happen: how much each frame is brighter and darker than the last, 25 times a second.
+    """Encodes when things happen, as how much each frame is brighter and darker than the last, 25 times a second.
 
     Half of a token says where, on a 4×4 grid. The other half leaves the place out, so that what is learnt of an
     event in one corner holds in another.
@@ -59,12 +59,12 @@ class SmallSyncEncoder(VideoEncoder):
 
 
 def _compress(change: Tensor) -> Tensor:
-    """Bring a twitch and a cut to a like scale, and leave compression noise (about 1/255) near zero."""
+    """Bring slight motion and a scene cut to a like scale, and leave compression noise (about 1/255) near zero."""
     return torch.log1p(50 * change)
 
 
 class SmallTextEncoder(TextEncoder):
-    """A token per word, hashed from the word and its runs of three letters, so that "barks" is near "barking".
+    """Encodes each word as a hash of it and of its runs of three letters, so that "barks" is near "barking".
 
     Past 16 words, tokens hold several. The order of the words is not kept.
     """
@@ -78,9 +78,9 @@ class SmallTextEncoder(TextEncoder):
         for row, text in enumerate(texts):
             for position, word in enumerate(re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())):
                 marked = f"<{word}>"
-                pieces = [marked, *(marked[start : start + 3] for start in range(len(word)))]
-                tokens[row, position % self.length] += sum(map(self._signs, pieces)) / len(pieces) ** 0.5
+                ngrams = [marked, *(marked[start : start + 3] for start in range(len(word)))]
+                tokens[row, position % self.length] += sum(map(self._signs, ngrams)) / len(ngrams) ** 0.5
         return tokens.to(self.device)
 
-    def _signs(self, piece: str) -> Tensor:
-        return torch.tensor([1.0 if byte & 1 else -1.0 for byte in hashlib.shake_128(piece.encode()).digest(self.dim)])
+    def _signs(self, ngram: str) -> Tensor:
+        return torch.tensor([1.0 if byte & 1 else -1.0 for byte in hashlib.shake_128(ngram.encode()).digest(self.dim)])

@@ -8,24 +8,16 @@ import torch
 from torch import Tensor
 
 from treadle.checkpointing import read_weights
-from treadle.flowaudio.hub import MMAUDIO, weights_file
+from treadle.flowaudio.loading.hub import SYNCHFORMER_FILE, weights_file
 from treadle.flowaudio.model_config import EncoderConfig
-from treadle.flowaudio.networks.synchformer import (
-    IMAGE_SIZE,
-    PREFIX,
-    PRESETS,
-    SEGMENT_FRAMES,
-    SEGMENT_STRIDE,
-    Synchformer,
-)
-from treadle.flowaudio.parts.files import matching_preset, size_of, write_weights
-from treadle.flowaudio.parts.interfaces import FrameFormat, VideoEncoder, weights_digest
-
-FILE = (MMAUDIO, "ext_weights/synchformer_state_dict.pth")
+from treadle.flowaudio.networks import synchformer
+from treadle.flowaudio.networks.synchformer import SEGMENT_FRAMES, SEGMENT_STRIDE, Synchformer
+from treadle.flowaudio.networks.weights import preset_with, size_of
+from treadle.flowaudio.parts.interfaces import FrameFormat, VideoEncoder, weights_digest, write_weights
 
 
 class SynchformerEncoder(VideoEncoder):
-    frame_format = FrameFormat(rate=25, size=IMAGE_SIZE, crop=True)
+    frame_format = FrameFormat(rate=25, size=synchformer.IMAGE_SIZE, crop=True)
 
     @property
     def identity(self) -> str:
@@ -33,7 +25,7 @@ class SynchformerEncoder(VideoEncoder):
 
     @property
     def dim(self) -> int:
-        return PRESETS["synchformer"].width if self.config.source is None else self._network.shape.width
+        return synchformer.PRESETS["synchformer"].width if self.config.source is None else self._network.shape.width
 
     def frame_count(self, duration_s: float) -> int:
         return max(SEGMENT_FRAMES, super().frame_count(duration_s) // SEGMENT_STRIDE * SEGMENT_STRIDE)
@@ -53,7 +45,8 @@ class SynchformerEncoder(VideoEncoder):
 
     @cached_property
     def _network(self) -> Synchformer:
-        file = weights_file(self.config.source, *FILE)
-        state = read_weights(file, prefix=PREFIX).tensors
-        preset = matching_preset(PRESETS, file, "Synchformer", width=size_of(state, f"{PREFIX}norm.bias", 0))
+        file = weights_file(self.config.source, *SYNCHFORMER_FILE)
+        state = read_weights(file, prefix=synchformer.PREFIX).tensors
+        width = size_of(state, f"{synchformer.PREFIX}norm.bias", 0)
+        preset = preset_with(synchformer.PRESETS, f"{file} does not hold the weights of Synchformer.", width=width)
         return Synchformer.from_state_dict(state, preset=preset).to(self.device, self.dtype)

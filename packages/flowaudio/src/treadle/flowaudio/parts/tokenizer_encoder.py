@@ -3,6 +3,7 @@
 import dataclasses
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -10,18 +11,22 @@ from torch import Tensor
 
 from treadle.flowaudio.model_config import EncoderConfig
 from treadle.flowaudio.parts.interfaces import FrameFormat, VideoEncoder, weights_digest
-from treadle.videotokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from treadle.videotokenizer import Tokenizer
 
 _GRID = 4
 
 
 class TokenizerEncoder(VideoEncoder):
-    """A token per latent frame of a continuous `Tokenizer`: its latents averaged over a 4×4 grid, at unit RMS."""
+    """Encodes each latent frame of a continuous `Tokenizer` as one token: its means over a 4×4 grid, at unit RMS."""
 
     frame_format = FrameFormat(rate=24, size=128)
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def _tokenizer(self) -> "Tokenizer":
+        from treadle.videotokenizer import Tokenizer  # Here, so that other models do not wait for it.
+
         if self.config.source is None:
             raise ValueError("An encoder of the kind 'tokenizer' needs a source: a hub id, a model or a run folder.")
         tokenizer = Tokenizer.from_pretrained(self.config.source, device=self.device, dtype=self.dtype)

@@ -9,25 +9,17 @@ from torch import Tensor
 
 from treadle.checkpointing import read_weights
 from treadle.flowaudio.chunks import in_chunks
-from treadle.flowaudio.hub import MMAUDIO, weights_file
+from treadle.flowaudio.loading.hub import VAE_FILES, VOCODER_FILES, weights_file
 from treadle.flowaudio.model_config import CodecConfig
 from treadle.flowaudio.networks import vae, vocoder
-from treadle.flowaudio.networks.weights import build_with_weights
-from treadle.flowaudio.parts.files import matching_preset, size_of, write_weights
-from treadle.flowaudio.parts.interfaces import Codec, Posterior, weights_digest
-from treadle.flowaudio.sound.mel import LogMel
+from treadle.flowaudio.networks.weights import build_with_weights, preset_with, size_of
+from treadle.flowaudio.parts.interfaces import Codec, Posterior, weights_digest, write_weights
 
-# By sample rate: the hub repository and the file.
-VAE_FILES = {16_000: (MMAUDIO, "ext_weights/v1-16.pth"), 44_100: (MMAUDIO, "ext_weights/v1-44.pth")}
-VOCODER_FILES = {
-    16_000: (MMAUDIO, "ext_weights/best_netG.pt"),
-    44_100: ("nvidia/bigvgan_v2_44khz_128band_512x", "bigvgan_generator.pt"),
-}
 _VAE_MARGIN = 48  # Latents. Its convolutions reach about 24; only its attention reaches further.
 
 
 class VAECodec(Codec):
-    """The VAE's encoder, its decoder and the vocoder are each read when first used."""
+    """MMAudio's codec. The VAE's encoder, its decoder and the vocoder are each read when first used."""
 
     @property
     def identity(self) -> str:
@@ -40,11 +32,12 @@ class VAECodec(Codec):
     @torch.no_grad()
     def encode(self, wave: Tensor) -> Posterior:
         mel = self._mel(wave.to(self.device))
+        size, margin = 2 * self._vae_chunk, 2 * _VAE_MARGIN  # In mel frames, of which a latent has two.
         both = in_chunks(
-            lambda piece: torch.stack(self._encoder.encode(piece)).float(),
+            lambda chunk: torch.stack(self._encoder.encode(chunk)).float(),
             mel,
-            size=2 * self._vae_piece,
-            margin=2 * _VAE_MARGIN,
+            size=size,
+            margin=margin,
             fade=_VAE_MARGIN,
         )
         mean, logvar = both.transpose(2, 3)
@@ -52,9 +45,9 @@ class VAECodec(Codec):
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        # Pieces are blended as log-mel, which has no phase to cancel. The vocoder's pieces meet exactly.
+        # Chunks are blended as log-mel, which has no phase to cancel. The vocoder's chunks meet exactly.
         latents = latents.to(self.device).transpose(1, 2)
-        mel = in_chunks(self._decoder.decode, latents, size=self._vae_piece, margin=_VAE_MARGIN, fade=_VAE_MARGIN // 2)
+        mel = in_chunks(self._decoder.decode, latents, size=self._vae_chunk, margin=_VAE_MARGIN, fade=_VAE_MARGIN // 2)
         # Of equal length, because torch's CPU convolutions keep about 100 MB of kernels for each length they meet.
         size, margin = 2 * self.latent_count(8.0), self._vocoder.context_frames
         return in_chunks(self._vocoder, mel, size=size, margin=margin, equal=True)[:, 0].float()
@@ -71,29 +64,23 @@ class VAECodec(Codec):
         )
 
     @property
-    def _vae_piece(self) -> int:
-        """With its margins, a piece is as long as the clips that the flow network was trained to make."""
+    def _vae_chunk(self) -> int:
+        """How many latents the VAE takes at a time. With its margins, that is the 8 s of MMAudio's training clips."""
         return self.latent_count(8.0) - 2 * _VAE_MARGIN
 
     @cached_property
-    def _mel(self) -> LogMel:
-        return LogMel(self.sample_rate).to(self.device)
-
-    @cached_property
     def _encoder(self) -> vae.AudioVAE:
-        return self._half("encoder", "encoder.conv_in.weight", 0)
+        return self._load_vae_half("encoder", "encoder.conv_in.weight", 0)
 
     @cached_property
     def _decoder(self) -> vae.AudioVAE:
-        return self._half("decoder", "decoder.conv_out.weight", 1)
+        return self._load_vae_half("decoder", "decoder.conv_out.weight", 1)
 
-    def _half(self, half: str, width_key: str, width_axis: int) -> vae.AudioVAE:
+    def _load_vae_half(self, half: str, width_key: str, width_axis: int) -> vae.AudioVAE:
         file = weights_file(self.config.vae, *VAE_FILES[self.sample_rate])
         state = read_weights(file, prefix=(f"{half}.", "data_")).tensors
-        width = size_of(state, width_key, width_axis)
-        name = matching_preset(
-            vae.PRESETS, file, f"a VAE for {self.sample_rate} Hz", mel_bands=self._mel.bands, width=width
-        )
+        problem = f"{file} does not hold the weights of a VAE for {self.sample_rate} Hz."
+        name = preset_with(vae.PRESETS, problem, mel_bands=self._mel.bands, width=size_of(state, width_key, width_axis))
         halves = {"encoder": half == "encoder", "decoder": half == "decoder"}
         return build_with_weights(lambda: vae.AudioVAE(vae.PRESETS[name], **halves), state).to(self.device, self.dtype)
 
@@ -102,7 +89,6 @@ class VAECodec(Codec):
         file = weights_file(self.config.vocoder, *VOCODER_FILES[self.sample_rate])
         state = {key.removeprefix("generator."): value for key, value in read_weights(file).tensors.items()}
         width = size_of(state, "conv_pre.bias", 0)
-        name = matching_preset(
-            vocoder.PRESETS, file, f"a vocoder for {self.sample_rate} Hz", mel_bands=self._mel.bands, width=width
-        )
+        problem = f"{file} does not hold the weights of a vocoder for {self.sample_rate} Hz."
+        name = preset_with(vocoder.PRESETS, problem, mel_bands=self._mel.bands, width=width)
         return vocoder.Vocoder.from_state_dict(state, preset=name).to(self.device, self.dtype)

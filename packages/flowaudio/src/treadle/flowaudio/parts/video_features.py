@@ -1,4 +1,4 @@
-"""From a video file to the encoders' tokens, for any number of spans, in one pass over the file."""
+"""Encoding any number of time spans of a video, in one pass over the file."""
 
 import math
 import mmap
@@ -16,7 +16,7 @@ from treadle.videotokenizer.video import Video, probe
 
 
 class VideoFeatures(NamedTuple):
-    """One span's (tokens, dim) features."""
+    """The tokens of one span of a video, each (tokens, dim), from the clip encoder and the sync encoder."""
 
     clip: Tensor
     sync: Tensor
@@ -30,7 +30,7 @@ def video_features(
     *,
     batch_size: int = 16,
 ) -> Iterator[VideoFeatures]:
-    """Encode each (start_s, duration_s) in turn. Spans are sorted by start, and may overlap."""
+    """Yield the features of each (start_s, duration_s) in `spans`, which are sorted by start and may overlap."""
 
     def encode(frames: list[Tensor]) -> VideoFeatures:
         return VideoFeatures(
@@ -43,7 +43,7 @@ def video_features(
 def span_frames(
     video: Video | str | os.PathLike[str], encoders: Sequence[VideoEncoder], spans: Sequence[tuple[float, float]]
 ) -> Iterator[list[Tensor]]:
-    """For each span, each encoder's uint8 (frames, 3, size, size).
+    """Yield, for each span, the uint8 (frames, 3, size, size) that each encoder reads.
 
     Frame `k` is the first one stamped at or after `start_s + k / rate`; past the end, the last frame is held.
     Only the frames of unfinished spans are in memory, and only at the encoders' sizes.
@@ -78,7 +78,7 @@ def span_frames(
 
 
 def _mapped(shape: tuple[int, ...]) -> Tensor:
-    """A uint8 tensor whose memory goes back to the system with it.
+    """Return a uint8 tensor whose memory goes back to the system as soon as it is freed.
 
     The C allocator keeps freed blocks of a window's size, and cuts them up, so a long video would pile up several.
     """

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from treadle.checkpointing import atomic_output
 
-Block = NDArray[np.float32]  # (samples, channels)
+SampleBlock = NDArray[np.float32]  # (samples, channels)
 
 # Suffix: container, encoder, sample format, and bits a second for each channel if it is lossy.
 FORMATS = {
@@ -29,7 +29,7 @@ _BLOCK_SAMPLES = 1 << 16
 
 
 class Audio(NamedTuple):
-    """Float32 samples on the CPU, full scale at ±1: (samples,) for mono, otherwise (channels, samples)."""
+    """A sound: float32 samples on the CPU, full scale at ±1. They are (samples,) if mono, else (channels, samples)."""
 
     samples: Tensor
     sample_rate: int
@@ -46,14 +46,16 @@ class Audio(NamedTuple):
             sample_rate: Resample to this; by default keep the file's.
             mono: Average the channels.
         """
-        pieces = list(stream_audio(path, sample_rate=sample_rate, mono=mono))
-        return cls(torch.cat([piece.samples for piece in pieces], dim=-1), pieces[0].sample_rate)
+        chunks = list(stream_audio(path, sample_rate=sample_rate, mono=mono))
+        return cls(torch.cat([chunk.samples for chunk in chunks], dim=-1), chunks[0].sample_rate)
 
     def resample(self, sample_rate: int) -> "Audio":
         """Change the rate with a Kaiser-windowed sinc, without delay."""
         if sample_rate == self.sample_rate or not self.samples.numel():
             return Audio(self.samples, sample_rate)
-        return _audio(np.concatenate(list(_resampled(_blocks(self), self.sample_rate, sample_rate))), sample_rate)
+        return _to_audio(
+            np.concatenate(list(_resampled(_split_blocks(self), self.sample_rate, sample_rate))), sample_rate
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write .wav or .flac (16 bits), .mp3 or .opus, whole or not at all. Too loud a sound is turned down."""
@@ -75,8 +77,8 @@ class Audio(NamedTuple):
                 assert isinstance(stream, av.AudioStream)
                 if bit_rate:
                     stream.bit_rate = bit_rate * channels
-                for index, block in enumerate(_blocks(audio)):
-                    output.mux(stream.encode(_frame(block, rate, index * _BLOCK_SAMPLES)))
+                for index, block in enumerate(_split_blocks(audio)):
+                    output.mux(stream.encode(_to_frame(block, rate, index * _BLOCK_SAMPLES)))
                 output.mux(stream.encode(None))
 
         write_unclipped(self.resample(rate), path, write)
@@ -94,14 +96,14 @@ def write_unclipped(audio: Audio, path: str | os.PathLike[str], write: Callable[
                 write(audio, temporary)
             except av.FFmpegError as error:
                 raise OSError(f"Cannot write {path}: {error.strerror}.") from error
-            peak = max(piece.samples.abs().max().item() for piece in stream_audio(temporary, mono=False))
+            peak = max(chunk.samples.abs().max().item() for chunk in stream_audio(temporary, mono=False))
             if peak <= 1:
                 return
             audio = Audio(audio.samples * (0.95 / peak), audio.sample_rate)
 
 
 def without_clipping(audio: Audio) -> Audio:
-    """Turn the whole sound down if its peak is over 1, which distorts nothing."""
+    """Return the sound, turned down as a whole if its peak is over 1."""
     low, high = audio.samples.aminmax()
     peak = torch.maximum(-low, high)
     if not peak.isfinite():
@@ -110,7 +112,7 @@ def without_clipping(audio: Audio) -> Audio:
 
 
 def stream_audio(path: str | os.PathLike[str], *, sample_rate: int | None = None, mono: bool = True) -> Iterator[Audio]:
-    """`Audio.load` in consecutive short pieces, for files too long to hold."""
+    """Yield what `Audio.load` returns in consecutive short chunks, for files too long to hold."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
@@ -122,7 +124,7 @@ def stream_audio(path: str | os.PathLike[str], *, sample_rate: int | None = None
             frames = container.decode(audio=0)
             if (first := next(frames, None)) is None:
                 raise ValueError(f"{path} has no sound: its audio stream is empty.")
-            blocks = _placed(chain([first], frames), first, _picture_start_s(container))
+            blocks = _aligned_blocks(chain([first], frames), first, _picture_start_s(container))
             if mono:
                 blocks = (block.mean(1, keepdims=True) for block in blocks)
             rate = sample_rate or first.sample_rate
@@ -131,7 +133,7 @@ def stream_audio(path: str | os.PathLike[str], *, sample_rate: int | None = None
             if (head := next(blocks, None)) is None:
                 raise ValueError(f"{path} has no sound from its first frame on.")
             for block in chain([head], blocks):
-                yield _audio(block, rate)
+                yield _to_audio(block, rate)
     except av.FFmpegError as error:
         raise ValueError(f"Cannot read sound from {path}: {error.strerror}.") from error
 
@@ -143,14 +145,16 @@ def _picture_start_s(container: av.container.InputContainer) -> float | None:
     return None
 
 
-def _placed(frames: Iterable[av.AudioFrame], first: av.AudioFrame, start_s: float | None) -> Iterator[Block]:
-    """Decoded frames in the format of the first. In a video, they lie at their stamps from `start_s` on."""
+def _aligned_blocks(
+    frames: Iterable[av.AudioFrame], first: av.AudioFrame, start_s: float | None
+) -> Iterator[SampleBlock]:
+    """Yield `frames` in the format of the first. In a video, place each at its time stamp, counted from `start_s`."""
     rate, channels = first.sample_rate, first.layout.nb_channels
     converter, source, position = av.AudioResampler(), None, 0
     for frame in frames:
         if start_s is not None and frame.time is not None:
             gap = round((frame.time - start_s) * rate) - position
-            # Stamps are rounded and jitter, so after the first one only a real hole counts.
+            # Stamps are rounded and jitter, so after the first one only a gap of over 50 ms counts.
             if frame is first or gap > rate // 20:
                 for begin in range(0, gap, _BLOCK_SAMPLES):
                     yield np.zeros((min(_BLOCK_SAMPLES, gap - begin), channels), np.float32)
@@ -158,14 +162,14 @@ def _placed(frames: Iterable[av.AudioFrame], first: av.AudioFrame, start_s: floa
         if source != (source := (frame.format.name, frame.layout.name, frame.sample_rate)):
             converter = av.AudioResampler("flt", first.layout, rate)
         for converted in converter.resample(frame):
-            block = _block(converted)[max(0, -position) :]
+            block = _from_frame(converted)[max(0, -position) :]
             position += converted.samples
             if len(block):
                 yield block
 
 
-def _resampled(blocks: Iterable[Block], source_rate: int, rate: int) -> Iterator[Block]:
-    """The filter of MMAudio's extraction: 64 zero crossings each way, roll-off 0.9476, β 14.77."""
+def _resampled(blocks: Iterable[SampleBlock], source_rate: int, rate: int) -> Iterator[SampleBlock]:
+    """Resample with the filter of MMAudio's extraction: 64 zero crossings each way, roll-off 0.9476, β 14.77."""
     blocks = iter(blocks)
     if (first := next(blocks, None)) is None:
         return
@@ -180,38 +184,38 @@ def _resampled(blocks: Iterable[Block], source_rate: int, rate: int) -> Iterator
     silence = np.zeros((256 * (source_rate // rate + 1), first.shape[1]), np.float32)
     taken = given = 0
     for block in chain([first], blocks, [silence]):
-        graph.push(_frame(block, source_rate, taken))
+        graph.push(_to_frame(block, source_rate, taken))
         taken += 0 if block is silence else len(block)
-        for out in _drained(graph):
+        for out in _pull_blocks(graph):
             out = out[: max(1, round(taken * rate / source_rate)) - given]
             given += len(out)
             yield out
 
 
-def _drained(graph: av.filter.Graph) -> Iterator[Block]:
+def _pull_blocks(graph: av.filter.Graph) -> Iterator[SampleBlock]:
     while True:
         try:
             frame = graph.pull()
         except av.BlockingIOError:
             return
         assert isinstance(frame, av.AudioFrame)
-        yield _block(frame)
+        yield _from_frame(frame)
 
 
-def _frame(block: Block, rate: int, position: int) -> av.AudioFrame:
+def _to_frame(block: SampleBlock, rate: int, position: int) -> av.AudioFrame:
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block).reshape(1, -1), "flt", f"{block.shape[1]}c")
     frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), position
     return frame
 
 
-def _block(frame: av.AudioFrame) -> Block:
+def _from_frame(frame: av.AudioFrame) -> SampleBlock:
     return frame.to_ndarray().astype(np.float32).reshape(frame.samples, -1)
 
 
-def _blocks(audio: Audio) -> Iterator[Block]:
-    for piece in torch.atleast_2d(audio.samples.detach()).split(_BLOCK_SAMPLES, dim=1):
-        yield piece.float().cpu().numpy().T
+def _split_blocks(audio: Audio) -> Iterator[SampleBlock]:
+    for chunk in torch.atleast_2d(audio.samples.detach()).split(_BLOCK_SAMPLES, dim=1):
+        yield chunk.float().cpu().numpy().T
 
 
-def _audio(block: Block, rate: int) -> Audio:
+def _to_audio(block: SampleBlock, rate: int) -> Audio:
     return Audio(torch.from_numpy(np.ascontiguousarray(block.T)).squeeze(0), rate)

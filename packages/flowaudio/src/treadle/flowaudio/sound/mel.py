@@ -1,4 +1,4 @@
-"""MMAudio's two log-mel front ends, and their inversion without weights."""
+"""Log-mel spectrograms in MMAudio's two formats, and turning them back into sound without a vocoder."""
 
 import math
 
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from treadle.flowaudio.chunks import in_chunks
 
 FLOOR = 1e-5
-_PHASE_PERIOD = 128  # Frames. The first guess repeats, so that a frame gets the same one in whichever piece it lies.
+_PHASE_PERIOD = 128  # Frames. The first guess at the phases repeats, so a frame gets the same one in any chunk.
 
 # Sample rate: FFT size, bands and base of the logarithm. The hop is a quarter of the FFT.
 _FORMATS = {16_000: (1024, 80, 10.0), 44_100: (2048, 128, math.e)}
 
 
 def filterbank(sample_rate: int, fft_size: int, bands: int) -> Tensor:
-    """Slaney's (bands, fft_size / 2 + 1) triangles of equal area, on a scale that is linear below 1 kHz."""
+    """Return Slaney's (bands, fft_size / 2 + 1) mel filters: triangles of equal area, spaced linearly below 1 kHz."""
     per_log = 27 / math.log(6.4)
     mels = torch.linspace(0, 15 + per_log * math.log(sample_rate / 2000), bands + 2, dtype=torch.float64)
     edges = torch.where(mels < 15, mels * 200 / 3, 1000 * ((mels - 15) / per_log).exp())[:, None]
@@ -27,7 +27,7 @@ def filterbank(sample_rate: int, fft_size: int, bands: int) -> Tensor:
 
 
 class LogMel(nn.Module):
-    """(batch, samples) in [-1, 1] to (batch, bands, samples // hop)."""
+    """Turns (batch, samples) in [-1, 1] into a log-mel spectrogram, (batch, bands, samples // hop)."""
 
     window: Tensor
     filters: Tensor
@@ -54,11 +54,11 @@ class LogMel(nn.Module):
     def invert(self, mel: Tensor, *, iterations: int = 32) -> Tensor:
         """Find (batch, frames · hop) samples with this log-mel, by fast Griffin-Lim (Perraudin et al., 2013).
 
-        The result depends on nothing but the item's own `mel`. A long one is done in pieces that meet exactly.
+        The result depends on nothing but the item's own `mel`. A long one is done in chunks that meet exactly.
         """
         # An iteration carries a frame's influence three frames further.
         margin = math.ceil(3 * (iterations + 1) / _PHASE_PERIOD) * _PHASE_PERIOD
-        return in_chunks(lambda piece: self._griffin_lim(piece, iterations), mel, size=8 * _PHASE_PERIOD, margin=margin)
+        return in_chunks(lambda chunk: self._griffin_lim(chunk, iterations), mel, size=8 * _PHASE_PERIOD, margin=margin)
 
     def _griffin_lim(self, mel: Tensor, iterations: int) -> Tensor:
         with torch.autocast(mel.device.type, enabled=False):
@@ -75,7 +75,7 @@ class LogMel(nn.Module):
         return (self._synthesise(spectrum) / envelope)[:, self.padding : -self.padding]
 
     def _magnitude(self, mel: Tensor) -> Tensor:
-        """A non-negative (batch, frames, bins) spectrum that the filterbank maps close to `mel`."""
+        """Return a non-negative (batch, frames, bins) spectrum that the filterbank maps close to `mel`."""
         # No sound in [-1, 1] has more in a band than a full window in every bin; a model's output may claim to.
         loudest = self.window.sum() * self.filters.sum(1)
         bands = torch.minimum((mel.transpose(1, 2) * self.log_base).exp(), loudest)

@@ -1,4 +1,4 @@
-"""Putting generated sound into a video, and drawing it."""
+"""Putting generated sound into a video file."""
 
 import math
 import os
@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 import torch
 
 from treadle.flowaudio.sound.audio import Audio, write_unclipped
-from treadle.flowaudio.sound.spectrogram import spectrogram
 from treadle.videotokenizer.video import Video, VideoWriter, add_sound, check_add_sound, probe
 
 
@@ -30,7 +29,7 @@ def save_video(
         audio = mixed_with(audio, source)
     with TemporaryDirectory() as scratch:
         if source.frames == 1:
-            source = _shown_for(source, audio.duration_s, Path(scratch, f"still{Path(path).suffix}"))
+            source = _still_as_video(source, audio.duration_s, Path(scratch, f"still{Path(path).suffix}"))
         # A sample short of the picture is only rounding, and must not cost it its last frame.
         length_s = audio.duration_s + 1 / audio.sample_rate
         duration_s = audio.duration_s if length_s < source.duration_s else None
@@ -41,13 +40,8 @@ def save_video(
         write_unclipped(audio, path, write)
 
 
-def save_spectrogram(audio: Audio, path: str | os.PathLike[str]) -> None:
-    with VideoWriter(path) as writer:
-        writer.write(spectrogram(audio)[None])
-
-
 def mixed_with(new: Audio, video: Video | str | os.PathLike[str]) -> Audio:
-    """`new` added to the video's own sound, if it has any: to its front left and right, the first two channels."""
+    """Return `new` added to the first two channels (front left and right) of the video's own sound, if it has any."""
     source = video if isinstance(video, Video) else probe(video)
     if not source.has_sound:
         return new
@@ -60,7 +54,7 @@ def mixed_with(new: Audio, video: Video | str | os.PathLike[str]) -> Audio:
     return Audio(total.squeeze(0), rate)
 
 
-def _shown_for(still: Video, duration_s: float, path: Path) -> Video:
+def _still_as_video(still: Video, duration_s: float, path: Path) -> Video:
     frames = max(2, math.ceil(duration_s))
     # Even sides, because many players refuse H.264 with odd ones.
     height, width = (max(2, side // 2 * 2) for side in still.scaled(min(still.height, still.width, 1080)))

@@ -7,51 +7,50 @@ from typing import Any
 import torch
 
 from treadle.callbacks import EveryN
-from treadle.flowaudio.data.dataset import Clips
-from treadle.flowaudio.evaluation.evaluator import Inference, Sounds
+from treadle.flowaudio.data.dataset import FeatureDataset
+from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
+from treadle.flowaudio.lora import merged_weights
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.sound.audio import Audio
 from treadle.flowaudio.sound.spectrogram import spectrogram
-from treadle.flowaudio.training.lora import merged_weights
 from treadle.trainloop import Media, Run, StepResult
 
 
 def plain_network(run: Run, weights: Mapping[str, torch.Tensor]) -> FlowNetwork:
-    """A CPU network like the run's, unsharded and with any adapter merged."""
+    """Return a CPU network like the run's that holds `weights`, unsharded and with any adapter merged."""
     assert isinstance(run.model, FlowNetwork)
     return FlowNetwork.from_state_dict(merged_weights(weights), preset=run.model.shape)
 
 
-class _Sampling(EveryN, stored_as="_sampling"):
-    """Fires every so many steps and after the last.
+class _SamplingCallback(EveryN, stored_as="_sampling"):
+    """A callback that generates sound every so many steps, and after the last.
 
     It samples from a copy of the network. The live one may be sharded, and then all ranks would have to call it
     equally often, which uneven shares of the clips and an adaptive solver both rule out.
     """
 
-    def __init__(self, every: int, sounds: Sounds) -> None:
+    def __init__(self, every: int, sounds: ClipSounds) -> None:
         super().__init__(every, at_end=True, weights="ema")
         self._sounds = sounds
 
     def setup(self, run: Run) -> None:
-        # A vocoder that cannot be loaded must stop the run now, not at the first firing.
+        # A vocoder that cannot be loaded must stop the run now, not hours later.
         self._sounds.codec.decode(torch.zeros(1, 4, self._sounds.codec.latent_dim))
 
-    def work(self, run: Run, batch: Any, result: StepResult) -> None:
-        self._sample(run, plain_network(run, run.full_weights()).to(run.device))
-
-    def _sample(self, run: Run, network: FlowNetwork) -> None:
-        raise NotImplementedError
+    def _averaged_network(self, run: Run) -> FlowNetwork:
+        """Return a copy of the network with the averaged weights. Every rank must call it."""
+        return plain_network(run, run.full_weights()).to(run.device)
 
 
-class Previews(_Sampling, stored_as="previews"):
+class Previews(_SamplingCallback, stored_as="previews"):
     """Logs the real and the generated sound of a few fixed clips of each set, as audio and as spectrograms."""
 
-    def __init__(self, every: int, sounds: Sounds, sets: Mapping[str, Clips]) -> None:
+    def __init__(self, every: int, sounds: ClipSounds, sets: Mapping[str, FeatureDataset]) -> None:
         super().__init__(every, sounds)
         self._sets = sets
 
-    def _sample(self, run: Run, network: FlowNetwork) -> None:
+    def work(self, run: Run, batch: Any, result: StepResult) -> None:
+        network = self._averaged_network(run)
         for name, clips in self._sets.items() if run.is_main else ():
             for index, generated in enumerate(self._sounds.generated(network, clips)):
                 item, tag = clips.item(index), f"{name}_{index}"
@@ -66,14 +65,14 @@ def _log_sound(run: Run, name: str, audio: Audio) -> None:
     run.log_media(f"{name}_spectrogram", Media("image", torch.from_numpy(spectrogram(audio)).permute(2, 0, 1)))
 
 
-class PeriodicInference(_Sampling, stored_as="periodic_inference"):
+class PeriodicInference(_SamplingCallback, stored_as="periodic_inference"):
     """Generates a held-out set on all ranks, writes it under `folder`, and logs its scores as `inference/...`."""
 
-    def __init__(self, every: int, inference: Inference, clips: Clips, folder: Path, *, keep: bool) -> None:
-        super().__init__(every, inference.sounds)
-        self._inference, self._clips, self._folder, self._keep = inference, clips, folder, keep
+    def __init__(self, every: int, evaluator: Evaluator, clips: FeatureDataset, folder: Path, *, keep: bool) -> None:
+        super().__init__(every, evaluator.sounds)
+        self._evaluator, self._clips, self._folder, self._keep = evaluator, clips, folder, keep
 
-    def _sample(self, run: Run, network: FlowNetwork) -> None:
+    def work(self, run: Run, batch: Any, result: StepResult) -> None:
         output = self._folder / (f"step_{run.step:09d}" if self._keep else "latest")
-        scores = self._inference(network, self._clips, run.ranks, output)
+        scores = self._evaluator(self._averaged_network(run), self._clips, run.ranks, output)
         run.log({f"inference/{name}": value for name, value in scores.items() if isinstance(value, float)})

@@ -5,22 +5,16 @@ from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 
 from treadle.flowaudio.model_config import ModelConfig
-from treadle.trainloop.config import (
-    ConfigError,
-    OptimizerConfig,
-    RunConfig,
-    check_choice,
-    check_range,
-    load_config,
-)
+from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
 
 READY_CONFIGS = Path(__file__).parent / "configs"
+SNAPSHOTS_FOLDER = "ema"  # Inside the run folder: the snapshots of the post-hoc EMA.
 _MODEL_KEY = re.compile(r"model\.[\w.]+=")
 
 
 @dataclass
 class MoreData:
-    """A further store or media folder. Each of its clips is drawn `weight` times as often as one of `data`."""
+    """A further store or media folder. Each of its clips is sampled `weight` times as often as one of `data`."""
 
     path: str
     weight: float = 1.0
@@ -31,7 +25,7 @@ class MoreData:
 
 @dataclass
 class ObjectiveConfig:
-    """`t` is the sigmoid of a Gaussian. Each item loses its video, and independently its text, with these chances."""
+    """The loss's settings: the Gaussian whose sigmoid is `t`, and the chances of dropping an item's video and text."""
 
     t_mean: float = 0.0
     t_std: float = 1.0
@@ -46,7 +40,7 @@ class ObjectiveConfig:
 
 @dataclass(kw_only=True)
 class FlowOptimizer(OptimizerConfig):
-    """AdamW and its schedule.
+    """The settings of AdamW and its schedule.
 
     Attributes:
         rates: Learning rates by module name or pattern, for the modules that should not have `lr`.
@@ -67,11 +61,11 @@ class FlowOptimizer(OptimizerConfig):
 
 @dataclass
 class EMAConfig:
-    """Averages of the weights, by the relative width of their profiles (Karras et al., arXiv 2312.02696).
+    """The settings of the weight averages, each given by its relative width (Karras et al., arXiv 2312.02696).
 
     Attributes:
-        sigma_rel: Of the average that is validated, sampled from, and written as the final model.
-        tracked: Of the averages that are kept as snapshots, from which any other can be made afterwards.
+        sigma_rel: The width of the average that is validated, sampled from, and written as the final model.
+        tracked: The widths of those kept as snapshots, from which any other can be made afterwards.
             Empty turns the snapshots off.
     """
 
@@ -83,7 +77,7 @@ class EMAConfig:
 
 @dataclass
 class LoRAConfig:
-    """With a `rank`, only low-rank updates of the `targets` layers train. `alpha` defaults to the rank."""
+    """LoRA's settings. With a `rank`, only updates of the `targets` layers train. `alpha` defaults to the rank."""
 
     rank: int | None = None
     alpha: float | None = None
@@ -96,7 +90,7 @@ class LoRAConfig:
 
 @dataclass
 class SamplingConfig:
-    """How previews and periodic inference are generated. `guidance` defaults to the codec's own."""
+    """The solver's settings for previews and periodic inference. `guidance` defaults to the codec's own."""
 
     guidance: float | None = None
     steps: int = 25
@@ -105,7 +99,7 @@ class SamplingConfig:
 
 @dataclass
 class PreviewConfig:
-    """Every so many steps, and at the end, `count` held-out and `count` training clips go to TensorBoard."""
+    """The previews' settings: `count` held-out and `count` training clips go to TensorBoard `every` so many steps."""
 
     every: int = 500
     count: int = 2
@@ -117,10 +111,10 @@ class PreviewConfig:
 
 @dataclass
 class InferenceConfig:
-    """Generating and scoring the held-out set during training.
+    """The settings for generating and scoring the held-out set during training.
 
     Attributes:
-        every: In steps; null turns it off.
+        every: How many steps apart; null turns it off.
         limit: Take at most this many clips.
         videos: How many are also muxed into their videos.
         keep: Write each step's output to a folder of its own, instead of replacing the last.
@@ -143,13 +137,13 @@ class InferenceConfig:
 
 @dataclass(kw_only=True)
 class TrainConfig(RunConfig):
-    """Everything that `train` takes.
+    """The settings of a training run: those that both models share, and flowaudio's own.
 
     Attributes:
         captions: The caption table of `data`, if that is a media folder that does not hold its own.
-        video_weight: A clip with video is drawn this many times as often as one of sound alone.
+        video_weight: A clip with video is sampled this many times as often as one of sound alone.
         val_fraction: Without `val_data`, this share of the source files is held out.
-        init: Of a new network: "random" is MMAudio's; "pass_through" changes one projection, to learn sooner.
+        init: How a new network starts: "random" as MMAudio's, or "pass_through", which learns sooner.
         frame_batch: Frames that go through an encoder at a time, when a media folder is extracted.
     """
 
@@ -190,11 +184,11 @@ class TrainConfig(RunConfig):
         if first.init_from is None:
             return load_config(cls, arguments, ready=READY_CONFIGS)
         from treadle.checkpointing import Checkpointer
-        from treadle.flowaudio.loading import load_config as model_of
+        from treadle.flowaudio.loading.sources import load_model_config
         from treadle.trainloop import RunFolder
 
         saved = RunFolder(first, Checkpointer).saved_config()
-        model = saved.model if saved else model_of(first.init_from)
+        model = saved.model if saved else load_model_config(first.init_from)
         default = [("model", ModelConfig, field(default_factory=lambda: model))]
         schema = make_dataclass(cls.__name__, default, bases=(cls,))
         return cls(**vars(load_config(schema, arguments, ready=READY_CONFIGS)))

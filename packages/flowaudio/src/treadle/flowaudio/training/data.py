@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.flowaudio.data.dataset import Clips
-from treadle.flowaudio.data.sources import Sources
+from treadle.flowaudio.data.dataset import DatasetOpener, FeatureDataset
 from treadle.flowaudio.data.store import digest
 from treadle.flowaudio.training.config import ObjectiveConfig, TrainConfig
 from treadle.trainloop import Mix
@@ -17,7 +16,7 @@ from treadle.trainloop import Mix
 log = logging.getLogger(__name__)
 
 _MAX_HELD_OUT_FILES = 1000
-_MIN_VALIDATION_DRAWS = 64
+_MIN_VALIDATION_ITEMS = 64
 _STATISTICS_CLIPS = 4096
 _MIN_LATENT_STD = 1e-3  # A channel that never varies must not divide by zero.
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -25,33 +24,36 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 @dataclass(frozen=True)
 class TrainingData:
-    """`sets` are drawn from in proportion to `shares`. Each holds clips with video, or clips without."""
+    """A run's training `sets`, sampled in proportion to `shares`, and its held-out clips.
 
-    sets: list[Clips]
+    In each set, either every clip has video or none has.
+    """
+
+    sets: list[FeatureDataset]
     shares: list[float]
-    held_out: Clips
+    held_out: FeatureDataset
 
     @property
     def key(self) -> str:
-        """Changes with the training clips, their captions or their mix, but not with where the files lie."""
+        """A hash that changes with the training clips, their captions or their mix, but not with where they lie."""
         return digest([[(clips.store.key, len(clips)) for clips in self.sets], self.shares])
 
     def mix(self, global_batch: int) -> Mix:
-        """An epoch is a whole number of batches, and long enough to give the smallest share a place."""
+        """Mix the sets into one dataset: a whole number of batches, and long enough to include the smallest share."""
         least = max(sum(map(len, self.sets)), 2 * sum(self.shares) / min(self.shares))
         return Mix(self.sets, self.shares, length=global_batch * math.ceil(least / global_batch))
 
 
-def load_data(config: TrainConfig, sources: Sources) -> TrainingData:
+def load_data(config: TrainConfig, opener: DatasetOpener) -> TrainingData:
     """Open the run's data, and hold some out unless there is `val_data`."""
     media = config.inference.media
     if config.val_data is None:
-        everything = sources.open(config.data, normalize=True, captions=config.captions, media=media)
+        everything = opener.open(config.data, normalize=True, captions=config.captions, media=media)
         main, held_out = hold_out(everything, config.val_fraction)
     else:
-        main = sources.open(config.data, normalize=True, captions=config.captions)
-        held_out = sources.open(config.val_data, normalize=False, media=media)
-    weighted = [(main, 1.0), *((sources.open(more.path, normalize=True), more.weight) for more in config.more_data)]
+        main = opener.open(config.data, normalize=True, captions=config.captions)
+        held_out = opener.open(config.val_data, normalize=False, media=media)
+    weighted = [(main, 1.0), *((opener.open(more.path, normalize=True), more.weight) for more in config.more_data)]
     sets, shares = [], []
     for clips, weight in weighted:
         for has_video, factor in ((True, config.video_weight), (False, 1.0)):
@@ -61,13 +63,13 @@ def load_data(config: TrainConfig, sources: Sources) -> TrainingData:
                 shares.append(share)
     if not sets:
         raise ValueError("Every training clip has video, and video_weight is 0. Raise it.")
-    if sources.ranks.is_main:
+    if opener.ranks.is_main:
         videos = sum(len(clips) for clips in sets if clips.item(0).has_video)
         log.info(f"Training on {sum(map(len, sets))} clips ({videos} with video), validating on {len(held_out)}.")
     return TrainingData(sets, shares, held_out)
 
 
-def hold_out(clips: Clips, fraction: float) -> tuple[Clips, Clips]:
+def hold_out(clips: FeatureDataset, fraction: float) -> tuple[FeatureDataset, FeatureDataset]:
     """Split into (training, held out) by source file, since clips of one file are alike.
 
     Videos and sounds each give their share, and the only file of a kind stays in training.
@@ -85,8 +87,8 @@ def hold_out(clips: Clips, fraction: float) -> tuple[Clips, Clips]:
     return clips.only([row for row in clips.rows if row not in rows]), clips.only(sorted(rows))
 
 
-def latent_statistics(sets: Sequence[Clips]) -> tuple[Tensor, Tensor]:
-    """The mean and deviation of each latent channel, from up to 4096 clips spread evenly over all the sets."""
+def latent_statistics(sets: Sequence[FeatureDataset]) -> tuple[Tensor, Tensor]:
+    """Return the mean and deviation of each latent channel, from up to 4096 clips spread evenly over all the sets."""
     total = sum(map(len, sets))
     count, sums, squares = 0, torch.zeros((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
     for clips in sets:
@@ -98,7 +100,7 @@ def latent_statistics(sets: Sequence[Clips]) -> tuple[Tensor, Tensor]:
 
 
 def half_whitening(std: Tensor) -> Tensor:
-    """Per-channel scales, in proportion to sqrt(std), under which the channels' variances average 1.
+    """Return per-channel scales, in proportion to sqrt(std), under which the channels' variances average 1.
 
     The mel codec's first channel, the level, can vary 100 times as much as its last. Scaled alike, the noise that a
     small network fails to remove comes back as a flutter in level. These scales bring the least of it back.
@@ -107,23 +109,23 @@ def half_whitening(std: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ValidationClips:
-    """Clips with noise and times that depend on their position alone.
+class ValidationDataset:
+    """The held-out clips, each with noise and a time that depend only on its index.
 
     So the same weights get the same loss at any step, seed, batch size or number of ranks. A small set is gone
     through several times, at other times `t`, to steady the mean.
     """
 
-    clips: Clips
+    clips: FeatureDataset
     objective: ObjectiveConfig
 
     def __len__(self) -> int:
-        return len(self.clips) * math.ceil(_MIN_VALIDATION_DRAWS / len(self.clips))
+        return len(self.clips) * math.ceil(_MIN_VALIDATION_ITEMS / len(self.clips))
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         arrays = self.clips[index * len(self.clips) // len(self)]
         epsilon, noise = torch.randn(2, *arrays["mean"].shape, generator=torch.Generator().manual_seed(index))
-        # Multiples of the golden ratio cover the quantiles of training's times more evenly than random draws.
+        # Multiples of the golden ratio cover the quantiles of training's times more evenly than random numbers.
         gaussian = torch.special.ndtri(torch.tensor((index + 1) * _GOLDEN % 1, dtype=torch.float64)).float()
         t = torch.sigmoid(self.objective.t_mean + self.objective.t_std * gaussian)
         return {**arrays, "epsilon": epsilon, "noise": noise, "t": t}

@@ -1,4 +1,4 @@
-"""The training and validation functions."""
+"""The loss that trains and validates the flow network."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,29 +15,26 @@ Batch = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Objective:
-    """Flow matching on batches of `data.Clips` (training) and `ValidationClips`. Neither function changes its batch."""
+class FlowObjective:
+    """The flow-matching loss on batches of stored clips. Neither method changes its batch."""
 
     config: ObjectiveConfig
     min_sigma: float
 
     def train_step(self, network: FlowNetwork, batch: Batch) -> StepResult:
-        """Draw a latent, noise and a time for each item, and drop conditions so that guidance has a baseline."""
+        """Sample a latent, noise and a time for each item, drop some conditions for guidance, and return the loss."""
         mean, config = batch["mean"], self.config
-        drawn = {
+        sampled = {
             "epsilon": torch.randn_like(mean),
             "noise": torch.randn_like(mean),
             "t": flow_matching.sample_times(len(mean), mean=config.t_mean, std=config.t_std, device=mean.device),
             "video_exist": batch["video_exist"] & (torch.rand(len(mean), device=mean.device) >= config.drop_video),
             "text_exist": batch["text_exist"] & (torch.rand(len(mean), device=mean.device) >= config.drop_text),
         }
-        return self._score(network, {**batch, **drawn})
+        return self.loss(network, {**batch, **sampled})
 
-    def validation_step(self, network: FlowNetwork, batch: Batch) -> StepResult:
-        """The batch brings its own draws, and keeps its conditions."""
-        return self._score(network, batch)
-
-    def _score(self, network: FlowNetwork, batch: Batch) -> StepResult:
+    def loss(self, network: FlowNetwork, batch: Batch) -> StepResult:
+        """Return the loss of a batch that brings its own `epsilon` (which samples the latents), `noise` and `t`."""
         data, noise, t = network.normalize(batch["mean"] + batch["std"] * batch["epsilon"]), batch["noise"], batch["t"]
         velocity = network(
             flow_matching.interpolate(noise, data, t, min_sigma=self.min_sigma),

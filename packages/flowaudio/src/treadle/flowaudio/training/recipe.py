@@ -10,23 +10,22 @@ import torch
 
 from treadle.callbacks import EMA, GradClip, PostHocEMA, run_loggers
 from treadle.checkpointing import Checkpointer
-from treadle.flowaudio.data.sources import Sources
+from treadle.flowaudio.data.dataset import DatasetOpener
 from treadle.flowaudio.evaluation.embedders import load_embedder
-from treadle.flowaudio.evaluation.evaluator import Inference, Sounds
+from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.networks.flow import FlowNetwork
-from treadle.flowaudio.parts.frozen_parts import Parts
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.interfaces import Codec
 from treadle.flowaudio.training.callbacks import PeriodicInference, Previews
-from treadle.flowaudio.training.config import TrainConfig
-from treadle.flowaudio.training.data import TrainingData, ValidationClips, load_data
-from treadle.flowaudio.training.export import SNAPSHOTS
-from treadle.flowaudio.training.objective import Objective
+from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER, TrainConfig
+from treadle.flowaudio.training.data import TrainingData, ValidationDataset, load_data
+from treadle.flowaudio.training.objective import FlowObjective
 from treadle.flowaudio.training.results import Results
-from treadle.flowaudio.training.start import build_network, resolve
+from treadle.flowaudio.training.start import build_network, resolve_start
 from treadle.trainloop import Callback, Loader, Ranks, RunFolder, Trainer, parameter_groups, schedule
 
-_CACHE = "cache"
+_CACHE = "cache"  # Inside the run folder: extracted features, and the real sounds that scores compare with.
 
 
 def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
@@ -37,29 +36,26 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[st
     """
     batch_size, ranks = config.batch_size(), Ranks(config.device)
     with RunFolder(config, Checkpointer) as folder:
-        config, trained = resolve(config, folder)
-        parts = Parts.from_config(config.model, device=ranks.device)
-        data = load_data(config, Sources(config.model, parts, ranks, folder.path / _CACHE, config.frame_batch))
+        config, trained = resolve_start(config, folder)
+        parts = FrozenParts.from_config(config.model, device=ranks.device)
+        data = load_data(config, DatasetOpener(config.model, parts, ranks, folder.path / _CACHE, config.frame_batch))
         network = build_network(config, parts, data, trained).to(ranks.device)
         codec = parts.codec
-        del parts  # The encoders have done their work, and may be several gigabytes.
+        del parts, trained  # The encoders and the starting model have done their work, and may be several gigabytes.
 
         results = Results(config, folder, data.key)
-        ours = [results, *_averaging(config), *_sampling(config, codec, data), *run_loggers(config)]
+        ours = [results, *_ema_callbacks(config), *_sampling_callbacks(config, codec, data), *run_loggers(config)]
         trainer = build_trainer(config, network, [*ours, *callbacks], folder)
         training = Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers)
-        validation = Loader(ValidationClips(data.held_out, config.objective), batch_size, workers=config.workers)
+        validation = Loader(ValidationDataset(data.held_out, config.objective), batch_size, workers=config.workers)
         folder.fit(trainer, training, validation)
     return results.summary(trainer.run.step)
 
 
 def build_trainer(
-    config: TrainConfig,
-    network: FlowNetwork,
-    callbacks: Sequence[Callback],
-    folder: RunFolder[TrainConfig],
+    config: TrainConfig, network: FlowNetwork, callbacks: Sequence[Callback], folder: RunFolder[TrainConfig]
 ) -> Trainer:
-    """A trainer with the recipe's objective, optimizer, schedule and clipping."""
+    """Return a trainer with the config's objective, optimizer, schedule and clipping."""
     settings = config.optimizer
     optimizer = torch.optim.AdamW(
         parameter_groups(network, weight_decay=settings.weight_decay, rates=settings.rates),
@@ -69,16 +65,16 @@ def build_trainer(
         fused=True,
     )
     scheduler = schedule(optimizer, steps=config.steps, **settings.schedule_options())
-    # The last joint block hands two streams on untouched. FSDP fears in-place changes to them, and there are none.
+    # The last joint block returns two of its inputs. FSDP warns of in-place changes to those, but there are none.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPJointBlock\) returned a view")
-    objective = Objective(config.objective, config.model.min_sigma)
+    objective = FlowObjective(config.objective, config.model.min_sigma)
     compile = False if config.compile is None else {"backend": config.compile}
     clipping = GradClip(settings.clip_norm or math.inf, non_finite="raise" if config.debug else "skip")
     return Trainer(
         network,
         optimizer,
         objective.train_step,
-        validation_step=objective.validation_step,
+        validation_step=objective.loss,
         scheduler=scheduler,
         callbacks=[clipping, *callbacks],
         checkpointer=folder.checkpointer,
@@ -90,13 +86,13 @@ def build_trainer(
     )
 
 
-def _averaging(config: TrainConfig) -> list[Callback]:
-    # The network's buffers are constants, which a blend of snapshots would only disturb.
+def _ema_callbacks(config: TrainConfig) -> list[Callback]:
+    # The network's buffers are constants, which averaging would only disturb by rounding.
     ema = config.ema
     callbacks: list[Callback] = [EMA(sigma_rel=ema.sigma_rel, average_buffers=False)]
     if ema.tracked:
         snapshots = PostHocEMA(
-            Path(config.run_dir) / SNAPSHOTS,
+            Path(config.run_dir) / SNAPSHOTS_FOLDER,
             sigma_rels=ema.tracked,
             update_every=ema.update_every,
             snapshot_every=ema.snapshot_every,
@@ -106,18 +102,18 @@ def _averaging(config: TrainConfig) -> list[Callback]:
     return callbacks
 
 
-def _sampling(config: TrainConfig, codec: Codec, data: TrainingData) -> list[Callback]:
+def _sampling_callbacks(config: TrainConfig, codec: Codec, data: TrainingData) -> list[Callback]:
     folder, sampling, previews, scoring = Path(config.run_dir), config.sampling, config.previews, config.inference
     guidance = codec.default_guidance if sampling.guidance is None else sampling.guidance
     sampler = Sampler(guidance, sampling.steps, sampling.solver, config.model.min_sigma)
-    sounds = Sounds(codec, sampler, config.model.duration_s, config.seed)
+    sounds = ClipSounds(codec, sampler, config.model.duration_s, config.seed)
     callbacks: list[Callback] = []
     if previews.count:
         sets = {"train": data.sets[0].spread(previews.count), "val": data.held_out.spread(previews.count)}
         callbacks.append(Previews(previews.every, sounds, sets))
     if scoring.every is not None:
         embedder = load_embedder(scoring.embedder, codec.device)
-        inference = Inference(sounds, embedder, folder / _CACHE, config.batch_size(), scoring.videos)
+        evaluator = Evaluator(sounds, embedder, folder / _CACHE, config.batch_size(), scoring.videos)
         clips = data.held_out.spread(scoring.limit)
-        callbacks.append(PeriodicInference(scoring.every, inference, clips, folder / "inference", keep=scoring.keep))
+        callbacks.append(PeriodicInference(scoring.every, evaluator, clips, folder / "inference", keep=scoring.keep))
     return callbacks

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.flowaudio.lora import save_adapter, split_adapter
 from treadle.flowaudio.model import FlowAudio
 from treadle.flowaudio.training.callbacks import plain_network
 from treadle.flowaudio.training.config import TrainConfig
-from treadle.flowaudio.training.lora import save_adapter, split_adapter
 from treadle.trainloop import Callback, Run, RunFolder
 
 
@@ -41,7 +41,7 @@ class Results(Callback, stored_as="results"):
         self._folder.write_json("summary.json", self.summary(run.step))
 
     def summary(self, step: int) -> dict[str, Any]:
-        """The validation loss before training and at the last validation, with the averaged and the raw weights."""
+        """Return the validation loss before training and at the last validation, with averaged and raw weights."""
         losses = {when: loss if math.isfinite(loss) else None for when, loss in self._losses.items()}
         after = {"loss": losses["after_ema"], "raw_loss": losses["after"]}
         return self._folder.summary(step, {"loss": losses["before"]}, after)

@@ -2,9 +2,8 @@
 
 import dataclasses
 import difflib
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,33 +18,26 @@ from treadle.checkpointing import (
     read_run_weights,
     read_weights,
 )
-from treadle.flowaudio.hub import MMAUDIO, hub_file
-from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig
+from treadle.flowaudio.loading import hub
+from treadle.flowaudio.lora import merged_weights
+from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig, network_sizes, with_paths
 from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
-from treadle.flowaudio.parts import clip_encoders as clip
-from treadle.flowaudio.parts import synchformer_encoder as synchformer
-from treadle.flowaudio.parts import vae_codec
-from treadle.flowaudio.training.lora import merged_weights
 from treadle.trainloop.config import from_mapping, read_config
 
-KIND = "flowaudio"
+KIND = "flowaudio"  # What a model folder's config.json calls our models.
 DEFAULT_PRESET = "large_44k_v2"
 
-State = Mapping[str, Tensor]
+StateDict = Mapping[str, Tensor]
 
 
-def load(source: str | os.PathLike[str], *, ema: bool, revision: str | None = None) -> tuple[ModelConfig, FlowNetwork]:
+def load_model(source: str, *, ema: bool, revision: str | None) -> tuple[ModelConfig, FlowNetwork]:
     """Read a model from a path if there is one, and otherwise from the hub."""
-    config, state = _find(os.fspath(source), ema, revision)
+    config, state = _find(source, ema, revision)
     try:
         shape = NetworkShape(
-            version=config.version,
+            **network_sizes(config),
             sample_rate=config.codec.sample_rate,
             latent_dim=state["latent_mean"].shape[-1],
-            width=config.width,
-            heads=config.heads,
-            joint_blocks=config.joint_blocks,
-            fused_blocks=config.fused_blocks,
             clip_dim=state["empty_clip_feat"].shape[-1],
             sync_dim=state["empty_sync_feat"].shape[-1],
             text_dim=state["empty_string_feat"].shape[-1],
@@ -56,23 +48,13 @@ def load(source: str | os.PathLike[str], *, ema: bool, revision: str | None = No
     return config, FlowNetwork.from_state_dict(state, preset=shape)
 
 
-def load_config(source: str, *, revision: str | None = None) -> ModelConfig:
-    """What a model is made of. A published network is not downloaded for that."""
+def load_model_config(source: str) -> ModelConfig:
+    """Return the config of the model that `source` names. For a preset, nothing is downloaded."""
     name = None if Path(source).expanduser().exists() else _preset_name(source)
-    return PRESETS[name] if name else _find(source, True, revision)[0]
+    return PRESETS[name] if name else _find(source, ema=True, revision=None)[0]
 
 
-def with_paths(config: ModelConfig, change: Callable[[str], str]) -> ModelConfig:
-    """`config` with `change` applied to the source of every part that has one."""
-
-    def changed(part: Any, *keys: str) -> Any:
-        return dataclasses.replace(part, **{key: change(getattr(part, key)) for key in keys if getattr(part, key)})
-
-    encoders = {role: changed(getattr(config, role), "source") for role in ("clip", "sync", "text")}
-    return dataclasses.replace(config, codec=changed(config.codec, "vae", "vocoder"), **encoders)
-
-
-def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, State]:
+def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, StateDict]:
     path = Path(source).expanduser()
     if revision is not None and source and path.exists():
         raise ValueError(f"{source} is a path here, and only a model on the hub has a revision. Leave it out.")
@@ -82,20 +64,22 @@ def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, St
         in_folder = path.name in ("config.json", "model.safetensors") and is_model_folder(path.parent)
         return _from_model_folder(path.parent) if in_folder else _from_mmaudio_file(path)
     if name := _preset_name(source):
-        return PRESETS[name], read_weights(hub_file(MMAUDIO, f"weights/mmaudio_{name}.pth", revision)).tensors
+        return PRESETS[name], read_weights(
+            hub.download_file(hub.MMAUDIO, f"weights/mmaudio_{name}.pth", revision)
+        ).tensors
     # A mistyped path inside a folder that exists is not sent to the hub.
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists():
-        return _from_model_folder(_snapshot(source, revision))
+        return _from_model_folder(_download_folder(source, revision))
     nearest = difflib.get_close_matches(source, PRESETS, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(PRESETS)}."
     raise FileNotFoundError(f"There is no model {source!r}: it is not a file, a folder, a preset or a hub id. {hint}")
 
 
 def _preset_name(source: str) -> str | None:
-    return DEFAULT_PRESET if source == MMAUDIO else source.lower() if source.lower() in PRESETS else None
+    return DEFAULT_PRESET if source == hub.MMAUDIO else source.lower() if source.lower() in PRESETS else None
 
 
-def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, State]:
+def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
     if is_model_folder(folder):
         return _from_model_folder(folder)
     if run := find_run(folder):
@@ -109,7 +93,7 @@ def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, State]:
     raise FileNotFoundError(f"{folder} is not a model folder, a run folder or a folder of MMAudio's weights.")
 
 
-def _from_model_folder(folder: Path) -> tuple[ModelConfig, State]:
+def _from_model_folder(folder: Path) -> tuple[ModelConfig, StateDict]:
     return _folder_config(folder), read_model_weights(folder, kind=KIND)
 
 
@@ -121,7 +105,7 @@ def _folder_config(folder: Path) -> ModelConfig:
     return with_paths(from_mapping(ModelConfig, read_model_config(folder, kind=KIND)), located)
 
 
-def _snapshot(repository: str, revision: str | None) -> Path:
+def _download_folder(repository: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(**options: Any) -> Path:
@@ -138,11 +122,11 @@ def _snapshot(repository: str, revision: str | None) -> Path:
         return folder
 
     # Looking at the config first refuses another kind of repository before its weights are downloaded.
-    read_model_config(hub_file(repository, "config.json", revision).parent, kind=KIND)
+    read_model_config(hub.download_file(repository, "config.json", revision).parent, kind=KIND)
     return fetch_from_hub(repository, fetch)
 
 
-def _from_run(run: Path, source: Path, ema: bool) -> tuple[ModelConfig, State]:
+def _from_run(run: Path, source: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
     if (weights := read_run_weights(source, ema=ema)) is None:
         return _from_model_folder(run / "model")
     settings = read_config(run / "config.yaml").get("model")
@@ -151,8 +135,8 @@ def _from_run(run: Path, source: Path, ema: bool) -> tuple[ModelConfig, State]:
     return from_mapping(ModelConfig, settings), merged_weights(weights)
 
 
-def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:
-    """A published network, or a final state, checkpoint or EMA snapshot of MMAudio's training."""
+def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, StateDict]:
+    """Read a published network, or a final state, checkpoint or EMA snapshot of MMAudio's training."""
     keys = read_weights(file, meta=True).tensors
     prefix = next((start for start in ("", "weights.", "ema_model.") if f"{start}latent_mean" in keys), None)
     if prefix is None:
@@ -163,7 +147,7 @@ def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:
         return len({key.split(".")[1] for key in state if key.startswith(f"{blocks}.")})
 
     def beside(name: str) -> str | None:
-        """A part's file where MMAudio keeps it or next to the network, or else None for the hub's."""
+        """Return a part's file if it is next to the network or where MMAudio keeps it. None means the hub's."""
         here = file.absolute().parent
         places = (folder / Path(name).name for folder in (here, here / "ext_weights", here.parent / "ext_weights"))
         return next((str(place) for place in places if place.exists()), None)
@@ -174,8 +158,8 @@ def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:
     except KeyError as error:
         raise ValueError(f"The weights of {file} lack the key {error}.") from None
     rate = 16_000 if state["latent_mean"].shape[-1] == 20 else 44_100
-    vae, vocoder = beside(vae_codec.VAE_FILES[rate][1]), beside(vae_codec.VOCODER_FILES[rate][1])
-    towers = EncoderConfig("clip", beside(clip.PUBLISHED))
+    vae, vocoder = beside(hub.VAE_FILES[rate][1]), beside(hub.VOCODER_FILES[rate][1])
+    towers = EncoderConfig("clip", beside(hub.CLIP))
     config = dataclasses.replace(
         PRESETS[DEFAULT_PRESET],
         version=2 if "clip_input_proj.2.w1.weight" in state else 1,
@@ -185,7 +169,7 @@ def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, State]:
         fused_blocks=count("fused_blocks"),
         codec=CodecConfig("vae", rate, vae=vae, vocoder=vocoder),
         clip=towers,
-        sync=EncoderConfig("synchformer", beside(synchformer.FILE[1])),
+        sync=EncoderConfig("synchformer", beside(hub.SYNCHFORMER_FILE[1])),
         text=towers,
     )
     return config, state

@@ -1,4 +1,4 @@
-"""Low-rank adaptation (Hu et al., arXiv 2106.09685): train `W + (alpha / rank)·up·down` and leave `W` alone."""
+"""LoRA adapters (Hu et al., arXiv 2106.09685), which add `(alpha / rank)·up·down` to frozen weights."""
 
 import fnmatch
 import hashlib
@@ -15,16 +15,17 @@ from treadle.checkpointing import atomic_output, read_weights
 
 _FORMAT_KEY = "treadle.flowaudio.adapter"
 _VERSION = 1
-_WRAPPED = ".parametrizations.weight."
+_WRAPPED = ".parametrizations.weight."  # In the keys that torch gives an adapted layer.
 
 
 class _LowRankUpdate(nn.Module):
-    """Adds to a weight of any shape, seen as [outputs, everything else], so it serves convolutions too."""
+    """A trainable update to one weight. It sees that as (outputs, everything else), so it serves convolutions too."""
 
     scale: Tensor
 
     def __init__(self, weight: Tensor, rank: int, alpha: float) -> None:
         super().__init__()
+        # `down`, `up` and `scale` are the keys in checkpoints and adapter files.
         self.down = nn.Parameter(weight.new_empty(rank, weight[0].numel()))
         self.up = nn.Parameter(weight.new_zeros(len(weight), rank))
         nn.init.kaiming_uniform_(self.down, a=math.sqrt(5))
@@ -69,7 +70,7 @@ def merge_adapter(base: Mapping[str, Tensor], adapter: Mapping[str, Tensor]) -> 
     """Return `base` with the adapter's updates added in."""
     merged = dict(base)
     for layer in sorted({key.rpartition(".")[0] for key in adapter}):
-        if any(f"{layer}.{part}" not in adapter for part in ("scale", "up", "down")):
+        if any(f"{layer}.{name}" not in adapter for name in ("scale", "up", "down")):
             raise ValueError(f"The adapter lacks one of {layer}.scale, .up and .down.")
         update = adapter[f"{layer}.scale"] * adapter[f"{layer}.up"] @ adapter[f"{layer}.down"]
         weight = base.get(f"{layer}.weight")
@@ -80,19 +81,19 @@ def merge_adapter(base: Mapping[str, Tensor], adapter: Mapping[str, Tensor]) -> 
 
 
 def merged_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the plain network's state dict for that of a network in training, adapted or not."""
+    """Return a state dict from training under the plain network's keys, with its adapter, if any, added in."""
     return merge_adapter(*split_adapter(state))
 
 
 def save_adapter(adapter: Mapping[str, Tensor], base: Mapping[str, Tensor], path: Path) -> None:
     """Write an adapter as one safetensors file, with a digest of the weights that it was trained on."""
-    metadata = {_FORMAT_KEY: str(_VERSION), "base": _digest(adapter, base)}
+    metadata = {_FORMAT_KEY: str(_VERSION), "base": _base_digest(adapter, base)}
     with atomic_output(path) as temporary:
         safetensors.torch.save_file(dict(adapter), temporary, metadata=metadata)
 
 
-def _digest(adapter: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> str:
-    """Of the adapted layers' weights, in the order of their names."""
+def _base_digest(adapter: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> str:
+    """Hash the base weights of the adapted layers, in the order of their names."""
     digest = hashlib.sha256()
     for key in sorted({f"{key.rpartition('.')[0]}.weight" for key in adapter} & base.keys()):
         digest.update(base[key].detach().cpu().float().contiguous().numpy().data)
@@ -107,6 +108,6 @@ def load_adapter(path: Path, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
         raise ValueError(f"{path} is not a flowaudio adapter. Give the adapter.safetensors of a LoRA run.")
     if version != str(_VERSION):
         raise ValueError(f"{path} is a version {version} adapter; this release reads version {_VERSION}. Upgrade.")
-    if weights.metadata.get("base") != _digest(weights.tensors, base):
+    if weights.metadata.get("base") != _base_digest(weights.tensors, base):
         warnings.warn(f"{path} was trained on another model's weights, and may not suit these.", stacklevel=2)
     return dict(weights.tensors)
