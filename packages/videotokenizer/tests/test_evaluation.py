@@ -9,7 +9,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from training_fixtures import clip, footage, two_videos, write
 
 from treadle.videotokenizer import Architecture, Tokenizer, cli
-from treadle.videotokenizer.metrics import FileScores, TokenStats
+from treadle.videotokenizer.evaluation.metrics import FileScores, TokenStats
 from treadle.videotokenizer.video import probe, to_tensor
 
 

@@ -20,7 +20,7 @@ from tokenizer_fixtures import assert_same_tokens, command, seeded, tiny
 
 from treadle.videotokenizer import Architecture, TokenFile, Tokenizer
 from treadle.videotokenizer.commands import coding_work, heap
-from treadle.videotokenizer.token_file import fingerprint
+from treadle.videotokenizer.tokens.token_file import fingerprint
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_frames, to_tensor
 
 # Every command loads its model anew, which takes time by the layer, so these have as few as can be.

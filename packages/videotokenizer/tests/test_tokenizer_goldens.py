@@ -10,7 +10,7 @@ import torch
 from tokenizer_fixtures import DATA, PUBLISHED, TINY, error, manifest, noise, tiny, weights_of
 
 from treadle.videotokenizer import PRESETS, Tokenizer, video
-from treadle.videotokenizer.networks import winograd
+from treadle.videotokenizer.kernels import winograd
 from treadle.videotokenizer.presets import hub_id
 
 

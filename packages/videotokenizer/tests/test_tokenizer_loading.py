@@ -31,7 +31,7 @@ from tokenizer_fixtures import (
 
 from treadle.checkpointing import Checkpointer
 from treadle.videotokenizer import PRESETS, LatentStats, Tokenizer
-from treadle.videotokenizer.token_file import fingerprint
+from treadle.videotokenizer.tokens.token_file import fingerprint
 
 
 def load(source, **options):

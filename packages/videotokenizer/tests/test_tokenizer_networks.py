@@ -14,8 +14,10 @@ from tokenizer_fixtures import BOTTLENECKS, TINY, error, narrow, noise, run_one_
 from torch.testing import assert_close
 
 from treadle.videotokenizer import Architecture, Tokenizer
-from treadle.videotokenizer.networks import layers, quantizers, winograd, winograd_training
-from treadle.videotokenizer.networks.wavelets import Haar, InverseHaar
+from treadle.videotokenizer.kernels import winograd, winograd_training
+from treadle.videotokenizer.networks import quantizers
+from treadle.videotokenizer.networks.cosmos import layers
+from treadle.videotokenizer.networks.cosmos.wavelets import Haar, InverseHaar
 
 
 @pytest.mark.parametrize("name", ["tiny-CV4", "tiny-DV"])

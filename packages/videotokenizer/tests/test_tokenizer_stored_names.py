@@ -9,7 +9,7 @@ from training_fixtures import footage, run, write
 
 from treadle.checkpointing import read_checkpoint
 from treadle.videotokenizer import LatentStats
-from treadle.videotokenizer.token_file import fingerprint
+from treadle.videotokenizer.tokens.token_file import fingerprint
 from treadle.videotokenizer.training.callbacks import ExpandLossMask, ReconstructionGrid, SkippedFiles
 
 

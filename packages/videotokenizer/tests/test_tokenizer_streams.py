@@ -23,9 +23,9 @@ from tokenizer_fixtures import (
     with_bottleneck,
 )
 
-from treadle.videotokenizer import tiles, windows
-from treadle.videotokenizer.networks import winograd
+from treadle.videotokenizer.kernels import winograd
 from treadle.videotokenizer.networks.stream import Stream
+from treadle.videotokenizer.tokens import tiles, windows
 
 
 def join(chunks):

@@ -16,9 +16,9 @@ from treadle.checkpointing import list_steps
 from treadle.trainloop import Callback
 from treadle.trainloop.config import to_yaml
 from treadle.videotokenizer import PRESETS, Architecture, Tokenizer, cli
+from treadle.videotokenizer.networks.cosmos.linear_start import fit_linear_start
 from treadle.videotokenizer.training import TrainConfig
 from treadle.videotokenizer.training.config import READY_CONFIGS
-from treadle.videotokenizer.training.linear_start import fit_linear_start
 
 EVERYTHING = (
     *("model.bottleneck=vae", "clips.frames=9", "losses.window_frames=5", "losses.window_step=4"),

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from treadle.videotokenizer import PRESETS, Tokenizer, cli
-from treadle.videotokenizer.networks import coders
+from treadle.videotokenizer.networks.cosmos import halves
 
 DATA = Path(__file__).parent / "data"
 TINY = [name for name in PRESETS if name.startswith("tiny")]
@@ -73,7 +73,7 @@ def run_one_block(monkeypatch):
                 if name not in ("block", "block_2"):
                     yield child
 
-    monkeypatch.setattr(coders, "_stages", stages)
+    monkeypatch.setattr(halves, "_stages", stages)
 
 
 def error(found, expected):

@@ -4,7 +4,7 @@ import difflib
 from dataclasses import replace
 from typing import Any
 
-from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 
 
 def _cosmos(family: str, time: int, space: int, *, patch: int, **changes: Any) -> Architecture:

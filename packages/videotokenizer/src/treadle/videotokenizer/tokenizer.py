@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from treadle.trainloop import choose_device
-from treadle.videotokenizer import coding
-from treadle.videotokenizer.architecture import CONTEXT_FRAMES, Architecture, LatentStats
-from treadle.videotokenizer.chunks import FRAMES, join
-from treadle.videotokenizer.coding import Plan
 from treadle.videotokenizer.loading import keys, model_folder, sources
 from treadle.videotokenizer.loading.stored import PARTS, Stored
-from treadle.videotokenizer.networks.autoencoder import Autoencoder
+from treadle.videotokenizer.networks.cosmos.architecture import CONTEXT_FRAMES, Architecture, LatentStats
+from treadle.videotokenizer.networks.cosmos.network import Autoencoder
 from treadle.videotokenizer.presets import preset as preset_named
-from treadle.videotokenizer.windows import Shape
+from treadle.videotokenizer.tokens import coding
+from treadle.videotokenizer.tokens.chunks import FRAMES, join
+from treadle.videotokenizer.tokens.coding import Plan
+from treadle.videotokenizer.tokens.windows import Shape
 
 Part = Literal["encoder", "decoder"]
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from treadle.checkpointing import NewerFormatError
 from treadle.trainloop import Ranks
-from treadle.videotokenizer.coding import Plan
 from treadle.videotokenizer.commands.batches import Job, Worker, batch_jobs, single_job
+from treadle.videotokenizer.commands.file_coder import FileCoder, source_digest
 from treadle.videotokenizer.commands.heap import return_large_blocks
 from treadle.videotokenizer.commands.options import load_model
-from treadle.videotokenizer.file_coding import FileCoder, source_digest
+from treadle.videotokenizer.kernels import winograd
 from treadle.videotokenizer.loading.layouts import OURS
-from treadle.videotokenizer.networks import winograd
-from treadle.videotokenizer.token_file import TokenFile, fingerprint
+from treadle.videotokenizer.tokens.coding import Plan
+from treadle.videotokenizer.tokens.token_file import TokenFile, fingerprint
 from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
 
 logger = logging.getLogger(__name__)

@@ -42,7 +42,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     from treadle.videotokenizer.training.index import media_files
 
     files = media_files(args.data)
-    from treadle.videotokenizer.evaluation import evaluate, measured_stats
+    from treadle.videotokenizer.evaluation.report import evaluate, measured_stats
     from treadle.videotokenizer.training.losses.perceptual import load_perceptual
 
     tokenizer = load_model(args)

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer.architecture import Architecture, LatentStats
 from treadle.videotokenizer.export.exporting import FORMATS, check_replaceable, checked_shape, export
 from treadle.videotokenizer.loading import model_folder
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture, LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
 
 _CHILD = "from treadle.videotokenizer.export.background import main; main()"

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from treadle.checkpointing import atomic_output, is_model_folder
 from treadle.trainloop import choose_device
-from treadle.videotokenizer.architecture import Architecture
 from treadle.videotokenizer.export.programs import PROGRAMS, write_programs
 from treadle.videotokenizer.loading.layouts import OURS
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.video import MAX_PIXELS
 

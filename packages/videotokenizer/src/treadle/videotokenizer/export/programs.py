@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from treadle.videotokenizer.chunks import FRAMES
 from treadle.videotokenizer.loading.nvidia import ARCHITECTURE_FILE
 from treadle.videotokenizer.loading.stored import prefixes
-from treadle.videotokenizer.networks.autoencoder import Autoencoder
+from treadle.videotokenizer.networks.cosmos.network import Autoencoder
+from treadle.videotokenizer.tokens.chunks import FRAMES
 
 # NVIDIA's endings: the whole autoencoder, the encoder and the decoder.
 PROGRAMS = {"tokenizer_ema": None, "tokenizer_enc": "encoder", "tokenizer_dec": "decoder"}

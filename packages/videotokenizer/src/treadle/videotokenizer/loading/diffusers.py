@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from treadle.checkpointing import read_weights
-from treadle.videotokenizer.architecture import Architecture
 from treadle.videotokenizer.loading.model_folder import read_json
 from treadle.videotokenizer.loading.stored import Stored, prefixes
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 
 _RENAMES = (
     (r"mid_block\.resnets\.0", "mid.block_1"),

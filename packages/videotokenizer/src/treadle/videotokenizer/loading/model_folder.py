@@ -11,8 +11,8 @@ from torch import Tensor
 
 from treadle.checkpointing import read_model_config, read_model_weights, read_run_weights, save_model_folder
 from treadle.trainloop.config import from_mapping, read_config
-from treadle.videotokenizer.architecture import Architecture, LatentStats
 from treadle.videotokenizer.loading.stored import Stored, part_held, prefixes
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture, LatentStats
 
 KIND = "videotokenizer"
 

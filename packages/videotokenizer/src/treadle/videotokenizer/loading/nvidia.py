@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from treadle.checkpointing import read_weights
-from treadle.videotokenizer.architecture import Architecture
 from treadle.videotokenizer.loading import keys
 from treadle.videotokenizer.loading.model_folder import parse_architecture
 from treadle.videotokenizer.loading.stored import Stored, part_held
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 
 # Our own TorchScript exports carry their architecture as this extra file.
 ARCHITECTURE_FILE = "architecture.json"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer.architecture import Architecture, LatentStats
 from treadle.videotokenizer.loading import keys
-from treadle.videotokenizer.networks.autoencoder import Autoencoder
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture, LatentStats
+from treadle.videotokenizer.networks.cosmos.network import Autoencoder
 from treadle.videotokenizer.presets import PRESETS
 
 # The children that belong to one half only. A quantizer belongs to both.

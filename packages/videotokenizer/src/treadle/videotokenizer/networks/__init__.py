@@ -1,6 +1,9 @@
-"""The tokenizer's networks: plain modules that know nothing of files or training.
+"""The causal autoencoders that a tokenizer can hold: plain modules that know nothing of files or training.
 
-Inside them every activation is (batch, frames, height, width, channels), and an image is a clip of one frame. In that
-layout frames fold into the batch, and pointwise layers become matrix products, without a copy. Parameters have the
-names and shapes of the published Cosmos checkpoints.
+interface.py   `Network`: all that the rest of the package may ask of one.
+config.py      `NetworkConfig`: a network's compression and bottleneck, and the shape of its tokens.
+stream.py      `StreamState`: what a network remembers between the chunks of a clip.
+bottleneck.py  what happens between encoder and decoder, in coding and in training.
+quantizers.py  the discrete bottlenecks: FSQ, residual FSQ, LFQ and VQ.
+cosmos/        NVIDIA's Cosmos networks.
 """

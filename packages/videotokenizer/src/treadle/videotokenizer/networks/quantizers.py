@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 
 COMMITMENT_WEIGHT = 0.25
 ENTROPY_WEIGHT = 0.1

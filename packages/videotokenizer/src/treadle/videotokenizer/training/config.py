@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
-from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.presets import preset
 
 READY_CONFIGS = Path(__file__).parent / "configs"

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from treadle.trainloop import Run, StepResult
-from treadle.videotokenizer.metrics import FileScores
-from treadle.videotokenizer.networks.autoencoder import Reconstruction
+from treadle.videotokenizer.evaluation.metrics import FileScores
+from treadle.videotokenizer.networks.cosmos.network import Reconstruction
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.config import LossConfig
 from treadle.videotokenizer.training.data import Batch

@@ -11,15 +11,15 @@ from torch import nn
 from treadle.callbacks import EMA, Compile, GradClip, run_loggers
 from treadle.checkpointing import Checkpointer
 from treadle.trainloop import Callback, Loader, Phase, Ranks, RunFolder, Trainer, freeze
-from treadle.videotokenizer.architecture import Architecture
-from treadle.videotokenizer.networks.blocks import ResBlock
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.blocks import ResBlock
+from treadle.videotokenizer.networks.cosmos.linear_start import fit_linear_start
 from treadle.videotokenizer.presets import preset
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.callbacks import ExpandLossMask, ReconstructionGrid, SkippedFiles
 from treadle.videotokenizer.training.config import TrainConfig
 from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.data import collate
-from treadle.videotokenizer.training.linear_start import fit_linear_start
 from treadle.videotokenizer.training.losses.adversarial import PatchDiscriminator
 from treadle.videotokenizer.training.losses.flow import FlowEstimator
 from treadle.videotokenizer.training.objective import DISCRIMINATOR, Objective

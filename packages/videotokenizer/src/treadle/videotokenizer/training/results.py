@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from treadle.trainloop import Callback, Run, RunFolder, StepResult, choose_device
-from treadle.videotokenizer.architecture import LatentStats
+from treadle.videotokenizer.evaluation.metrics import TokenStats
 from treadle.videotokenizer.loading import model_folder
-from treadle.videotokenizer.metrics import TokenStats
+from treadle.videotokenizer.networks.cosmos.architecture import LatentStats
 from treadle.videotokenizer.training.config import TrainConfig
 from treadle.videotokenizer.training.data import Batch
 from treadle.videotokenizer.training.objective import DISCRIMINATOR

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.videotokenizer import windows
-from treadle.videotokenizer.chunks import regroup
-from treadle.videotokenizer.coding import Plan
-from treadle.videotokenizer.token_file import TokenFile, write_tokens
 from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.tokens import windows
+from treadle.videotokenizer.tokens.chunks import regroup
+from treadle.videotokenizer.tokens.coding import Plan
+from treadle.videotokenizer.tokens.token_file import TokenFile, write_tokens
+from treadle.videotokenizer.tokens.windows import Shape
 from treadle.videotokenizer.video import Video, VideoWriter, to_frames, to_tensor
-from treadle.videotokenizer.windows import Shape
 
 Frames = NDArray[np.uint8]
 _DIGEST_BYTES = 1 << 16

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks import winograd, winograd_training
+from treadle.videotokenizer.kernels import winograd, winograd_training
 from treadle.videotokenizer.networks.stream import Stream, exchange_past, with_past
 
 

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.videotokenizer.kernels.winograd import KERNEL_TRANSFORM, empty
 from treadle.videotokenizer.networks.stream import with_past
-from treadle.videotokenizer.networks.winograd import KERNEL_TRANSFORM, empty
 
 # Kernels are transformed for at least this many output channels at a time.
 MIN_BLOCK = 32

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.videotokenizer.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 
 
 class Shape(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from treadle.videotokenizer.architecture import Architecture
-from treadle.videotokenizer.networks.coders import Coder, Decoder, Encoder
-from treadle.videotokenizer.networks.layers import Layers
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.halves import Coder, Decoder, Encoder
+from treadle.videotokenizer.networks.cosmos.layers import Layers
 from treadle.videotokenizer.networks.quantizers import build_quantizer
 from treadle.videotokenizer.networks.stream import Stream
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from treadle.videotokenizer.architecture import Architecture
-from treadle.videotokenizer.networks.attention import SpatialAttention, VideoAttention
-from treadle.videotokenizer.networks.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp
-from treadle.videotokenizer.networks.layers import Layers, activate
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, VideoAttention
+from treadle.videotokenizer.networks.cosmos.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp
+from treadle.videotokenizer.networks.cosmos.layers import Layers, activate
+from treadle.videotokenizer.networks.cosmos.wavelets import Haar, InverseHaar
 from treadle.videotokenizer.networks.stream import Stream, is_first_chunk
-from treadle.videotokenizer.networks.wavelets import Haar, InverseHaar
 
 
 class Level(nn.Module):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks.layers import Layers, SpatialConv
+from treadle.videotokenizer.networks.cosmos.layers import Layers, SpatialConv
 from treadle.videotokenizer.networks.stream import Stream
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from treadle.callbacks import progress_bar
-from treadle.videotokenizer.architecture import CONTEXT_FRAMES, LatentStats
-from treadle.videotokenizer.metrics import Distance, FileScores, TokenStats, mean_scores
+from treadle.videotokenizer.evaluation.metrics import Distance, FileScores, TokenStats, mean_scores
+from treadle.videotokenizer.networks.cosmos.architecture import CONTEXT_FRAMES, LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.video import Video, probe, to_tensor
 

@@ -4,7 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks.layers import ImageConv, Layers, SpatialConv, TemporalConv, activate, add_skip
+from treadle.videotokenizer.networks.cosmos.layers import (
+    ImageConv,
+    Layers,
+    SpatialConv,
+    TemporalConv,
+    activate,
+    add_skip,
+)
 from treadle.videotokenizer.networks.stream import Stream, exchange_past, is_first_chunk
 
 

@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.checkpointing import NewerFormatError, atomic_output
-from treadle.videotokenizer.chunks import FRAMES
-from treadle.videotokenizer.networks.autoencoder import Autoencoder
+from treadle.videotokenizer.networks.cosmos.network import Autoencoder
+from treadle.videotokenizer.tokens.chunks import FRAMES
 from treadle.videotokenizer.video import MAX_PIXELS
 
 FORMAT = "treadle-tokens"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer import windows
-from treadle.videotokenizer.architecture import Architecture
-from treadle.videotokenizer.chunks import FRAMES, regroup
-from treadle.videotokenizer.networks.autoencoder import Autoencoder, pad_clip
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.network import Autoencoder, pad_clip
 from treadle.videotokenizer.networks.stream import Stream
-from treadle.videotokenizer.tiles import Tiled
-from treadle.videotokenizer.windows import Shape
+from treadle.videotokenizer.tokens import windows
+from treadle.videotokenizer.tokens.chunks import FRAMES, regroup
+from treadle.videotokenizer.tokens.tiles import Tiled
+from treadle.videotokenizer.tokens.windows import Shape
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks.attention import SpatialAttention, TemporalAttention
-from treadle.videotokenizer.networks.autoencoder import Autoencoder
-from treadle.videotokenizer.networks.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp, doubled
-from treadle.videotokenizer.networks.coders import Coder, Middle
+from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, TemporalAttention
+from treadle.videotokenizer.networks.cosmos.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp, doubled
+from treadle.videotokenizer.networks.cosmos.halves import Coder, Middle
+from treadle.videotokenizer.networks.cosmos.network import Autoencoder
 from treadle.videotokenizer.networks.quantizers import VQ
 
 _CONSTANT = 8.0
