@@ -18,7 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tokenizer_fixtures import assert_same_tokens, command, seeded, tiny
 
-from treadle.videotokenizer import Architecture, TokenFile, Tokenizer
+from treadle.videotokenizer import Architecture, TokenFile
 from treadle.videotokenizer.commands import coding_work, heap
 from treadle.videotokenizer.tokens.token_file import fingerprint
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_frames, to_tensor
@@ -174,7 +174,7 @@ def test_a_bad_header_is_refused(change, message, run, tmp_path):
 def test_a_stored_version_1_file_still_opens(run):
     shutil.copy(STORED, "t.safetensors")
     tokens = TokenFile.open("t.safetensors")
-    assert (tokens.fingerprint, tokens.shape) == (fingerprint(tiny("tiny-DV")), (1, 3, 2, 2))
+    assert (tokens.fingerprint, tokens.shape) == (fingerprint(tiny("tiny-DV").network), (1, 3, 2, 2))
     run("decode t.safetensors -o out.mp4", "tiny-DV")
     video = probe("out.mp4")
     assert (video.frames, video.height, video.width, video.rate) == (10, 18, 32, 25)
@@ -244,7 +244,7 @@ def test_running_out_of_memory_says_what_to_lower(run, tmp_path, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     write_clip("in.mkv", 1)
-    monkeypatch.setattr(Tokenizer, "_to_latents", exhaust)
+    monkeypatch.setattr("treadle.videotokenizer.tokens.coding.to_latents", exhaust)
     run("encode in.mkv -o t.safetensors", fails="in.mkv ran out of memory. Lower --chunk-frames")
     assert [path.name for path in tmp_path.iterdir()] == ["in.mkv"]
 

@@ -10,7 +10,7 @@ import torch
 from tokenizer_fixtures import DATA, PUBLISHED, TINY, error, manifest, noise, tiny, weights_of
 
 from treadle.videotokenizer import PRESETS, Tokenizer, video
-from treadle.videotokenizer.kernels import winograd
+from treadle.videotokenizer.kernels import switch
 from treadle.videotokenizer.presets import hub_id
 
 
@@ -39,8 +39,8 @@ def assert_training_pass_matches(model, golden):
 
 @pytest.fixture
 def winograd_everywhere(monkeypatch):
-    monkeypatch.setattr(winograd, "MIN_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "MIN_POSITIONS", 1)
+    monkeypatch.setattr(switch, "MIN_CHANNELS", 1)
+    monkeypatch.setattr(switch, "MIN_POSITIONS", 1)
 
 
 @pytest.mark.parametrize("name", TINY)

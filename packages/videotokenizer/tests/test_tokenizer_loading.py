@@ -86,7 +86,7 @@ def test_an_archive_says_how_many_groups_its_norms_have(tmp_path):
     assert_same_model(model, Tokenizer.from_state_dict(state, preset=replace(PRESETS["tiny-DI"], num_groups=2)))
     model.save_pretrained(tmp_path / "saved")
     assert_same_model(load(tmp_path / "saved"), model)
-    assert fingerprint(model) != fingerprint(tiny("tiny-DI"))
+    assert fingerprint(model.network) != fingerprint(tiny("tiny-DI").network)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def halves(tmp_path_factory):
 def test_encoder_and_decoder_archives_load_together_or_alone(halves, tmp_path):
     expected, clip = copy.deepcopy(tiny("tiny-DV")).bfloat16().float(), noise("clip", (1, 3, 9, 16, 16))
     assert_same_model(load(halves), expected)
-    assert fingerprint(load(halves, dtype=torch.bfloat16)) == fingerprint(tiny("tiny-DV"))
+    assert fingerprint(load(halves, dtype=torch.bfloat16).network) == fingerprint(tiny("tiny-DV").network)
     tokens = expected.encode(clip)
     expected.save_pretrained(tmp_path / "whole")
     load(halves / "encoder.jit").save_pretrained(tmp_path / "half")

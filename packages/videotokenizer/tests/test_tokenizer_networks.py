@@ -14,7 +14,7 @@ from tokenizer_fixtures import BOTTLENECKS, TINY, error, narrow, noise, run_one_
 from torch.testing import assert_close
 
 from treadle.videotokenizer import Architecture, Tokenizer
-from treadle.videotokenizer.kernels import winograd, winograd_training
+from treadle.videotokenizer.kernels import convolution, switch, winograd, winograd_training
 from treadle.videotokenizer.networks import quantizers
 from treadle.videotokenizer.networks.cosmos import layers
 from treadle.videotokenizer.networks.cosmos.wavelets import Haar, InverseHaar
@@ -217,14 +217,32 @@ def test_winograd_gives_the_plain_gradients(monkeypatch):
         return torch.autograd.grad(loss, [clip, *model.parameters()])
 
     plain = gradients()
-    monkeypatch.setattr(winograd, "MIN_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "MIN_TRAINING_POSITIONS", 1)
+    monkeypatch.setattr(switch, "MIN_CHANNELS", 1)
+    monkeypatch.setattr(switch, "MIN_TRAINING_POSITIONS", 1)
     fast = gradients()
     assert 0 < error(fast[0], plain[0]) < 1e-4
     assert error(*(torch.cat([grad.flatten() for grad in grads]) for grads in (fast, plain))) < 1e-4
 
 
-def test_every_accepted_plan_restores_its_input_shape():
+@pytest.mark.parametrize("training", [False, True])
+def test_the_switch_turns_every_tuned_kernel_off(training, monkeypatch):
+    torch.manual_seed(0)
+    pair, pointwise, x = layers.ConvPair(128, 128), layers.SpatialConv(128, 128, 1), noise("x", (1, 5, 16, 16, 128))
+    space, time = pair[0].conv3d, pair[1].conv3d
+    expected = F.conv3d(x.movedim(4, 1), space.weight, space.bias, padding=(0, 1, 1))
+    expected = pointwise.conv3d(time(F.pad(expected, (0, 0, 0, 0, 2, 0), "replicate"))).movedim(1, 4)
+    with torch.set_grad_enabled(training):
+        tuned = pointwise(pair(x))
+        with switch.plain_kernels():
+            for module in ("winograd", "winograd_training"):
+                monkeypatch.setattr(convolution, module, None)
+            plain = pointwise(pair(x))
+        assert switch.use_tuned_kernels(x, space.weight)
+    assert error(plain, expected) < 1e-5
+    assert 0 < error(tuned, plain) < 1e-4
+
+
+def test_every_accepted_architecture_restores_its_input_shape():
     accepted = 0
     for media, space, time, levels, legacy in itertools.product(
         ["video", "image"], [2, 4, 8], [2, 4, 8], [1, 2, 3, 4], [False, True]
@@ -298,7 +316,7 @@ def test_a_compiled_encoder_is_one_graph_and_streams(monkeypatch):
 
 def test_a_wide_layer_works_under_torch_func_and_with_its_backward_pass_inside_autocast():
     layer, x = layers.ConvPair(128, 128), noise("x", (1, 5, 8, 8, 128)).requires_grad_()
-    assert winograd.suits_training(x, layer[0].conv3d.weight)
+    assert switch.use_tuned_kernels(x, layer[0].conv3d.weight)
     loss = layer(x).square().sum()
     with torch.autocast("cpu", torch.bfloat16):
         loss.backward()

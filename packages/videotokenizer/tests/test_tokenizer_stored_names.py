@@ -28,7 +28,7 @@ def test_callbacks_keep_their_entries():
     [("tiny-CV", "7499b933851d1943b60d91e6fa9af84c"), ("tiny-DI", "d30aee41a15f1228e690c1855944035f")],
 )
 def test_fingerprints_stay(name, expected):
-    assert fingerprint(tiny(name)) == expected
+    assert fingerprint(tiny(name).network) == expected
 
 
 def test_the_keys_of_a_model_folder_and_a_token_file(tmp_path):

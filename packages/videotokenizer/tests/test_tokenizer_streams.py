@@ -23,9 +23,10 @@ from tokenizer_fixtures import (
     with_bottleneck,
 )
 
-from treadle.videotokenizer.kernels import winograd
-from treadle.videotokenizer.networks.stream import Stream
-from treadle.videotokenizer.tokens import tiles, windows
+from treadle.videotokenizer.kernels import switch
+from treadle.videotokenizer.networks.bottleneck import to_codes
+from treadle.videotokenizer.networks.stream import StreamState
+from treadle.videotokenizer.tokens import padding, tiles
 
 
 def join(chunks):
@@ -51,7 +52,7 @@ def test_streamed_equals_whole(name, data, frames, height, batch):
 
 
 @pytest.mark.parametrize("kind", [*PUBLISHED, *BOTTLENECKS])
-def test_every_plan_and_bottleneck_streams(kind, device, monkeypatch):
+def test_every_preset_and_bottleneck_streams(kind, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = copy.deepcopy(with_bottleneck(kind) if kind in BOTTLENECKS else seeded(narrow(kind))).to(device)
     clip = noise("clip", (1, 3, 19, 16, 16))
@@ -64,8 +65,8 @@ def test_winograd_streams(monkeypatch):
     model, clip = tiny("tiny-CV4"), noise("clip", (2, 3, 33, 16, 24))
     tokens = model.encode(clip)
     pixels = model.decode(tokens)
-    monkeypatch.setattr(winograd, "MIN_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "MIN_POSITIONS", 1)
+    monkeypatch.setattr(switch, "MIN_CHANNELS", 1)
+    monkeypatch.setattr(switch, "MIN_POSITIONS", 1)
     assert 0 < error(join(model.encode_stream(clip.split([1, 16, 4, 12], 2))), tokens) < 1e-4
     assert 0 < error(join(model.decode_stream(tokens.split([2, 4, 3], 2))), pixels) < 1e-4
 
@@ -97,7 +98,7 @@ def test_a_stream_reads_no_further_than_it_must_and_its_state_stops_growing():
             yield buffer.copy_(taken[-1])
 
     def state_bytes():
-        streams = [item for item in gc.get_objects() if type(item) is Stream and item.context == 3]
+        streams = [item for item in gc.get_objects() if type(item) is StreamState and item.context == 3]
         return sum(past.untyped_storage().nbytes() for stream in streams for past in stream.past.values())
 
     stream, tokens, sizes = model.encode_stream(camera(), context_frames=9), [], []
@@ -135,7 +136,7 @@ def test_windows_are_padded_evenly_and_coded_apart(name, window):
         tokens.append(model.encode(torch.from_numpy(padded)))
         pixels.append(model.decode(tokens[-1])[:, :, extra // 2 : extra // 2 + part.shape[2], 5:26, 5:11])
     tokens, pixels = join(tokens), join(pixels)
-    assert tokens.shape[1:] == windows.token_shape(model.config, windows.Shape(38, 21, 6), window)
+    assert tokens.shape[1:] == padding.token_shape(model.config, padding.ClipShape(38, 21, 6), window)
     assert_same_tokens(model.encode(clip, window=window), tokens)
     assert_same_tokens(join(model.encode_stream(clip.split(5, 2), window=window)), tokens)
     assert error(join(model.decode_stream(tokens.split(2, -3), shape=clip.shape, window=window)), pixels) < 1e-4
@@ -152,7 +153,7 @@ def test_tiles_overlap_and_blend_to_what_they_agree_on(height, width, tile):
     def enlarge(x, stream):
         return x.repeat_interleave(2, 3).repeat_interleave(2, 4)
 
-    assert error(tiles.Tiled(enlarge, tile, (1, 2), lambda: None)(picture), enlarge(picture, None)) < 1e-6
+    assert error(tiles.TiledCoder(enlarge, tile, (1, 2), lambda: None)(picture), enlarge(picture, None)) < 1e-6
 
 
 def distance(found, expected):
@@ -167,7 +168,7 @@ def test_tiles_stay_near_the_plain_result(name):
     still, tile = noise("still", (1, 3, 4 * cell - 3, 27 * cell)), 16 * cell
     tokens, tiled = model.encode(still), model.encode(still, tile=tile)
     assert (tiled.shape, tiled.dtype) == (tokens.shape, tokens.dtype)
-    assert distance(*(model._to_codes(found.unsqueeze(-3)) for found in (tiled, tokens))) < 0.35
+    assert distance(*(to_codes(model.network, found.unsqueeze(-3)) for found in (tiled, tokens))) < 0.35
     pixels = model.decode(tokens, shape=still.shape, tile=tile)
     assert 0 < distance(pixels, model.decode(tokens, shape=still.shape)) < (0.15 if model.config.is_video else 0.55)
 

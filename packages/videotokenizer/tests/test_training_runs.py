@@ -16,7 +16,6 @@ from treadle.checkpointing import list_steps
 from treadle.trainloop import Callback
 from treadle.trainloop.config import to_yaml
 from treadle.videotokenizer import PRESETS, Architecture, Tokenizer, cli
-from treadle.videotokenizer.networks.cosmos.linear_start import fit_linear_start
 from treadle.videotokenizer.training import TrainConfig
 from treadle.videotokenizer.training.config import READY_CONFIGS
 
@@ -74,22 +73,22 @@ def test_every_family_trains_on_stills_and_video_together(tmp_path, media, bottl
     assert Tokenizer.from_pretrained(tmp_path / "run").config.bottleneck == bottleneck
 
 
-PLANS = {
+ARCHITECTURES = {
     name: replace(config, channels=8 * min(2, config.num_groups), num_groups=min(2, config.num_groups))
     for name, config in PRESETS.items()
     if name in ("CV4x8x8-360p", "0.1-CV4x8x8", "DV8x16x16-720p", "tiny-DV-legacy", "CI16x16", "0.1-DI8x8")
 }
-PLANS |= {kind: Architecture(channels=16, bottleneck=kind, latent_channels=6) for kind in ("vae", "vq", "lfq")}
+ARCHITECTURES |= {kind: Architecture(channels=16, bottleneck=kind, latent_channels=6) for kind in ("vae", "vq", "lfq")}
 
 
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_linear_start_does_as_well_as_block_means(name):
     torch.manual_seed(0)
-    model = Tokenizer(replace(PLANS[name], num_res_blocks=1))
+    model = Tokenizer(replace(ARCHITECTURES[name], num_res_blocks=1))
     config, space = model.config, model.config.spatial_compression
     long = torch.cat([clip(each, 72, (64, 96)) for each in ("rabbit", "city")])
     video = torch.cat(long.split(9 if config.is_video else 1, dim=2)[:: 2 if config.is_video else 4])
-    fit_linear_start(model, torch.cat([video, video.flip(3)]))
+    model.network.fit_linear_start(torch.cat([video, video.flip(3)]))
     unseen = clip("rabbit", 72, (64, 96))[:, :, -9:].flip(4)
     block_means = F.interpolate(F.avg_pool3d(unseen, (1, space, space)), unseen.shape[2:])
     with torch.no_grad():
@@ -165,7 +164,7 @@ def test_delayed_compile_reaches_the_network_and_the_losses(data, tmp_path):
 
     settings = ("compile_after=2", "compile=eager", "losses.flow.weight=1", "losses.adversarial.weight=1")
     run(data, tmp_path, *settings, "clips.held_out_files=0", callbacks=[Watch()])
-    assert seen == {1: set(), 2: {"Encoder", "Decoder", "FlowLoss", "PatchDiscriminator"}}
+    assert seen == {1: set(), 2: {"CosmosEncoder", "CosmosDecoder", "FlowLoss", "PatchDiscriminator"}}
 
 
 def test_validation_compiles_nothing(data, tmp_path):

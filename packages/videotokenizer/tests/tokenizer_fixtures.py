@@ -54,7 +54,7 @@ def seeded(config):
 
 
 def narrow(name):
-    """A published preset's plan at a width of 4, with 2 groups in place of 32."""
+    """A published preset's design at a width of 4, with 2 groups in place of 32."""
     config = PRESETS[name]
     return replace(config, channels=4, z_channels=5, num_res_blocks=1, num_groups=min(config.num_groups, 2))
 

@@ -1,9 +1,10 @@
-"""The published Cosmos tokenizers by name, and tiny models of the same plans for tests."""
+"""The published Cosmos tokenizers by name, and tiny models of the same designs for tests."""
 
 import difflib
 from dataclasses import replace
 from typing import Any
 
+from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 
 
@@ -58,7 +59,7 @@ PRESETS: dict[str, Architecture] = {
 
 
 def hub_id(name: str) -> str | None:
-    """The hub repo of the preset called `name`, if NVIDIA published one."""
+    """Return the hub repo of the preset called `name`, if NVIDIA published one."""
     for known, architecture in PRESETS.items():
         if known.lower() == name.lower() and not known.startswith("tiny"):
             if known.startswith("0.1-"):
@@ -68,9 +69,24 @@ def hub_id(name: str) -> str | None:
 
 
 def preset(name: str) -> Architecture:
-    """The architecture called `name`, in any letter case."""
+    """Return the architecture called `name`, in any letter case."""
     for known, architecture in PRESETS.items():
         if known.lower() == name.lower():
             return architecture
     nearest = difflib.get_close_matches(name, PRESETS, n=1, cutoff=0)[0]
     raise ValueError(f"There is no preset {name!r}. Did you mean {nearest!r}? The presets are {', '.join(PRESETS)}.")
+
+
+def from_settings(name: str | None, model: Architecture) -> NetworkConfig:
+    """Return the architecture that a run's `preset` and `model` keys name."""
+    return preset(name) if name and model == Architecture() else model
+
+
+def to_settings(config: NetworkConfig) -> dict[str, Any]:
+    """Undo `from_settings`. The `model` keys describe a Cosmos network, so any other is stored by its preset's name."""
+    if isinstance(config, Architecture):
+        return {"model": config}
+    for name, known in PRESETS.items():
+        if known == config:
+            return {"preset": name}
+    raise ValueError(f"{config} cannot be trained, as it is none of the presets.")

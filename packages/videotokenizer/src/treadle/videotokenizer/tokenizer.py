@@ -2,26 +2,27 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.loading import keys, model_folder, sources
-from treadle.videotokenizer.loading.stored import PARTS, Stored
-from treadle.videotokenizer.networks.cosmos.architecture import CONTEXT_FRAMES, Architecture, LatentStats
-from treadle.videotokenizer.networks.cosmos.network import Autoencoder
+from treadle.videotokenizer.loading.registry import network_class
+from treadle.videotokenizer.loading.weights import FoundWeights, without_other_half
+from treadle.videotokenizer.networks.bottleneck import Reconstruction, reconstruct, to_tokens
+from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.interface import HALVES, Half, Network
 from treadle.videotokenizer.presets import preset as preset_named
 from treadle.videotokenizer.tokens import coding
 from treadle.videotokenizer.tokens.chunks import FRAMES, join
-from treadle.videotokenizer.tokens.coding import Plan
-from treadle.videotokenizer.tokens.windows import Shape
+from treadle.videotokenizer.tokens.latent_stats import LatentStats
+from treadle.videotokenizer.tokens.options import CONTEXT_FRAMES, CodingOptions
+from treadle.videotokenizer.tokens.padding import ClipShape, pad_clip
 
-Part = Literal["encoder", "decoder"]
 
-
-class Tokenizer(Autoencoder):
+class Tokenizer(nn.Module):
     """Turns video or images into tokens and back. `Tokenizer(Architecture(...))` has untrained weights.
 
     Pixels are (batch, 3, frames, height, width) in [-1, 1], of any size. Tokens are latents (batch, channels, frames',
@@ -37,13 +38,34 @@ class Tokenizer(Autoencoder):
 
     latent_stats: LatentStats | None = None
 
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.network: Network
+        self._hold(network_class(config)(config))
+
+    def _hold(self, network: Network) -> None:
+        """Keep `network`, and make its children this module's own.
+
+        As a child itself, it would put "network." before every key. The two share one table of children instead, so
+        that a child which is replaced or deleted here is so for the network too.
+        """
+        vars(self).update(network=network, _modules=network._modules)
+        self.quantizer = network.quantizer
+
+    def _replicate_for_data_parallel(self) -> Self:
+        """Give each of `DataParallel`'s replicas a network that runs that replica's children."""
+        replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        replica._hold(self.network._replicate_for_data_parallel())  # type: ignore[no-untyped-call]
+        return replica
+
     @classmethod
     def from_pretrained(
         cls,
         source: str | os.PathLike[str],
         *,
-        preset: str | Architecture | None = None,
-        part: Part | None = None,
+        preset: str | NetworkConfig | None = None,
+        part: Half | None = None,
         ema: bool = True,
         device: str | torch.device = "auto",
         dtype: torch.dtype = torch.float32,
@@ -61,44 +83,42 @@ class Tokenizer(Autoencoder):
             dtype: What the weights are converted to, whatever they are stored as.
             revision: A branch, tag or commit of a hub repo.
         """
-        if part is not None and part not in PARTS:
+        if part is not None and part not in HALVES:
             raise ValueError(f"part is {part!r}; choose 'encoder', 'decoder' or None.")
         place = choose_device(device)
-        stored = sources.read(source, part=part, ema=ema, revision=revision)
+        found = sources.read(source, half=part, ema=ema, revision=revision)
         try:
-            return cls._build(stored, preset, part, dtype, copy=False).to(place)
+            return cls._build(found, preset, part, dtype, copy=False).to(place)
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from None
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str | Architecture | None = None) -> Self:
-        """A float32 CPU model in eval mode, with a copy of weights that have the published keys.
+    def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str | NetworkConfig | None = None) -> Self:
+        """Return a float32 CPU model in eval mode, with a copy of weights that have the published keys.
 
         Constant buffers are ignored, and any other key that is missing or unknown is named in a ValueError. Without
         `preset`, the one that fits the keys and shapes is taken.
         """
-        return cls._build(Stored(keys.published(state, ema=True)), preset, None, torch.float32, copy=True)
+        return cls._build(FoundWeights(keys.published(state, ema=True)), preset, None, torch.float32, copy=True)
 
     @classmethod
     def _build(
-        cls, stored: Stored, preset: str | Architecture | None, part: str | None, dtype: torch.dtype, *, copy: bool
+        cls, found: FoundWeights, preset: str | NetworkConfig | None, half: Half | None, dtype: torch.dtype, copy: bool
     ) -> Self:
-        part = part or stored.part
-        weights = stored.weights_of(part)
-        config = preset_named(preset) if isinstance(preset, str) else preset
-        config = stored.architecture(config, part)
-        with torch.device("meta"):  # Spares the time and the random draws of initialising.
+        half = half or found.half
+        config = found.architecture(preset_named(preset) if isinstance(preset, str) else preset, half)
+        with torch.device("meta"):  # Initialising would take time, and advance the random generator.
             model = cls(config)
-        for half, children in PARTS.items():
-            if part not in (None, half):
+        for other, children in model.network.halves.items():
+            if half not in (None, other):
                 for child in children:
                     delattr(model, child)
-        keys.check(weights, model.state_dict())
-        model.load_state_dict(
-            {key: value.detach().to("cpu", dtype, copy=copy).contiguous() for key, value in weights.items()},
-            assign=True,
-        )
-        model.latent_stats = stored.latent_stats
+        weights = without_other_half(found.weights, type(model.network), half)
+        if mismatched := keys.mismatches(weights, model.state_dict()):
+            raise ValueError(f"The weights do not fit the architecture: {keys.describe(mismatched)}.")
+        weights = {key: value.detach().to("cpu", dtype, copy=copy).contiguous() for key, value in weights.items()}
+        model.load_state_dict(weights, assign=True)
+        model.latent_stats = found.latent_stats
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -108,33 +128,50 @@ class Tokenizer(Autoencoder):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile the encoder and the decoder in place with `torch.compile`, for training and for every method."""
         for name, child in self.named_children():
-            if name in PARTS:
+            if name in HALVES:
                 child.compile(*args, **kwargs)
 
+    def checkpoint_activations(self, enabled: bool = True) -> None:
+        """Recompute each block in the backward pass, in place of keeping its activations."""
+        self.network.checkpoint_activations(enabled)
+
+    def forward(self, video: Tensor, *, latent_mask: Tensor | None = None) -> Reconstruction:
+        """Encode and decode with gradients. A VAE samples in training mode, and uses its mean otherwise.
+
+        Args:
+            video: (batch, 3, frames, height, width) or (batch, 3, height, width) in [-1, 1], of any size.
+            latent_mask: How much each latent position counts in LFQ's statistics over the batch, shaped as
+                `quantizer_loss`. The caller masks the loss maps themselves.
+        """
+        clip = video.unsqueeze(FRAMES) if video.ndim == 4 else video
+        frames, height, width = clip.shape[2:]
+        result = reconstruct(self.network, pad_clip(self.config, clip), latent_mask, sample=self.training)
+        fields = [result.video[:, :, :frames, :height, :width], *result[1:]]
+        if video.ndim == 4:
+            fields = [None if field is None else field.squeeze(FRAMES) for field in fields]
+        return Reconstruction._make(fields)
+
     def encode(self, video: Tensor, *, window: int | None = None, tile: int | None = None) -> Tensor:
-        """The tokens of a whole clip or image: 1 + ceil((frames − 1) / temporal compression) latent frames.
+        """Return the tokens of a whole clip or image: 1 + ceil((frames − 1) / temporal compression) latent frames.
 
         The last frame, row and column are repeated to fill the last tokens. Attention sees the whole past. See
         `encode_stream` for the options.
         """
         if video.ndim == 4:
             return self.encode(video.unsqueeze(FRAMES), window=window, tile=tile).squeeze(FRAMES)
-        plan = self._plan("encoder", None, window, tile)
-        video = _not_empty(self._checked_pixels(video))
-        if window is None:
-            return coding.encode_whole(self, video, plan)
-        return join(coding.encode_chunks(self, [video], plan))
+        options = self._options("encoder", None, window, tile)
+        return join(self._tokens([_not_empty(self._checked_pixels(video))], options, streamed=False))
 
     def decode(
         self, tokens: Tensor, *, shape: Sequence[int] | None = None, window: int | None = None, tile: int | None = None
     ) -> Tensor:
-        """The pixels of a whole clip or image, not clamped. See `decode_stream` for the options."""
+        """Return the pixels of a whole clip or image, not clamped. See `decode_stream` for the options."""
         if tokens.ndim == len(self.config.token_shape(1, 1, 1)):
             shape = None if shape is None else (1, *shape[-2:])
             return self.decode(tokens.unsqueeze(FRAMES), shape=shape, window=window, tile=tile).squeeze(FRAMES)
-        plan = self._plan("decoder", None, window, tile)
+        options = self._options("decoder", None, window, tile)
         tokens = _not_empty(self._checked_tokens(tokens))
-        return join(coding.decode_chunks(self, [tokens], plan, _shape(shape), streamed=False))
+        return join(coding.decode_chunks(self.network, [tokens], options, _shape(shape), streamed=False))
 
     def encode_stream(
         self,
@@ -156,8 +193,8 @@ class Tokenizer(Autoencoder):
             tile: Code overlapping tiles of this many pixels a side and blend them. It saves memory on large frames
                 and changes the result, as norms and attention see one tile.
         """
-        plan = self._plan("encoder", context_frames, window, tile)
-        return coding.encode_chunks(self, _alike(chunks, self._checked_pixels), plan)
+        options = self._options("encoder", context_frames, window, tile)
+        return self._tokens(_checked_chunks(chunks, self._checked_pixels), options, streamed=True)
 
     def decode_stream(
         self,
@@ -177,22 +214,27 @@ class Tokenizer(Autoencoder):
             window: The `window` that the tokens were encoded with.
             tile: As in `encode_stream`; it need not be the same.
         """
-        plan = self._plan("decoder", context_frames, window, tile)
-        return coding.decode_chunks(self, _alike(chunks, self._checked_tokens), plan, _shape(shape), streamed=True)
+        options = self._options("decoder", context_frames, window, tile)
+        chunks = _checked_chunks(chunks, self._checked_tokens)
+        return coding.decode_chunks(self.network, chunks, options, _shape(shape), streamed=True)
 
-    def _plan(self, half: Part, context_frames: int | None, window: int | None, tile: int | None) -> Plan:
+    def _options(self, half: Half, context_frames: int | None, window: int | None, tile: int | None) -> CodingOptions:
         if not hasattr(self, half):
             raise ValueError(f"This tokenizer was loaded without its {half}. Load the whole model, or part={half!r}.")
-        plan = Plan(context_frames, window, tile)
-        plan.check(self.config)
-        return plan
+        options = CodingOptions(context_frames, window, tile)
+        options.check(self.config)
+        return options
+
+    def _tokens(self, chunks: Iterable[Tensor], options: CodingOptions, *, streamed: bool) -> Iterator[Tensor]:
+        for latents in coding.encode_chunks(self.network, chunks, options, streamed=streamed):
+            yield to_tokens(self.network, latents)
 
     def _checked_pixels(self, video: Tensor) -> Tensor:
         if video.ndim != 5 or video.shape[1] != 3:
             raise ValueError(f"Pixels must be (batch, 3, frames, height, width), not {tuple(video.shape)}.")
         if not video.is_floating_point():
             raise ValueError(f"Pixels must be floats in [-1, 1], not {video.dtype}. For 8 bits, use x / 127.5 - 1.")
-        return video.to(next(self.encoder.parameters()))
+        return video.to(next(self.get_submodule("encoder").parameters()))
 
     def _checked_tokens(self, tokens: Tensor) -> Tensor:
         lead, vocabulary = self.config.token_shape(1, 1, 1)[:FRAMES], self.config.vocabulary_size
@@ -206,7 +248,7 @@ class Tokenizer(Autoencoder):
             tokens = tokens.long()  # Indices are often stored as uint16, which has few operations.
             if not 0 <= (low := int(tokens.min())) <= (high := int(tokens.max())) < vocabulary:
                 raise ValueError(f"This model's indices are 0 to {vocabulary - 1}, but these span {low} to {high}.")
-        return tokens.to(next(self.decoder.parameters()).device)
+        return tokens.to(next(self.get_submodule("decoder").parameters()).device)
 
 
 def _not_empty(clip: Tensor) -> Tensor:
@@ -215,7 +257,7 @@ def _not_empty(clip: Tensor) -> Tensor:
     return clip
 
 
-def _alike(chunks: Iterable[Tensor], check: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+def _checked_chunks(chunks: Iterable[Tensor], check: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
     """Check each chunk, and that only its length differs from the first's. Chunks without frames are dropped."""
     first = None
     for chunk in map(check, chunks):
@@ -226,7 +268,7 @@ def _alike(chunks: Iterable[Tensor], check: Callable[[Tensor], Tensor]) -> Itera
             yield _not_empty(chunk)
 
 
-def _shape(shape: Sequence[int] | None) -> Shape | None:
+def _shape(shape: Sequence[int] | None) -> ClipShape | None:
     if shape is not None and (len(shape) < 3 or min(shape) < 1):
         raise ValueError(f"shape must end in (frames, height, width), each 1 or more, not {tuple(shape)}.")
-    return None if shape is None else Shape(*shape[FRAMES:])
+    return None if shape is None else ClipShape(*shape[FRAMES:])

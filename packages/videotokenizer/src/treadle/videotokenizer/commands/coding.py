@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.trainloop.cli import count_argument, path_argument
 from treadle.videotokenizer.commands.options import add_model_options
-from treadle.videotokenizer.networks.cosmos.architecture import CONTEXT_FRAMES
+from treadle.videotokenizer.tokens.options import CONTEXT_FRAMES
 
 _MODEL = "--model nvidia/Cosmos-Tokenize1-CV8x8x8-720p"
 _MEDIA_HELP = "a video, a still or a folder of frames; for a batch: several files, a folder, a glob or a list file"

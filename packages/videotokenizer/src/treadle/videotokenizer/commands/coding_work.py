@@ -10,9 +10,9 @@ from treadle.videotokenizer.commands.batches import Job, Worker, batch_jobs, sin
 from treadle.videotokenizer.commands.file_coder import FileCoder, source_digest
 from treadle.videotokenizer.commands.heap import return_large_blocks
 from treadle.videotokenizer.commands.options import load_model
-from treadle.videotokenizer.kernels import winograd
-from treadle.videotokenizer.loading.layouts import OURS
-from treadle.videotokenizer.tokens.coding import Plan
+from treadle.videotokenizer.kernels.switch import MIN_CHANNELS
+from treadle.videotokenizer.loading.layouts import MODEL_FOLDER_FILES
+from treadle.videotokenizer.tokens.options import CodingOptions
 from treadle.videotokenizer.tokens.token_file import TokenFile, fingerprint
 from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
 
@@ -28,19 +28,19 @@ def encode(args: Namespace) -> None:
     if args.output.suffix.lower() == TOKEN_SUFFIX:
         jobs = single_job(_only_input(args), args.output)
         model_path = Path(args.model).expanduser().resolve()
-        if args.output.resolve() in (model_path, *(model_path / name for name in OURS)):
+        if args.output.resolve() in (model_path, *(model_path / name for name in MODEL_FOLDER_FILES)):
             raise ValueError(f"{args.output} is the model itself. Choose another output.")
     elif _names_a_file(args.output) or (args.output.suffix and _is_one_file(args.inputs) and not args.output.is_dir()):
         raise ValueError(f"The output {args.output} must end in {TOKEN_SUFFIX}, or be a folder for a batch.")
     else:
         jobs = batch_jobs(args.inputs, args.output, find_media, lambda name: name + TOKEN_SUFFIX)
     videos = _Videos(args, jobs)
-    worker, coder = _start(args, _encoding_plan(args))
-    model = fingerprint(coder.tokenizer)
+    worker, coder = _start(args, _encoding_options(args))
+    model = fingerprint(coder.tokenizer.network)
     resuming = isinstance(jobs, list) and not args.overwrite
 
     def work(job: Job) -> None:
-        if resuming and _is_done(job, model, coder.plan):
+        if resuming and _is_done(job, model, coder.options):
             logger.info("already encoded: %s", job.source)
         else:
             video = videos[job]
@@ -56,8 +56,8 @@ def decode(args: Namespace) -> None:
         TokenFile.open(jobs.source)  # A bad input is refused before the model is fetched.
     else:
         jobs = batch_jobs(args.inputs, args.output, _find_tokens, lambda name: _playable(Path(name).stem, args))
-    worker, coder = _start(args, Plan(tile=args.tile))
-    model = fingerprint(coder.tokenizer)
+    worker, coder = _start(args, CodingOptions(tile=args.tile))
+    model = fingerprint(coder.tokenizer.network)
 
     def work(job: Job) -> None:
         tokens = TokenFile.open(job.source)
@@ -78,7 +78,7 @@ def reconstruct(args: Namespace) -> None:
     else:
         jobs = batch_jobs(args.inputs, args.output, find_media, lambda name: _playable(name, args))
     videos = _Videos(args, jobs)
-    worker, coder = _start(args, _encoding_plan(args))
+    worker, coder = _start(args, _encoding_options(args))
 
     def work(job: Job) -> None:
         coder.reconstruct(videos[job], job.output, side_by_side=args.side_by_side, lossless=_lossless(args, job))
@@ -97,24 +97,24 @@ class _Videos:
         return self._lone or probe(job.source, folder_rate=self._rate)
 
 
-def _start(args: Namespace, plan: Plan) -> tuple[Worker, FileCoder]:
+def _start(args: Namespace, options: CodingOptions) -> tuple[Worker, FileCoder]:
     ranks = Ranks(args.device, timeout_s=_RANK_TIMEOUT_S)
     tokenizer = load_model(args, ranks.device)
-    plan.check(tokenizer.config)
+    options.check(tokenizer.config)
     # Beside a wide model the heap's holes are small, and Winograd's temporaries are fast only while they are reused.
-    if ranks.device.type == "cpu" and tokenizer.config.channels < winograd.MIN_CHANNELS:
+    if ranks.device.type == "cpu" and tokenizer.config.channels < MIN_CHANNELS:
         return_large_blocks()
     if args.compile:
         tokenizer.compile()
     worker = Worker(ranks)
-    return worker, FileCoder(tokenizer, plan, args.chunk_frames, worker.report)
+    return worker, FileCoder(tokenizer, options, args.chunk_frames, worker.report)
 
 
-def _encoding_plan(args: Namespace) -> Plan:
-    return Plan(None if args.window else args.context_frames, args.window, args.tile)
+def _encoding_options(args: Namespace) -> CodingOptions:
+    return CodingOptions(None if args.window else args.context_frames, args.window, args.tile)
 
 
-def _is_done(job: Job, model: str, plan: Plan) -> bool:
+def _is_done(job: Job, model: str, options: CodingOptions) -> bool:
     """Whether an earlier run wrote this output from this input. Tokens of two kinds are never mixed in silence."""
     try:
         found = TokenFile.open(job.output)
@@ -122,7 +122,7 @@ def _is_done(job: Job, model: str, plan: Plan) -> bool:
         raise
     except (FileNotFoundError, ValueError):
         return False
-    if found.fingerprint != model or Plan(found.context_frames, found.window, found.tile) != plan:
+    if found.fingerprint != model or CodingOptions(found.context_frames, found.window, found.tile) != options:
         raise ValueError(f"{job.output} was made with another model or options. Use another folder, or --overwrite.")
     return found.source == source_digest(job.source)
 

@@ -9,6 +9,7 @@ from typing import Any
 from treadle.trainloop.cli import count_argument
 from treadle.videotokenizer.commands.options import add_model_options, load_model
 from treadle.videotokenizer.commands.table import print_table
+from treadle.videotokenizer.tokens.latent_stats import LatentStats
 
 
 def add_command(commands: argparse._SubParsersAction[Any]) -> None:
@@ -42,7 +43,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     from treadle.videotokenizer.training.index import media_files
 
     files = media_files(args.data)
-    from treadle.videotokenizer.evaluation.report import evaluate, measured_stats
+    from treadle.videotokenizer.evaluation.report import evaluate
     from treadle.videotokenizer.training.losses.perceptual import load_perceptual
 
     tokenizer = load_model(args)
@@ -62,5 +63,5 @@ def _evaluate(args: argparse.Namespace) -> None:
         print_table(("", *columns), rows, digits=4)
         print("", *(f"{key}: {text}" for key, text in report["protocol"].items()), sep="\n")
     if args.save_with_stats:
-        tokenizer.latent_stats = measured_stats(report)
+        tokenizer.latent_stats = LatentStats(report["latent_mean"], report["latent_std"])
         tokenizer.save_pretrained(args.save_with_stats)

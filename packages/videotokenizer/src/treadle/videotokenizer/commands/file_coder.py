@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.videotokenizer.tokenizer import Tokenizer
-from treadle.videotokenizer.tokens import windows
 from treadle.videotokenizer.tokens.chunks import regroup
-from treadle.videotokenizer.tokens.coding import Plan
+from treadle.videotokenizer.tokens.options import CodingOptions
+from treadle.videotokenizer.tokens.padding import ClipShape, token_shape
 from treadle.videotokenizer.tokens.token_file import TokenFile, write_tokens
-from treadle.videotokenizer.tokens.windows import Shape
 from treadle.videotokenizer.video import Video, VideoWriter, to_frames, to_tensor
 
 Frames = NDArray[np.uint8]
@@ -34,7 +33,7 @@ class FileCoder:
     """
 
     tokenizer: Tokenizer
-    plan: Plan
+    options: CodingOptions
     chunk_frames: int
     report: Callable[[int, int], None]
 
@@ -51,16 +50,16 @@ class FileCoder:
             pixel_aspect=video.pixel_aspect,
             times_s=None if steady else video.times_s.tolist(),
             source=source_digest(video.path),
-            **vars(self.plan),
+            **vars(self.options),
         )
 
     def encode(self, video: Video, header: TokenFile) -> None:
         pixels = _tensors(self._reported(self._read(video), video.frames))
-        write_tokens(header, self.tokenizer.encode_stream(pixels, **vars(self.plan)))
+        write_tokens(header, self.tokenizer.encode_stream(pixels, **vars(self.options)))
 
     def decode(self, tokens: TokenFile, output: Path, *, lossless: bool) -> None:
-        shape = Shape(tokens.frames, tokens.height, tokens.width)
-        expected = windows.token_shape(self.tokenizer.config, shape, tokens.window)
+        shape = ClipShape(tokens.frames, tokens.height, tokens.width)
+        expected = token_shape(self.tokenizer.config, shape, tokens.window)
         if tokens.shape[1:] != expected:
             raise ValueError(
                 f"{tokens.path} holds tokens of shape {tokens.shape[1:]}, "
@@ -69,7 +68,7 @@ class FileCoder:
         # The first pass takes the frame that is coded alone as well, as it does in encoding.
         chunks = regroup(tokens.chunks(self._latent_step), first=1 + self._latent_step, step=self._latent_step)
         pixels = self.tokenizer.decode_stream(
-            chunks, shape=shape, context_frames=tokens.context_frames, window=tokens.window, tile=self.plan.tile
+            chunks, shape=shape, context_frames=tokens.context_frames, window=tokens.window, tile=self.options.tile
         )
         writer = VideoWriter(
             output, rate=tokens.rate, times_s=tokens.times_s, pixel_aspect=tokens.pixel_aspect, lossless=lossless
@@ -86,9 +85,9 @@ class FileCoder:
         def compose(frames: Frames) -> Frames:
             return np.concatenate([[originals.popleft() for _ in frames], frames], axis=2) if side_by_side else frames
 
-        shape = Shape(video.frames, video.height, video.width)
-        tokens = self.tokenizer.encode_stream(_tensors(map(remember, self._read(video))), **vars(self.plan))
-        pixels = self.tokenizer.decode_stream(tokens, shape=shape, **vars(self.plan))
+        shape = ClipShape(video.frames, video.height, video.width)
+        tokens = self.tokenizer.encode_stream(_tensors(map(remember, self._read(video))), **vars(self.options))
+        pixels = self.tokenizer.decode_stream(tokens, shape=shape, **vars(self.options))
         writer = VideoWriter(
             output,
             rate=video.rate,

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from treadle.callbacks import progress_bar
 from treadle.videotokenizer.evaluation.metrics import Distance, FileScores, TokenStats, mean_scores
-from treadle.videotokenizer.networks.cosmos.architecture import CONTEXT_FRAMES, LatentStats
+from treadle.videotokenizer.networks.bottleneck import to_tokens
 from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.tokens.coding import encode_chunks
+from treadle.videotokenizer.tokens.options import CONTEXT_FRAMES, CodingOptions
 from treadle.videotokenizer.video import Video, probe, to_tensor
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,7 @@ def evaluate(
     window: int | None = None,
     perceptual: Distance | None = None,
 ) -> dict[str, Any]:
-    """Overall scores, the same under `files` for each name, and the `protocol` behind them, as JSON values.
+    """Return the overall scores, each file's under `files`, and the `protocol` behind them, as JSON values.
 
     A file that cannot be read is named in a warning and listed under `skipped`.
     """
@@ -68,10 +70,6 @@ def evaluate(
     return {**report, "files": details, "skipped": skipped, "protocol": protocol, "version": _VERSION}
 
 
-def measured_stats(report: Mapping[str, Any]) -> LatentStats:
-    return LatentStats(report["latent_mean"], report["latent_std"])
-
-
 @torch.no_grad()
 def _score(
     tokenizer: Tokenizer,
@@ -82,6 +80,7 @@ def _score(
     stats: TokenStats,
     advance: Callable[[int], None],
 ) -> None:
+    network, options = tokenizer.network, CodingOptions(CONTEXT_FRAMES, window)
     waiting: deque[Tensor] = deque()  # Frames that have gone in and not yet come out.
 
     def pixels() -> Iterator[Tensor]:
@@ -89,44 +88,35 @@ def _score(
         for chunk in video.chunks(min(_CHUNK_FRAMES, left), size=shape[1:]):
             clip = to_tensor(chunk[:left])
             waiting.extend(clip.unbind(1))
-            yield clip[None]
+            yield clip[None].to(next(network.parameters()))
             if (left := left - clip.shape[1]) == 0:
                 return
 
-    def counted(chunks: Iterator[Tensor]) -> Iterator[Tensor]:
-        for tokens in chunks:
-            if tokenizer.config.is_discrete:
-                stats.add_indices(tokens)
-            yield tokens
+    def tokens() -> Iterator[Tensor]:
+        # `encode_stream` would not show the latents from before a quantizer.
+        for latents in encode_chunks(network, pixels(), options, streamed=True):
+            stats.add_latents(latents)
+            chunk = to_tokens(network, latents)
+            if network.config.is_discrete:
+                stats.add_indices(chunk)
+            yield chunk
 
-    # The latents before any quantizer are not among the tokens, so they are taken where they are made.
-    channels = tokenizer.config.latent_channels
-    hook = tokenizer.quant_conv.register_forward_hook(
-        lambda _, __, z: stats.add_latents(z[..., :channels].movedim(4, 1))
-    )
-    try:
-        tokens = counted(tokenizer.encode_stream(pixels(), window=window))
-        for made in tokenizer.decode_stream(tokens, shape=shape, window=window):
-            target = torch.stack([waiting.popleft() for _ in range(made.shape[2])], dim=1)
-            scores.add(made[0], target.to(made.device))
-            advance(made.shape[2])
-    finally:
-        hook.remove()
+    for made in tokenizer.decode_stream(tokens(), shape=shape, window=window):
+        target = torch.stack([waiting.popleft() for _ in range(made.shape[2])], dim=1)
+        scores.add(made[0], target.to(made.device))
+        advance(made.shape[2])
 
 
 def _protocol(
     tokenizer: Tokenizer, short_side: int | None, max_frames: int | None, window: int | None
 ) -> dict[str, str]:
     streamed = f"none: one stream per file, with attention over the last {CONTEXT_FRAMES} frames"
+    no_window = streamed if tokenizer.config.is_video else "1 frame"
     return {
         "pixel_range": "RGB in [0, 1] (peak 1); reconstructions are clamped, and not rounded to 8 bits",
         "resolution": f"short side resized to {short_side}, bicubic" if short_side else "each file's own",
         "frames": f"the first {max_frames} of each file" if max_frames else "all",
-        "window": f"{window} frames, each coded alone"
-        if window
-        else streamed
-        if tokenizer.config.is_video
-        else "1 frame",
+        "window": f"{window} frames, each coded alone" if window else no_window,
         "averaging": "psnr: from each file's mean squared error, then the mean over files; "
         "the others: the mean over frames, then over files; codebook and latent figures: over all tokens",
         "precision": str(next(tokenizer.parameters()).dtype).removeprefix("torch."),

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from treadle.videotokenizer.export.exporting import FORMATS, check_replaceable, checked_shape, export
 from treadle.videotokenizer.loading import model_folder
-from treadle.videotokenizer.networks.cosmos.architecture import Architecture, LatentStats
+from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.tokens.latent_stats import LatentStats
 
 _CHILD = "from treadle.videotokenizer.export.background import main; main()"
 
@@ -29,7 +30,7 @@ class BackgroundExporter:
 
     def submit(
         self,
-        config: Architecture,
+        config: NetworkConfig,
         weights: Mapping[str, Tensor],
         folder: str | os.PathLike[str],
         *,
@@ -40,7 +41,7 @@ class BackgroundExporter:
         device: str | torch.device = "cpu",
         strict: bool = True,
     ) -> None:
-        """Return once the export before has ended and `weights` are copied. The options are those of `export`."""
+        """Copy `weights` and start an export, once the one before has ended. The options are those of `export`."""
         self.wait()
         folder = Path(folder).expanduser().absolute()
         check_replaceable(folder, formats)
@@ -65,7 +66,7 @@ class BackgroundExporter:
 
 
 def _export_in_child(
-    config: Architecture, weights: dict[str, Tensor], stats: LatentStats | None, options: dict[str, Any]
+    config: NetworkConfig, weights: dict[str, Tensor], stats: LatentStats | None, options: dict[str, Any]
 ) -> None:
     # The child is no rank of the job, and leaves the cores to it.
     environment = {**os.environ, "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}

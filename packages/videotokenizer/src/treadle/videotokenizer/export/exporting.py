@@ -1,4 +1,4 @@
-"""One export, written whole or not at all."""
+"""Writing one export, whole or not at all."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -10,13 +10,13 @@ from torch import Tensor
 from treadle.checkpointing import atomic_output, is_model_folder
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.export.programs import PROGRAMS, write_programs
-from treadle.videotokenizer.loading.layouts import OURS
-from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.loading.layouts import MODEL_FOLDER_FILES
+from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.video import MAX_PIXELS
 
 FORMATS = ("folder", "pt2", "jit")
-_FILES = {*OURS, *(f"{name}.{suffix}" for name in PROGRAMS for suffix in ("pt2", "jit"))}
+_FILES = {*MODEL_FOLDER_FILES, *(f"{name}.{suffix}" for name in PROGRAMS for suffix in ("pt2", "jit"))}
 
 
 def export(
@@ -57,10 +57,10 @@ def export(
         if set(formats) - {"folder"}:
             temporary.mkdir(exist_ok=True)
             pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-            write_programs(model, temporary, pixels.to(place, dtype), formats, strict=strict)
+            write_programs(model.network, temporary, pixels.to(place, dtype), formats, strict=strict)
 
 
-def checked_shape(config: Architecture, formats: Collection[str], shape: Sequence[int] | None) -> tuple[int, ...]:
+def checked_shape(config: NetworkConfig, formats: Collection[str], shape: Sequence[int] | None) -> tuple[int, ...]:
     if not formats or set(formats) - set(FORMATS):
         raise ValueError(f"formats is {formats!r}; choose one or more of {', '.join(FORMATS)}.")
     time, space = config.frames_per_token, config.spatial_compression
@@ -81,9 +81,9 @@ def checked_shape(config: Architecture, formats: Collection[str], shape: Sequenc
 
 
 def check_replaceable(folder: Path, formats: Collection[str]) -> None:
-    """An export replaces its folder, so the folder may hold nothing but an earlier export."""
+    """Refuse a folder that holds anything but an earlier export, since an export replaces its folder."""
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file, but an export is a folder. Choose another output.")
-    ours = _FILES if "folder" in formats and is_model_folder(folder) else _FILES - set(OURS)
+    ours = _FILES if "folder" in formats and is_model_folder(folder) else _FILES - set(MODEL_FOLDER_FILES)
     if folder.is_dir() and (others := sorted(path.name for path in folder.iterdir() if path.name not in ours)):
         raise FileExistsError(f"{folder} holds {others[0]}, which this export would delete. Choose another output.")

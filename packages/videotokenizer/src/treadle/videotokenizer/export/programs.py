@@ -3,56 +3,55 @@
 import json
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from treadle.videotokenizer.loading.nvidia import ARCHITECTURE_FILE
-from treadle.videotokenizer.loading.stored import prefixes
-from treadle.videotokenizer.networks.cosmos.network import Autoencoder
+from treadle.videotokenizer.networks.bottleneck import to_codes, to_latents, to_tokens
+from treadle.videotokenizer.networks.interface import Half, Network
 from treadle.videotokenizer.tokens.chunks import FRAMES
 
-# NVIDIA's endings: the whole autoencoder, the encoder and the decoder.
-PROGRAMS = {"tokenizer_ema": None, "tokenizer_enc": "encoder", "tokenizer_dec": "decoder"}
+# Each program's file name, as NVIDIA names them, and the half that it runs.
+PROGRAMS: dict[str, Half | None] = {"tokenizer_ema": None, "tokenizer_enc": "encoder", "tokenizer_dec": "decoder"}
 # TorchScript optimises a graph on its second call, and runs the result from the third.
 _CALLS = 3
 
 
-class Program(Autoencoder):
-    """One half of a model, or both, as a function of one tensor. It shares the weights, under their published keys."""
+class Program(nn.Module):
+    """One half of a network, or both, as a function of one tensor. It has the weights under their published keys."""
 
-    def __init__(self, model: Autoencoder, part: str | None, *, stills: bool) -> None:
-        nn.Module.__init__(self)
-        self.config, self.part, self.stills = model.config, part, stills
-        self.dtype = next(model.parameters()).dtype
-        self.quantizer = model.quantizer
-        for name, child in model.named_children():
-            if f"{name}." in prefixes(part):
+    def __init__(self, network: Network, half: Half | None, *, stills: bool) -> None:
+        super().__init__()
+        self._half, self.stills, self.dtype = half, stills, next(network.parameters()).dtype
+        # Only the children that run are registered, so that a file holds no other weights.
+        self.network: Network
+        vars(self)["network"] = network
+        self.quantizer = network.quantizer
+        for name, child in network.named_children():
+            if f"{name}." in network.key_prefixes(half):
                 setattr(self, name, child)
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Tensor:
         x = x.unsqueeze(FRAMES) if self.stills else x
-        if self.part != "decoder":
-            x = self._to_tokens(self._to_latents(x))
-        if self.part != "encoder":
-            x = self._to_pixels(self._to_codes(x).to(self.dtype))
+        if self._half != "decoder":
+            x = to_tokens(self.network, to_latents(self.network, x))
+        if self._half != "encoder":
+            x = self.network.decode(to_codes(self.network, x).to(self.dtype))
         return x.squeeze(FRAMES) if self.stills else x
 
 
 # With gradients on, the layers take their plain path, which is the one traced. The weights need none, so none is kept.
 @torch.enable_grad()
-def write_programs(model: Autoencoder, folder: Path, pixels: Tensor, formats: Collection[str], *, strict: bool) -> None:
+def write_programs(model: Network, folder: Path, pixels: Tensor, formats: Collection[str], *, strict: bool) -> None:
     """Write each program of a frozen model in each of `formats`, for inputs like `pixels`."""
-    programs = {name: Program(model, part, stills=pixels.ndim == 4).eval() for name, part in PROGRAMS.items()}
+    programs = {name: Program(model, half, stills=pixels.ndim == 4).eval() for name, half in PROGRAMS.items()}
     tokens = programs["tokenizer_enc"](pixels)
     decoded = programs["tokenizer_dec"](tokens)
     for name, program in programs.items():
-        given, expected = (
-            tokens if program.part == "decoder" else pixels,
-            tokens if program.part == "encoder" else decoded,
-        )
+        given = tokens if PROGRAMS[name] == "decoder" else pixels
+        expected = tokens if PROGRAMS[name] == "encoder" else decoded
         # Traced on another input than it is checked on, so that a value baked into the graph shows.
         example = torch.zeros_like(given)
         with warnings.catch_warnings():
@@ -68,7 +67,7 @@ def write_programs(model: Autoencoder, folder: Path, pixels: Tensor, formats: Co
             if "jit" in formats:
                 path = folder / f"{name}.jit"
                 traced = torch.jit.trace(program, example, strict=strict, check_trace=False)
-                torch.jit.save(traced, path, {ARCHITECTURE_FILE: json.dumps(asdict(model.config))})
+                torch.jit.save(traced, path, {ARCHITECTURE_FILE: json.dumps(vars(model.config))})
                 check(torch.jit.load(path), given, expected, path.name)
 
 

@@ -17,10 +17,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Below these sizes the transforms cost more than the products that they save.
-MIN_CHANNELS = 128
-MIN_POSITIONS = 1024
-MIN_TRAINING_POSITIONS = 256
 # The work is cut into blocks of about this many matrix rows, whose temporaries stay in the cache.
 BLOCK_ROWS = 512
 
@@ -37,31 +33,8 @@ KERNEL_TRANSFORM: list[list[float]] = [
 ]
 
 
-def suits(x: Tensor, weight: Tensor) -> bool:
-    """Whether this module beats the plain layer on x (batch, frames, height, width, channels). It has no gradients."""
-    return not torch.is_grad_enabled() and _is_wide_float32(x, weight, MIN_POSITIONS)
-
-
-def suits_training(x: Tensor, weight: Tensor) -> bool:
-    """The same for `winograd_training`. With gradients on and none needed, layers stay plain."""
-    needed = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return needed and _is_wide_float32(x, weight, MIN_TRAINING_POSITIONS)
-
-
-def _is_wide_float32(x: Tensor, weight: Tensor, positions: int) -> bool:
-    return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
-        and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and min(weight.shape[:2]) >= MIN_CHANNELS
-        and x.shape[:4].numel() >= positions
-    )
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` through oneDNN, as `torch.compile` calls it. Eager torch takes MKL, which is slower on AMD's CPUs."""
+    """Compute `F.linear` with oneDNN, as `torch.compile` does. Eager torch takes MKL, which is slower on AMD CPUs."""
     if not _HAS_ONEDNN:
         return F.linear(x, weight, bias)
     # Given strides, oneDNN falls back on a kernel that is a thousand times slower.
@@ -70,12 +43,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def empty(*shape: int) -> Tensor:
-    """NumPy asks Linux for huge pages and torch does not, which makes the first touch five times as fast."""
+    """Allocate a float32 tensor through NumPy, whose huge pages make the first touch five times as fast."""
     return torch.from_numpy(np.empty(shape, dtype=np.float32))
 
 
 def _scratch(name: str, *shape: int) -> Tensor:
-    """Memory that this thread reuses at its next call under this name: touching fresh pages costs more than filling."""
+    """Return a buffer that this thread reuses under this name, as touching fresh pages costs more than filling."""
     buffers, size = vars(_THREAD), math.prod(shape)
     if size > _MAX_SCRATCH_VALUES:
         return empty(*shape)
@@ -84,16 +57,16 @@ def _scratch(name: str, *shape: int) -> Tensor:
     return torch.from_numpy(buffers[name][:size]).view(shape)
 
 
-def _spread(d: Sequence[Tensor]) -> list[Tensor]:
-    """Six neighbouring inputs to six factors. The last input and factor serve the fourth output alone, and may lack."""
+def _transform_inputs(d: Sequence[Tensor]) -> list[Tensor]:
+    """Transform six neighbouring inputs into six factors, or five into five when only three outputs are wanted."""
     a, b = d[4].sub(d[2], alpha=4), d[3].sub(d[1], alpha=4)
     c, e = d[4] - d[2], d[3] - d[1]
     last = [(d[5] - d[3]).sub_(e, alpha=4)] if len(d) == 6 else []
     return [c.add(d[0] - d[2], alpha=4), a + b, a.sub_(b), c.add(e, alpha=2), c.sub_(e, alpha=2), *last]
 
 
-def _collect(m: Sequence[Tensor]) -> list[Tensor]:
-    """Six products to four outputs, or five to three, overwriting them. Every output holds m[1] once."""
+def _transform_outputs(m: Sequence[Tensor]) -> list[Tensor]:
+    """Transform six products into four outputs, or five into three, in place. A bias added to m[1] reaches all."""
     near_sum, near_gap = m[1] + m[2], m[1].sub_(m[2])
     far_sum, far_gap = m[3] + m[4], m[3].sub_(m[4])
     last = [m[5].add_(near_gap).add_(far_gap, alpha=8)] if len(m) == 6 else []
@@ -101,7 +74,7 @@ def _collect(m: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _kernels(transform: Tensor, weight: Tensor) -> Sequence[Tensor]:
-    """One (outputs, inputs) matrix for each row of `transform`, which mixes the taps of `weight`."""
+    """Return one (outputs, inputs) matrix for each row of `transform`, which mixes the taps of `weight`."""
     outputs, inputs = weight.shape[:2]
     mixed = _scratch("kernels", len(transform), outputs * inputs)
     torch.mm(transform, weight.reshape(outputs * inputs, -1).T, out=mixed)
@@ -109,7 +82,7 @@ def _kernels(transform: Tensor, weight: Tensor) -> Sequence[Tensor]:
 
 
 def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A zero-padded 3×3 convolution of x (frames, height, width, inputs) with weight (outputs, inputs, 3, 3)."""
+    """Convolve x (frames, height, width, inputs), padded with zeros, with weight (outputs, inputs, 3, 3)."""
     count, height, width, channels = x.shape
     down, across = -(-height // 4), -(-width // 4)
     transform = weight.new_tensor(KERNEL_TRANSFORM)
@@ -123,40 +96,40 @@ def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padded = bordered[: len(frames)]
         padded[:, 1 : height + 1, 1 : width + 1] = frames
         rows = []
-        for i, row in enumerate(_spread(padded.unfold(1, 6, 4).unbind(4))):
-            factors = _spread(row.unfold(2, 6, 4).unbind(4))
+        for i, row in enumerate(_transform_inputs(padded.unfold(1, 6, 4).unbind(4))):
+            factors = _transform_inputs(row.unfold(2, 6, 4).unbind(4))
             products = [
                 linear(factor, kernel) for factor, kernel in zip(factors, kernels[6 * i : 6 * i + 6], strict=True)
             ]
             if i == 1 and bias is not None:
                 products[1] += bias
-            rows.append(_collect(products))
+            rows.append(_transform_outputs(products))
         for j, column in enumerate(zip(*rows, strict=True)):
-            for i, pixels in enumerate(_collect(column)):
+            for i, pixels in enumerate(_transform_outputs(column)):
                 tiles[:, :, i, :, j] = pixels
     return y.view(count, 4 * down, 4 * across, -1)[:, :height, :width].contiguous()
 
 
 def convolve_time(x: Tensor, past: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A causal convolution of x (batch, frames, positions, channels) with weight (channels, channels, 3).
+    """Convolve x (batch, frames, positions, channels) causally over time with weight (channels, channels, 3).
 
     `past` holds the two frames before x. None stands for copies of x's first frame.
     """
     y = empty(*x.shape)
     frames = [*((x[:, 0], x[:, 0]) if past is None else past.unbind(1)), *x.unbind(1)]
     done = 0
-    if past is None and x.shape[1] % 4 in (1, 2):  # One product does the first frame, whose three taps read the same.
+    if past is None and x.shape[1] % 4 in (1, 2):  # All three taps read the first frame, so one product does it.
         y[:, 0] = linear(x[:, 0], sum(weight.unbind(2)[1:], weight[:, :, 0]), bias)
         done = 1
     kernels = _kernels(weight.new_tensor(KERNEL_TRANSFORM), weight) if x.shape[1] - done >= 3 else ()
     step = max(1, 2 * BLOCK_ROWS // x.shape[0])
     while x.shape[1] - done >= 3:
         for start in range(0, x.shape[2], step):
-            factors = _spread([frame[:, start : start + step] for frame in frames[done : done + 6]])
+            factors = _transform_inputs([frame[:, start : start + step] for frame in frames[done : done + 6]])
             products = [linear(factor, kernel) for factor, kernel in zip(factors, kernels, strict=False)]
             if bias is not None:
                 products[1] += bias
-            for offset, values in enumerate(_collect(products)):
+            for offset, values in enumerate(_transform_outputs(products)):
                 y[:, done + offset, start : start + step] = values
         done += 4
     if done < x.shape[1]:

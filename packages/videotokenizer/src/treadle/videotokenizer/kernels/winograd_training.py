@@ -17,29 +17,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.videotokenizer.kernels.winograd import KERNEL_TRANSFORM, empty
-from treadle.videotokenizer.networks.stream import with_past
 
 # Kernels are transformed for at least this many output channels at a time.
 MIN_BLOCK = 32
 
 
 class _Scheme(NamedTuple):
-    """How a `tile` of outputs comes from a `window` of inputs. Both are (rows, columns), and flattened in matrices."""
+    """The matrices that make a `tile` of outputs from a `patch` of inputs. Both sizes are (rows, columns)."""
 
-    window: tuple[int, int]
+    patch: tuple[int, int]
     tile: tuple[int, int]
     spread: Tensor
     kernel: Tensor
     collect: Tensor
 
 
-def _column(*matrices: list[list[float]]) -> _Scheme:
+def _scheme_over_rows(*matrices: list[list[float]]) -> _Scheme:
     spread, kernel, collect = (torch.tensor(rows, dtype=torch.float32, device="cpu") for rows in matrices)
     return _Scheme((spread.shape[1], 1), (len(collect), 1), spread, kernel, collect)
 
 
 with torch.inference_mode(False):  # Or a first import in that mode would make tensors that autograd cannot keep.
-    _FOUR_FRAMES = _column(
+    _FOUR_FRAMES = _scheme_over_rows(
         [
             [4, 0, -5, 0, 1, 0],
             [0, -4, -4, 1, 1, 0],
@@ -55,9 +54,9 @@ with torch.inference_mode(False):  # Or a first import in that mode would make t
     # A clip starts with copies of its first frame. So every output is the sum of the taps times that frame, plus taps
     # times the later frames' differences from it: 1, 2 and 4 products in place of 3, 6 and 9.
     _FIRST_FRAMES = {
-        1: _column([[1]], [[1, 1, 1]], [[1]]),
-        2: _column([[1, 0], [-1, 1]], [[1, 1, 1], [0, 0, 1]], [[1, 0], [1, 1]]),
-        3: _column(
+        1: _scheme_over_rows([[1]], [[1, 1, 1]], [[1]]),
+        2: _scheme_over_rows([[1, 0], [-1, 1]], [[1, 1, 1], [0, 0, 1]], [[1, 0], [1, 1]]),
+        3: _scheme_over_rows(
             [[1, 0, 0], [-1, 1, 0], [-1, 1, 0], [-1, 0, 1]],
             [[1, 1, 1], [0, 0, 1], [0, 1, 0], [0, 0, 1]],
             [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 1]],
@@ -66,18 +65,19 @@ with torch.inference_mode(False):  # Or a first import in that mode would make t
 
 
 def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A zero-padded 3×3 convolution of x (frames, height, width, inputs) with weight (outputs, inputs, 3, 3)."""
+    """Convolve x (frames, height, width, inputs), padded with zeros, with weight (outputs, inputs, 3, 3)."""
     height, width = x.shape[1:3]
     padded = F.pad(x, (0, 0, 1, 1 + -width % 4, 1, 1 + -height % 4))
     return _convolve(padded, weight.flatten(2), bias, _FOUR_BY_FOUR)[:, :height, :width].contiguous()
 
 
 def convolve_time(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A causal convolution of a whole clip x (batch, frames, positions, channels) with weight (outputs, inputs, 3)."""
+    """Convolve a whole clip x (batch, frames, positions, channels) causally with weight (outputs, inputs, 3)."""
     first = x.shape[1] % 4
     parts = [_convolve(x[:, :first], weight, bias, _FIRST_FRAMES[first])] if first else []
     if x.shape[1] > first:
-        parts.append(_convolve(with_past(x, None)[:, first:], weight, bias, _FOUR_FRAMES))
+        padded = torch.cat([x[:, :1], x[:, :1], x], dim=1)
+        parts.append(_convolve(padded[:, first:], weight, bias, _FOUR_FRAMES))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
@@ -87,16 +87,16 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, scheme: _Scheme) -
 
 
 class _Convolve(torch.autograd.Function):
-    """Pictures (count, rows, columns, inputs) that hold whole windows, by a weight (outputs, inputs, taps)."""
+    """Convolves pictures (count, rows, columns, inputs) of whole patches with a weight (outputs, inputs, taps)."""
 
     @staticmethod
     @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def forward(ctx: Any, x: Tensor, weight: Tensor, scheme: _Scheme) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.scheme = scheme
-        factors = _gather(x, scheme.spread, scheme.window, scheme.tile)
+        factors = _gather(x, scheme.spread, scheme.patch, scheme.tile)
         products = [factors @ kernels.mT for _, kernels in _kernels(weight, scheme, factors.shape[1])]
-        rows, columns = (x.shape[1 + axis] - scheme.window[axis] + scheme.tile[axis] for axis in (0, 1))
+        rows, columns = (x.shape[1 + axis] - scheme.patch[axis] + scheme.tile[axis] for axis in (0, 1))
         y = x.new_zeros(len(x), rows, columns, len(weight))
         joined = products[0] if len(products) == 1 else torch.cat(products, dim=2)
         return _scatter(y, joined, scheme.collect, scheme.tile, scheme.tile)
@@ -112,9 +112,9 @@ class _Convolve(torch.autograd.Function):
             factor_grad = x.new_zeros(count, tiles, x.shape[3])
             for block, kernels in _kernels(weight, scheme, tiles):
                 factor_grad.baddbmm_(product_grad[:, :, block], kernels)
-            x_grad = _scatter(x.new_zeros(x.shape), factor_grad, scheme.spread.T, scheme.window, scheme.tile)
+            x_grad = _scatter(x.new_zeros(x.shape), factor_grad, scheme.spread.T, scheme.patch, scheme.tile)
         if ctx.needs_input_grad[1]:
-            factors, weight_grad = _gather(x, scheme.spread, scheme.window, scheme.tile), empty(*weight.shape)
+            factors, weight_grad = _gather(x, scheme.spread, scheme.patch, scheme.tile), empty(*weight.shape)
             for block in _blocks(weight, tiles):
                 weight_grad[block] = _mix(scheme.kernel.T, product_grad[:, :, block].mT @ factors).movedim(0, 2)
         return x_grad, weight_grad, None
@@ -126,7 +126,7 @@ def _mix(matrix: Tensor, stack: Tensor) -> Tensor:
 
 
 def _cells(pictures: Tensor, size: tuple[int, int], step: tuple[int, int]) -> Iterator[Tensor]:
-    """For each place in a patch of `size`, a view of that place in all patches, which are `step` apart."""
+    """Yield, for each place in a patch of `size`, a view of that place in all patches, which are `step` apart."""
     rows, columns = (pictures.shape[1 + axis] - size[axis] + 1 for axis in (0, 1))
     for i in range(size[0]):
         for j in range(size[1]):
@@ -134,7 +134,7 @@ def _cells(pictures: Tensor, size: tuple[int, int], step: tuple[int, int]) -> It
 
 
 def _gather(pictures: Tensor, matrix: Tensor, size: tuple[int, int], step: tuple[int, int]) -> Tensor:
-    """`matrix` times each patch, as (matrix rows, patches, channels)."""
+    """Return `matrix` times each patch, as (matrix rows, patches, channels)."""
     return _mix(matrix, torch.stack(list(_cells(pictures, size, step))).flatten(1, 3))
 
 
@@ -146,12 +146,12 @@ def _scatter(pictures: Tensor, stack: Tensor, matrix: Tensor, size: tuple[int, i
 
 
 def _blocks(weight: Tensor, tiles: int) -> list[slice]:
-    """Ranges of output channels. With few tiles the kernels are most of the data, and a block fits the cache."""
+    """Split the output channels into blocks that fit the cache, if tiles are so few that kernels are most data."""
     step = max(MIN_BLOCK, tiles) if 2 * tiles < len(weight) else len(weight)
     return [slice(start, start + step) for start in range(0, len(weight), step)]
 
 
 def _kernels(weight: Tensor, scheme: _Scheme, tiles: int) -> Iterator[tuple[slice, Tensor]]:
-    """Each block, and its transformed kernels (products, outputs, inputs)."""
+    """Yield each block of output channels, and its transformed kernels (products, outputs, inputs)."""
     for block in _blocks(weight, tiles):
         yield block, _mix(scheme.kernel, weight[block].movedim(2, 0))

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from treadle.checkpointing import read_weights
 from treadle.videotokenizer.loading.model_folder import read_json
-from treadle.videotokenizer.loading.stored import Stored, prefixes
+from treadle.videotokenizer.loading.weights import FoundWeights
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.network import CosmosNetwork
+from treadle.videotokenizer.networks.interface import Half
 
 _RENAMES = (
     (r"mid_block\.resnets\.0", "mid.block_1"),
@@ -32,10 +34,10 @@ def published_key(key: str, decoder_levels: int) -> str:
     return re.sub(r"up_blocks\.(\d+)", lambda found: f"up.{decoder_levels - 1 - int(found[1])}", key)
 
 
-def read(config_file: Path, weights_file: Path, part: str | None) -> Stored:
+def read(config_file: Path, weights_file: Path, half: Half | None) -> FoundWeights:
     config = _architecture(config_file)
-    weights = read_weights(weights_file, prefix=prefixes(part) if part else "").tensors
-    return Stored({published_key(key, len(config.decoder_mult)): value for key, value in weights.items()}, config)
+    weights = read_weights(weights_file, prefix=CosmosNetwork.key_prefixes(half) if half else "").tensors
+    return FoundWeights({published_key(key, len(config.decoder_mult)): value for key, value in weights.items()}, config)
 
 
 def _architecture(path: Path) -> Architecture:

@@ -6,10 +6,11 @@ from huggingface_hub import HfApi, try_to_load_from_cache
 
 from treadle.checkpointing import fetch_from_hub
 from treadle.videotokenizer.loading.layouts import EXPECTED, pick_files
+from treadle.videotokenizer.networks.interface import Half
 
 
-def fetch(repo: str, part: str | None, *, ema: bool, revision: str | None) -> list[Path]:
-    """The files that make the model. If the cache has them, no connection is made."""
+def fetch(repo: str, half: Half | None, *, ema: bool, revision: str | None) -> list[Path]:
+    """Return the files that make the model. If the cache has them, no connection is made."""
 
     def cached(name: str) -> Path | None:
         found = try_to_load_from_cache(repo, name, revision=revision)
@@ -18,12 +19,12 @@ def fetch(repo: str, part: str | None, *, ema: bool, revision: str | None) -> li
 
     def get(*, local_files_only: bool) -> list[Path]:
         if local_files_only:
-            if names := pick_files(lambda name: cached(name) is not None, part, ema=ema):
+            if names := pick_files(lambda name: cached(name) is not None, half, ema=ema):
                 return [path for path in map(cached, names) if path]
             raise FileNotFoundError(repo)
         api = HfApi()
         listed = api.list_repo_files(repo, revision=revision)
-        names = pick_files(lambda name: name in listed and not name.endswith(".txt"), part, ema=ema)
+        names = pick_files(lambda name: name in listed and not name.endswith(".txt"), half, ema=ema)
         return [Path(api.hf_hub_download(repo, name, revision=revision)) for name in names or ()]
 
     if not (files := fetch_from_hub(repo, get)):

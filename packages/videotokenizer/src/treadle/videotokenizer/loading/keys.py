@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -14,7 +13,7 @@ _CONSTANTS = re.compile(
 
 
 def published(state: Mapping[str, Tensor], *, ema: bool) -> dict[str, Tensor]:
-    """The learned weights under their published keys, from a plain state dict or NVIDIA's training one."""
+    """Return the learned weights under their published keys, from a plain state dict or NVIDIA's training one."""
     weights = {_WRAPPERS.sub("", key).removeprefix("model."): value for key, value in state.items()}
     if any(key.startswith("network.") for key in weights):
         # The rest of such a checkpoint is its losses and optimizer. Frozen weights have no average.
@@ -27,37 +26,24 @@ def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
 
 
-def some(names: Sequence[str], limit: int = 5) -> str:
-    """The first few names, and how many more there are."""
+def first_few(names: Sequence[str], limit: int = 5) -> str:
+    """Return the first few names, and how many more there are."""
     return (", ".join(names[:limit]) or "none") + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-@dataclass
-class Misfit:
-    missing: list[str]
-    unknown: list[str]
-    misshapen: list[str]
-
-    @property
-    def size(self) -> int:
-        return len(self.missing) + len(self.unknown) + len(self.misshapen)
-
-    def __str__(self) -> str:
-        return "; ".join(f"{kind} {some(names)}" for kind, names in vars(self).items() if names)
-
-
-def compare(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> Misfit:
-    return Misfit(
-        missing=[key for key in expected if key not in weights],
-        unknown=[key for key in weights if key not in expected],
-        misshapen=[
+def mismatches(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """Return the keys that are "missing", "unknown" or "misshapen". It is empty if the weights fit."""
+    found = {
+        "missing": [key for key in expected if key not in weights],
+        "unknown": [key for key in weights if key not in expected],
+        "misshapen": [
             f"{key} ({list(weights[key].shape)}, not {list(value.shape)})"
             for key, value in expected.items()
             if key in weights and weights[key].shape != value.shape
         ],
-    )
+    }
+    return {kind: names for kind, names in found.items() if names}
 
 
-def check(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    if (misfit := compare(weights, expected)).size:
-        raise ValueError(f"The weights do not fit the architecture: {misfit}.")
+def describe(mismatched: Mapping[str, Sequence[str]]) -> str:
+    return "; ".join(f"{kind} {first_few(names)}" for kind, names in mismatched.items())

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-OURS = ("config.json", "model.safetensors")
+from treadle.videotokenizer.networks.interface import Half
+
+MODEL_FOLDER_FILES = ("config.json", "model.safetensors")
 _DIFFUSERS = [
     (f"{folder}config.json", f"{folder}diffusion_pytorch_model.{suffix}")
     for folder in ("", "vae/")
@@ -14,10 +16,10 @@ EXPECTED = (
 )
 
 
-def pick_files(has: Callable[[str], bool], part: str | None, *, ema: bool) -> tuple[str, ...] | None:
-    """The first set of files that is complete. Halves come before the whole, as a half may be all that is wanted."""
-    archives = [(f"{part}.jit",) if part else ("encoder.jit", "decoder.jit"), ("autoencoder.jit",)]
+def pick_files(has: Callable[[str], bool], half: Half | None, *, ema: bool) -> tuple[str, ...] | None:
+    """Return the names of the first complete set of files, given a test of whether a file is there."""
+    archives = [(f"{half}.jit",) if half else ("encoder.jit", "decoder.jit"), ("autoencoder.jit",)]
     checkpoints = [("model.pt",), ("latest_checkpoint.txt",), ("checkpoints/latest_checkpoint.txt",)]
     # Only a training checkpoint has weights that are not averaged.
     nvidia = [*archives, *checkpoints] if ema else [*checkpoints, *archives]
-    return next((files for files in (OURS, *nvidia, *_DIFFUSERS) if all(map(has, files))), None)
+    return next((files for files in (MODEL_FOLDER_FILES, *nvidia, *_DIFFUSERS) if all(map(has, files))), None)

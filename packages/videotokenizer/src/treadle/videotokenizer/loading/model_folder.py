@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +10,41 @@ from torch import Tensor
 
 from treadle.checkpointing import read_model_config, read_model_weights, read_run_weights, save_model_folder
 from treadle.trainloop.config import from_mapping, read_config
-from treadle.videotokenizer.loading.stored import Stored, part_held, prefixes
-from treadle.videotokenizer.networks.cosmos.architecture import Architecture, LatentStats
+from treadle.videotokenizer.loading.registry import network_class
+from treadle.videotokenizer.loading.weights import FoundWeights, only_half
+from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.interface import Half
+from treadle.videotokenizer.presets import from_settings
+from treadle.videotokenizer.tokens.latent_stats import LatentStats
 
 KIND = "videotokenizer"
 
 
 def write(
-    folder: str | os.PathLike[str], config: Architecture, weights: Mapping[str, Tensor], stats: LatentStats | None
+    folder: str | os.PathLike[str], config: NetworkConfig, weights: Mapping[str, Tensor], stats: LatentStats | None
 ) -> None:
-    record = {"architecture": asdict(config), "latent_stats": None if stats is None else asdict(stats)}
+    record = {"architecture": vars(config), "latent_stats": stats and {"mean": stats.mean, "std": stats.std}}
     save_model_folder(folder, kind=KIND, config=record, weights=weights)
 
 
-def read(folder: Path, part: str | None) -> Stored:
+def read(folder: Path, half: Half | None) -> FoundWeights:
     record = read_model_config(folder, kind=KIND)
     config = parse_architecture(record.get("architecture"), folder / "config.json")
-    weights = read_model_weights(folder, kind=KIND, prefix=prefixes(part) if part else "")
+    weights = read_model_weights(folder, kind=KIND, prefix=network_class(config).key_prefixes(half) if half else "")
     stats = _parse_stats(record.get("latent_stats"), folder / "config.json")
-    return Stored(weights, config, part=part_held(weights), latent_stats=stats)
+    return FoundWeights(weights, config, half=only_half(weights), latent_stats=stats)
 
 
-def read_run(run: Path, source: Path, part: str | None, *, ema: bool) -> Stored:
+def read_run(run: Path, source: Path, half: Half | None, *, ema: bool) -> FoundWeights:
     """Read the weights that `source` names in the run folder `run`, with the run's architecture and statistics."""
     if (weights := read_run_weights(source, ema=ema)) is None:
-        return read(run / "model", part)
-    config = parse_architecture(read_config(run / "config.yaml").get("model"), run / "config.yaml")
-    stats_file = run / "latent_stats.json"
-    stats = None
-    if stats_file.is_file():
-        stats = _parse_stats(read_json(stats_file), stats_file)
-    # A run also holds the weights of its discriminator.
-    return Stored({k: v for k, v in weights.items() if k.startswith(prefixes(part))}, config, latent_stats=stats)
+        return read(run / "model", half)
+    settings, stats_file = read_config(run / "config.yaml"), run / "latent_stats.json"
+    config = from_settings(settings.get("preset"), parse_architecture(settings.get("model"), run / "config.yaml"))
+    stats = _parse_stats(read_json(stats_file), stats_file) if stats_file.is_file() else None
+    prefixes = network_class(config).key_prefixes(half)  # A run also holds the weights of its discriminator.
+    return FoundWeights({k: v for k, v in weights.items() if k.startswith(prefixes)}, config, latent_stats=stats)
 
 
 def read_json(path: Path) -> dict[str, Any]:

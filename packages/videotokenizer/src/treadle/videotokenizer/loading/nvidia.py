@@ -13,7 +13,7 @@ from torch import Tensor
 from treadle.checkpointing import read_weights
 from treadle.videotokenizer.loading import keys
 from treadle.videotokenizer.loading.model_folder import parse_architecture
-from treadle.videotokenizer.loading.stored import Stored, part_held
+from treadle.videotokenizer.loading.weights import FoundWeights, only_half
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 
 # Our own TorchScript exports carry their architecture as this extra file.
@@ -21,27 +21,27 @@ ARCHITECTURE_FILE = "architecture.json"
 _MAX_TEXT_BYTES = 1 << 24
 
 
-def read(files: Sequence[Path], *, ema: bool) -> Stored:
+def read(files: Sequence[Path], *, ema: bool) -> FoundWeights:
     """Read one file, or an encoder's and a decoder's together."""
-    stored = Stored({})
+    found = FoundWeights({})
     for file in files:
         listing = read_weights(file, meta=True).tensors
         # A training checkpoint's optimizer is twice the size of its weights.
         tensors = read_weights(
             file, prefix="model." if any(key.startswith("model.") for key in listing) else ""
         ).tensors
-        stored.weights |= keys.published(tensors, ema=ema)
-        evidence = _stored_levels(tensors) | _traced_groups(file)
-        if clash := [name for name, value in evidence.items() if stored.evidence.get(name, value) != value]:
+        found.weights |= keys.published(tensors, ema=ema)
+        corrections = _stored_levels(tensors) | _traced_groups(file)
+        if clash := [name for name, value in corrections.items() if found.corrections.get(name, value) != value]:
             raise ValueError(f"{files[0]} and {file} are from different models: they disagree on {clash[0]}.")
-        stored.evidence |= evidence
-        stored.config = _exported_architecture(file)
-    stored.part = part_held(stored.weights)
-    return stored
+        found.corrections |= corrections
+        found.config = _exported_architecture(file)
+    found.half = only_half(found.weights)
+    return found
 
 
 def newest_checkpoint(pointer: Path) -> Path:
-    """The file that a `latest_checkpoint.txt` names."""
+    """Return the file that a `latest_checkpoint.txt` names."""
     name = Path(pointer.read_text(encoding="utf-8-sig", errors="replace").strip()).name
     if not name.isprintable() or not (pointer.parent / name).is_file():
         raise FileNotFoundError(f"{pointer} names {name!r}, which is not beside it. Pass a checkpoint file itself.")
@@ -49,7 +49,7 @@ def newest_checkpoint(pointer: Path) -> Path:
 
 
 def _stored_levels(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """FSQ's levels change no weight's shape, so a model trained with other levels would pass for a preset."""
+    """Return FSQ's levels if the file has them. No shape shows them, so other levels would pass for a preset's."""
     for key, value in tensors.items():
         if key.endswith("quantizer._levels") and not value.is_floating_point() and bool((value > 1).all()):
             return {"levels": tuple(value.flatten().tolist())}
@@ -57,7 +57,7 @@ def _stored_levels(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _traced_groups(file: Path) -> dict[str, Any]:
-    """The number of groups in the archive's `group_norm` calls. The code is parsed, not run."""
+    """Return the number of groups in the archive's `group_norm` calls. The code is parsed, not run."""
     counts = set()
     for text in _archive_texts(file, "code/", ".py"):
         for line in text.splitlines():

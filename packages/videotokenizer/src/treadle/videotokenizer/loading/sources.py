@@ -6,42 +6,50 @@ from pathlib import Path
 
 from treadle.checkpointing import find_run, is_model_folder, list_steps
 from treadle.videotokenizer.loading import diffusers, model_folder, nvidia
-from treadle.videotokenizer.loading.layouts import EXPECTED, OURS, pick_files
-from treadle.videotokenizer.loading.stored import Stored
+from treadle.videotokenizer.loading.layouts import EXPECTED, MODEL_FOLDER_FILES, pick_files
+from treadle.videotokenizer.loading.weights import FoundWeights
+from treadle.videotokenizer.networks.interface import Half
 from treadle.videotokenizer.presets import hub_id
 
 _WEIGHT_SUFFIXES = (".jit", ".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
-def read(source: str | os.PathLike[str], *, part: str | None, ema: bool, revision: str | None) -> Stored:
+def read(source: str | os.PathLike[str], *, half: Half | None, ema: bool, revision: str | None) -> FoundWeights:
+    """Read anything that `Tokenizer.from_pretrained` takes."""
     path = Path(source).expanduser()
     if revision is not None and path.exists():
         raise ValueError(f"{source} is a path here, and only a model on the hub has a revision. Leave it out.")
     if path.is_file():
         # Weights that lie beside their config are read with it.
-        beside = path.name == OURS[1] or path.name.startswith("diffusion_pytorch_model")
-        files = [path.with_name(OURS[0]), path] if beside and path.with_name(OURS[0]).is_file() else [path]
+        beside = path.name == MODEL_FOLDER_FILES[1] or path.name.startswith("diffusion_pytorch_model")
+        files = (
+            [path.with_name(MODEL_FOLDER_FILES[0]), path]
+            if beside and path.with_name(MODEL_FOLDER_FILES[0]).is_file()
+            else [path]
+        )
     elif path.is_dir():
-        if (run := find_run(path)) and not _is_foreign_run(run, part):
-            return model_folder.read_run(run, path, part, ema=ema)
-        files = _files_in(path, part, ema=ema)
+        if (run := find_run(path)) and not _is_foreign_run(run, half):
+            return model_folder.read_run(run, path, half, ema=ema)
+        files = _files_in(path, half, ema=ema)
     else:
         from treadle.videotokenizer.loading.hub import fetch  # Its library is slow to import.
 
-        files = fetch(_repo(source), part, ema=ema, revision=revision)
-    return _read_files(files, part, ema=ema)
+        files = fetch(_repo(source), half, ema=ema, revision=revision)
+    return _read_files(files, half, ema=ema)
 
 
-def _is_foreign_run(run: Path, part: str | None) -> bool:
+def _is_foreign_run(run: Path, half: Half | None) -> bool:
     """Tell whether a folder with a `config.yaml` holds another tool's weights, as NVIDIA's runs and downloads do."""
-    return bool(pick_files(lambda name: (run / name).is_file(), part, ema=True)) and not list_steps(run / "checkpoints")
+    return bool(pick_files(lambda name: (run / name).is_file(), half, ema=True)) and not list_steps(run / "checkpoints")
 
 
-def _files_in(folder: Path, part: str | None, *, ema: bool) -> list[Path]:
-    if names := pick_files(lambda name: (folder / name).is_file(), part, ema=ema):
+def _files_in(folder: Path, half: Half | None, *, ema: bool) -> list[Path]:
+    if names := pick_files(lambda name: (folder / name).is_file(), half, ema=ema):
         return [folder / name for name in names]
     if is_model_folder(folder):
-        raise FileNotFoundError(f"{folder} has a config.json but no {OURS[1]}. Copy or download the folder again.")
+        raise FileNotFoundError(
+            f"{folder} has a config.json but no {MODEL_FOLDER_FILES[1]}. Copy or download the folder again."
+        )
     for have, lack in (("encoder", "decoder"), ("decoder", "encoder")):
         if (folder / f"{have}.jit").is_file():
             raise FileNotFoundError(
@@ -51,7 +59,7 @@ def _files_in(folder: Path, part: str | None, *, ema: bool) -> list[Path]:
 
 
 def _repo(source: str | os.PathLike[str]) -> str:
-    """The hub id that `source` stands for. What looks like a mistyped path is never sent to the hub."""
+    """Return the hub id that `source` stands for. What looks like a mistyped path is never sent to the hub."""
     if isinstance(source, str):
         if repo := hub_id(source):
             return repo
@@ -64,16 +72,16 @@ def _repo(source: str | os.PathLike[str]) -> str:
 
 
 def _local_owner(name: str) -> bool:
-    """Whether `name` is a folder here, as in `runs/typo`. People also keep downloads in a folder called nvidia."""
+    """Tell whether `name` is a folder here, as in `runs/typo`. One called nvidia often just holds downloads."""
     return name != "nvidia" and Path(name).is_dir()
 
 
-def _read_files(files: list[Path], part: str | None, *, ema: bool) -> Stored:
+def _read_files(files: list[Path], half: Half | None, *, ema: bool) -> FoundWeights:
     if files[-1].name.startswith("diffusion_pytorch_model") and len(files) == 2:
-        return diffusers.read(files[0], files[1], part)
-    if files[0].name == OURS[0]:
+        return diffusers.read(files[0], files[1], half)
+    if files[0].name == MODEL_FOLDER_FILES[0]:
         if is_model_folder(files[0].parent):
-            return model_folder.read(files[0].parent, part)
+            return model_folder.read(files[0].parent, half)
         files = files[1:] or files  # Another tool's config, which says nothing that we need.
     if files[0].name == "latest_checkpoint.txt":
         files = [nvidia.newest_checkpoint(files[0])]

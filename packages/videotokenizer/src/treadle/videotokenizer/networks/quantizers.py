@@ -10,34 +10,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks.cosmos.architecture import Architecture
-
 COMMITMENT_WEIGHT = 0.25
 ENTROPY_WEIGHT = 0.1
 ENTROPY_TEMPERATURE = 0.01
 
 
 class Quantized(NamedTuple):
-    """`codes` (..., channels) pass gradients straight through. `indices` are int32, (...) or (..., stages)."""
+    """A quantizer's result: `codes` (..., channels) that pass gradients, and int32 `indices` (..., [stages])."""
 
     codes: Tensor
     indices: Tensor
 
 
 class Quantizer(nn.Module):
-    """Calling one quantizes float32 latents."""
+    """The base of the discrete bottlenecks. Called on float32 latents, one returns `Quantized`."""
 
     def to_codes(self, indices: Tensor) -> Tensor:
-        """The float32 codes that indices stand for."""
+        """Return the float32 codes that indices stand for."""
         raise NotImplementedError
 
     def loss(self, latents: Tensor, indices: Tensor, weight: Tensor | None) -> Tensor | None:
-        """The training loss at each position (...), if there is one. `weight` (...) is for terms over the batch."""
+        """Return the training loss at each position (...), if any. `weight` (...) weighs positions in batch terms."""
         return None
 
 
 def straight_through(value: Tensor, carrier: Tensor) -> Tensor:
-    """Exactly `value`, with the gradient of `carrier`."""
+    """Return exactly `value`, with the gradient of `carrier`."""
     return value.detach() + (carrier - carrier.detach())
 
 
@@ -72,7 +70,7 @@ class FSQ(Quantizer):
 
 
 class ResidualFSQ(Quantizer):
-    """Each stage quantizes what the earlier ones left, and the codes are summed."""
+    """FSQ in stages: each quantizes what the earlier ones left, and the codes are summed."""
 
     def __init__(self, levels: tuple[int, ...], stages: int) -> None:
         super().__init__()
@@ -109,26 +107,26 @@ class LFQ(Quantizer):
         return bits.float() * 2 - 1
 
     def loss(self, latents: Tensor, indices: Tensor, weight: Tensor | None) -> Tensor:
-        """Commitment, plus each position's entropy over the codes, minus the entropy of the batch's mean use."""
+        """Return commitment, plus each position's entropy over the codes, minus that of the batch's mean use."""
         commitment = (latents - self.to_codes(indices)).square().mean(-1)
-        # A softmax of −distance² / temperature over all codes is a product of one coin per channel.
+        # A softmax of −distance² / temperature over all codes makes the channels independent bits.
         logits = 4 * latents / ENTROPY_TEMPERATURE
-        heads = logits.sigmoid()
-        own_entropy = (F.softplus(logits) - logits * heads).sum(-1)
+        chance_of_one = logits.sigmoid()
+        own_entropy = (F.softplus(logits) - logits * chance_of_one).sum(-1)
         # The mean use of all codes is a product of two half-width tables, so positions × codes is never built.
-        coins = heads.reshape(-1, self.channels)
-        low, high = _joint(coins[:, : self.channels // 2]), _joint(coins[:, self.channels // 2 :])
-        share = torch.ones_like(coins[:, :1]) if weight is None else weight.reshape(-1, 1).float()
+        bits = chance_of_one.reshape(-1, self.channels)
+        low, high = _joint(bits[:, : self.channels // 2]), _joint(bits[:, self.channels // 2 :])
+        share = torch.ones_like(bits[:, :1]) if weight is None else weight.reshape(-1, 1).float()
         use = (low * share / share.sum().clamp_min(1e-12)).T @ high
         batch_entropy = -(use * use.clamp_min(1e-12).log()).sum()
         return COMMITMENT_WEIGHT * commitment + ENTROPY_WEIGHT * (own_entropy - batch_entropy)
 
 
-def _joint(coins: Tensor) -> Tensor:
-    """The chances (positions, 2**n) of every outcome of n independent coins (positions, n)."""
-    table = coins.new_ones(coins.shape[0], 1)
-    for coin in coins.unbind(1):
-        table = torch.cat([table * (1 - coin[:, None]), table * coin[:, None]], dim=1)
+def _joint(bits: Tensor) -> Tensor:
+    """Return the probabilities (positions, 2**n) of all outcomes of n independent bits (positions, n)."""
+    table = bits.new_ones(bits.shape[0], 1)
+    for bit in bits.unbind(1):
+        table = torch.cat([table * (1 - bit[:, None]), table * bit[:, None]], dim=1)
     return table
 
 
@@ -156,20 +154,7 @@ class VQ(Quantizer):
         return F.embedding(indices.long(), self.embedding.weight).float()
 
     def loss(self, latents: Tensor, indices: Tensor, weight: Tensor | None) -> Tensor:
-        """Pull the entries to the latents, and the latents, more weakly, to the entries."""
+        """Return a loss that pulls the entries to the latents, and the latents, more weakly, to the entries."""
         entries = self.to_codes(indices)
         pull = (entries - latents.detach()).square() + COMMITMENT_WEIGHT * (latents - entries.detach()).square()
         return pull.mean(-1)
-
-
-def build_quantizer(config: Architecture) -> Quantizer | None:
-    match config.bottleneck:
-        case "fsq":
-            return FSQ(config.levels)
-        case "residual_fsq":
-            return ResidualFSQ(config.levels, config.num_quantizers)
-        case "lfq":
-            return LFQ(config.latent_channels)
-        case "vq":
-            return VQ(config.codebook_size, config.latent_channels)
-    return None

@@ -1,11 +1,11 @@
-"""Regrouping a stream of tensors along the frame axis, which is third from last in pixels and in all tokens."""
+"""Regrouping a stream of tensors along the frame axis."""
 
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-FRAMES = -3
+FRAMES = -3  # The frame axis, in pixels and in all kinds of tokens.
 
 
 def regroup(chunks: Iterable[Tensor], *, first: int, step: int, greedy: bool = False) -> Iterator[Tensor]:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer.networks.stream import Stream
+from treadle.videotokenizer.networks.stream import StreamState
 
 
 def spans(size: int, tile: int) -> list[slice]:
-    """The fewest equal, evenly spread spans that cover `size` and overlap by a quarter of `tile` or more."""
+    """Return the fewest equal, evenly spread spans that cover `size` and overlap by a quarter of `tile` or more."""
     if size <= tile:
         return [slice(0, size)]
     steps = math.ceil((size - tile) / (tile - math.ceil(tile / 4)))
@@ -19,8 +19,8 @@ def spans(size: int, tile: int) -> list[slice]:
     return [slice(start, start + tile) for start in starts]
 
 
-def shares(size: int, tile: int, scale: int) -> list[tuple[slice, Tensor]]:
-    """Each span's share of the blend, at `scale` values a cell. Shares fade out towards a span's ends and sum to 1."""
+def blend_weights(size: int, tile: int, scale: int) -> list[tuple[slice, Tensor]]:
+    """Return each span with its weights, `scale` for each cell. They fade out towards its ends, and sum to 1."""
     parts = spans(size, tile)
     table = torch.zeros(len(parts), size * scale)
     for row, part in zip(table, parts, strict=True):
@@ -34,39 +34,46 @@ def _scaled(part: slice, scale: int) -> slice:
     return slice(part.start * scale, part.stop * scale)
 
 
-class Tiled:
-    """One clip's way through one half of the model, with a stream per tile. Call it on each chunk in turn.
+class TiledCoder:
+    """Runs one clip through the encoder or the decoder, with a stream for each tile. Call it on each chunk in turn.
 
     Args:
-        network: Maps (batch, channels, frames, height, width) and a stream to the same layout.
+        run: Encodes or decodes (batch, channels, frames, height, width), given a stream.
         tile: A tile's side in cells, a cell being the pixels of one token. None is the whole picture.
         scales: A cell's side in the network's input, and in its output.
-        new_stream: Makes a tile's stream. It gives None where there is only one chunk, to keep no frames.
+        new_stream: Makes a tile's stream. It gives None where chunks are coded apart, so that no frames are kept.
     """
 
     def __init__(
         self,
-        network: Callable[[Tensor, Stream | None], Tensor],
+        run: Callable[[Tensor, StreamState | None], Tensor],
         tile: int | None,
         scales: tuple[int, int],
-        new_stream: Callable[[], Stream | None],
+        new_stream: Callable[[], StreamState | None],
     ) -> None:
-        self.network, self.tile, self.scales = network, tile, scales
-        self.streams: dict[tuple[int, int], Stream | None] = defaultdict(new_stream)
+        self.run, self.tile, self.scales = run, tile, scales
+        self.streams: dict[tuple[int, int], StreamState | None] = defaultdict(new_stream)
 
     def __call__(self, x: Tensor) -> Tensor:
         before, after = self.scales
         height, width = x.shape[3] // before, x.shape[4] // before
         if self.tile is None or max(height, width) <= self.tile:
-            return self.network(x, self.streams[0, 0])
+            return self._run_tile(x, 0, 0)
         blend = None
-        for rows, row_share in shares(height, self.tile, after):
-            for columns, column_share in shares(width, self.tile, after):
+        for rows, row_share in blend_weights(height, self.tile, after):
+            for columns, column_share in blend_weights(width, self.tile, after):
                 part = x[..., _scaled(rows, before), _scaled(columns, before)]
-                y = self.network(part, self.streams[rows.start, columns.start])
+                y = self._run_tile(part, rows.start, columns.start)
                 if blend is None:
                     blend = y.new_zeros(*y.shape[:3], height * after, width * after, dtype=torch.float32)
                 share = torch.outer(row_share, column_share).to(y.device)
                 blend[..., _scaled(rows, after), _scaled(columns, after)] += y * share
         assert blend is not None
         return blend.to(y.dtype)
+
+    def _run_tile(self, x: Tensor, top: int, left: int) -> Tensor:
+        stream = self.streams[top, left]
+        y = self.run(x, stream)
+        if stream is not None:
+            stream.started = True
+        return y

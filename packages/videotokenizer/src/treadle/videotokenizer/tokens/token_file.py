@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.checkpointing import NewerFormatError, atomic_output
-from treadle.videotokenizer.networks.cosmos.network import Autoencoder
+from treadle.videotokenizer.networks.interface import Network
 from treadle.videotokenizer.tokens.chunks import FRAMES
 from treadle.videotokenizer.video import MAX_PIXELS
 
@@ -32,14 +32,10 @@ _HEADER_BYTES = 1016  # With its 8-byte length, the tensors start at 1024.
 _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int32: "I32"}
 
 
-def fingerprint(model: Autoencoder) -> str:
-    """A name for what a model computes. Weights count as rounded to bfloat16, so either precision gives the same."""
-    config = model.config
-    unseen = [config.bottleneck, config.spatial_compression, config.frames_per_token, config.num_groups]
-    if config.bottleneck in ("fsq", "residual_fsq"):
-        unseen += config.levels
-    digest = hashlib.sha256(json.dumps(unseen).encode())
-    for key, weight in sorted(model.state_dict().items()):
+def fingerprint(network: Network) -> str:
+    """Return a hash of what a network computes. Weights are rounded to bfloat16, so either precision gives the same."""
+    digest = hashlib.sha256(json.dumps(network.fingerprint_settings()).encode())
+    for key, weight in sorted(network.state_dict().items()):
         digest.update(f"{key}{list(weight.shape)}".encode())
         digest.update(_bytes(weight.to(torch.bfloat16)))
     return digest.hexdigest()[:32]
@@ -110,11 +106,11 @@ class TokenFile:
         return (1, *lead, frames, height, width)
 
     def read(self) -> Tensor:
-        """All the tokens, shaped as `Tokenizer.encode` gives them for a batch of one."""
+        """Return all the tokens, shaped as `Tokenizer.encode` gives them for a batch of one."""
         return next(self.chunks(self.shape[FRAMES]))
 
     def chunks(self, latent_frames: int) -> Iterator[Tensor]:
-        """The tokens, this many latent frames at a time, for `Tokenizer.decode_stream`."""
+        """Yield the tokens, this many latent frames at a time, for `Tokenizer.decode_stream`."""
         length = self.shape[FRAMES]
         for start in range(0, length, latent_frames):
             # Opened anew, so that the mapped pages of earlier chunks are let go.

@@ -1,13 +1,14 @@
 """The keys of `videotokenizer train`. The defaults suit a laptop. Importing this does not import torch."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
-from treadle.videotokenizer.networks.cosmos.architecture import Architecture
-from treadle.videotokenizer.presets import preset
+from treadle.videotokenizer import Architecture
+from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.presets import from_settings, to_settings
 
 READY_CONFIGS = Path(__file__).parent / "configs"
 
@@ -186,6 +187,9 @@ class TrainConfig(RunConfig):
     def from_arguments(cls, *arguments: str) -> "TrainConfig":
         """Build a config as the command does, from YAML files, names of ready configs and `key=value`."""
         config = load_config(cls, arguments, ready=READY_CONFIGS)
-        if config.preset and config.model == Architecture():
-            config.model = preset(config.preset)
-        return config
+        return replace(config, **to_settings(architecture_of(config)))
+
+
+def architecture_of(config: TrainConfig) -> NetworkConfig:
+    """Return the architecture that a config's `preset` or `model` names."""
+    return from_settings(config.preset, config.model)

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from treadle.trainloop import Mix, Ranks
-from treadle.videotokenizer.training.config import TrainConfig
+from treadle.videotokenizer.training.config import TrainConfig, architecture_of
 from treadle.videotokenizer.training.data import Clips, Frames, Span, Whole, collate, split, training_set
 from treadle.videotokenizer.training.index import Index, build_index
 from treadle.videotokenizer.video import sample_clips
@@ -63,7 +63,7 @@ class Corpus:
 
     def calibration_clips(self) -> Tensor:
         """A few small training clips of whole tokens, the same for the same seed."""
-        model = self.config.model
+        model = architecture_of(self.config)
         clips = replace(self.config.clips, crop=_CALIBRATION_TOKENS * model.spatial_compression)
         frames = 1 + 2 * model.frames_per_token if model.is_video else 1
         samples = training_set(self.training, self._frames, clips, min(frames, _clip_frames(self.config)))
@@ -86,7 +86,7 @@ class Corpus:
 
 
 def _clip_frames(config: TrainConfig) -> int:
-    return config.clips.frames if config.model.is_video else 1
+    return config.clips.frames if architecture_of(config).is_video else 1
 
 
 def _shared_index(data: str, cache_name: str, frames: int, config: TrainConfig, ranks: Ranks) -> Index:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from treadle.trainloop import Run, StepResult
 from treadle.videotokenizer.evaluation.metrics import FileScores
-from treadle.videotokenizer.networks.cosmos.network import Reconstruction
+from treadle.videotokenizer.networks.bottleneck import Reconstruction
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.config import LossConfig
 from treadle.videotokenizer.training.data import Batch

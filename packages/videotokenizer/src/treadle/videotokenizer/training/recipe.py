@@ -11,13 +11,13 @@ from torch import nn
 from treadle.callbacks import EMA, Compile, GradClip, run_loggers
 from treadle.checkpointing import Checkpointer
 from treadle.trainloop import Callback, Loader, Phase, Ranks, RunFolder, Trainer, freeze
-from treadle.videotokenizer.networks.cosmos.architecture import Architecture
-from treadle.videotokenizer.networks.cosmos.blocks import ResBlock
-from treadle.videotokenizer.networks.cosmos.linear_start import fit_linear_start
-from treadle.videotokenizer.presets import preset
+from treadle.videotokenizer import Architecture
+from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.interface import HALVES, Half
+from treadle.videotokenizer.presets import preset, to_settings
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.callbacks import ExpandLossMask, ReconstructionGrid, SkippedFiles
-from treadle.videotokenizer.training.config import TrainConfig
+from treadle.videotokenizer.training.config import TrainConfig, architecture_of
 from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.data import collate
 from treadle.videotokenizer.training.losses.adversarial import PatchDiscriminator
@@ -40,23 +40,25 @@ def train(
     batch_size, ranks = config.batch_size(), Ranks(config.device)
     with RunFolder(config, Checkpointer) as folder:
         saved = folder.saved_config()
-        config = replace(config, model=_architecture(config, saved), run_dir=str(folder.path))
+        config = replace(config, run_dir=str(folder.path), **to_settings(_architecture(config, saved)))
         folder.check_resume(config, fixed=["model", "optimizer.name", "freeze", "discriminator"])
         if saved:
             config = replace(config, optimizer=config.optimizer.resumed(saved.optimizer))
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
-            model = Tokenizer(config.model) if saved or config.init_from is None else _pretrained(config)
-            config = replace(config, model=model.config)
+            model = Tokenizer(architecture_of(config)) if saved or config.init_from is None else _pretrained(config)
+            config = replace(config, **to_settings(model.config))
             model.checkpoint_activations(config.checkpoint_activations)
-            freeze(model, _frozen(config))
+            # Freezing a half is meant to keep the latent space, so it takes in that half's side of the bottleneck.
+            frozen_halves = [child for half in HALVES if half in config.freeze for child in _children_of(model, half)]
+            freeze(model, [*config.freeze, *frozen_halves])
             objective = Objective(config.losses, flow_estimator).to(ranks.device)
             results = Results(config, folder)
             exports = [ExportCheckpoints(config, results)] if config.export.formats else []
             corpus = Corpus.find(config, ranks)
             if config.init == "linear" and not (saved or config.init_from) and ranks.is_main:
-                fit_linear_start(model, corpus.calibration_clips())  # The trainer hands these to the other ranks.
+                model.network.fit_linear_start(corpus.calibration_clips())  # The trainer sends it to the other ranks.
             phases = _phases(config, model, objective)
 
         trainer = Trainer.from_phases(
@@ -64,9 +66,9 @@ def train(
             phases,
             validation_step=objective.validation_step,
             validate_first=True,
-            callbacks=[*_callbacks(config, corpus, objective), results, *exports, *callbacks],
+            callbacks=[*_callbacks(config, model, corpus, objective), results, *exports, *callbacks],
             checkpointer=folder.checkpointer,
-            shard=ResBlock if config.strategy == "fsdp" else None,
+            shard=model.network.block_type if config.strategy == "fsdp" else None,
             **config.trainer_options(),
         )
         training = Loader(
@@ -82,30 +84,29 @@ def train(
     return results.summary(trainer.run.step)
 
 
-def _architecture(config: TrainConfig, saved: TrainConfig | None) -> Architecture:
+def _architecture(config: TrainConfig, saved: TrainConfig | None) -> NetworkConfig:
     """Return the architecture that the config asks for. A resumed run that asks for none has its checkpoint's."""
     asked = preset(config.preset) if config.preset else config.model
     if config.preset and config.model not in (Architecture(), asked):
         raise ValueError("preset= replaces the model.* keys. Give one or the other.")
-    return saved.model if saved and asked == Architecture() else asked
+    return architecture_of(saved) if saved and asked == Architecture() else asked
 
 
 def _pretrained(config: TrainConfig) -> Tokenizer:
     """Load `init_from`, ready to train."""
     assert config.init_from is not None
     model = Tokenizer.from_pretrained(config.init_from, preset=config.preset, device="cpu")
-    if not (hasattr(model, "encoder") and hasattr(model, "decoder")):
+    if not all(hasattr(model, half) for half in HALVES):
         raise ValueError(f"{config.init_from} holds half a tokenizer. Training needs the encoder and the decoder.")
     if config.model not in (model.config, Architecture()):
         raise ValueError("init_from sets the architecture, so leave out the model.* keys.")
     return model.train().requires_grad_(True)
 
 
-def _frozen(config: TrainConfig) -> list[str]:
-    """Freezing a half is meant to keep the latent space, so it takes in that half's side of the bottleneck."""
-    codebook = _codebook(config)
-    more = {"encoder": ["quant_conv", *codebook], "decoder": ["post_quant_conv", *codebook]}
-    return [*config.freeze, *(name for half in config.freeze for name in more.get(half, []))]
+def _children_of(model: Tokenizer, *halves: Half) -> list[str]:
+    """Return the names of the children that hold the weights of these halves. A learned codebook belongs to both."""
+    has_codebook = model.quantizer is not None and any(True for _ in model.quantizer.parameters())
+    return [*(child for half in halves for child in model.network.halves[half]), *["quantizer"] * has_codebook]
 
 
 def _phases(config: TrainConfig, model: Tokenizer, objective: Objective) -> list[Phase]:
@@ -124,23 +125,19 @@ def _phases(config: TrainConfig, model: Tokenizer, objective: Objective) -> list
     return phases
 
 
-def _callbacks(config: TrainConfig, corpus: Corpus, objective: Objective) -> list[Callback]:
+def _callbacks(config: TrainConfig, model: Tokenizer, corpus: Corpus, objective: Objective) -> list[Callback]:
     callbacks: list[Callback] = [
         SkippedFiles(corpus.files, corpus.skipped, config.clips.max_skipped),
         GradClip(config.optimizer.clip_norm or float("inf"), non_finite="raise" if config.debug else "skip"),
-        EMA(config.ema.decay, modules=["encoder", "quant_conv", "post_quant_conv", "decoder", *_codebook(config)]),
+        EMA(config.ema.decay, modules=_children_of(model, *HALVES)),
         ReconstructionGrid(),
         *run_loggers(config),
     ]
     if corpus.has_masks:
         callbacks.insert(0, ExpandLossMask(config.losses.expand_mask))
     if config.compile is not None:
-        modules: list[str | nn.Module] = ["encoder", "decoder", *objective.children()]
+        modules: list[str | nn.Module] = [*HALVES, *objective.children()]
         if config.losses.adversarial.first_step() is not None:
             modules.append(DISCRIMINATOR)
         callbacks.append(Compile(modules, start=config.compile_after, backend=config.compile))
     return callbacks
-
-
-def _codebook(config: TrainConfig) -> list[str]:
-    return ["quantizer"] if config.model.bottleneck == "vq" else []

@@ -9,8 +9,8 @@ import torch
 from treadle.trainloop import Callback, Run, RunFolder, StepResult, choose_device
 from treadle.videotokenizer.evaluation.metrics import TokenStats
 from treadle.videotokenizer.loading import model_folder
-from treadle.videotokenizer.networks.cosmos.architecture import LatentStats
-from treadle.videotokenizer.training.config import TrainConfig
+from treadle.videotokenizer.tokens.latent_stats import LatentStats
+from treadle.videotokenizer.training.config import TrainConfig, architecture_of
 from treadle.videotokenizer.training.data import Batch
 from treadle.videotokenizer.training.objective import DISCRIMINATOR
 
@@ -59,7 +59,7 @@ class Results(Callback, stored_as="results"):
                 total.merge(tokens[prefix])
         if not totals["val_ema"].positions:
             return
-        if size := self._config.model.vocabulary_size:
+        if size := architecture_of(self._config).vocabulary_size:
             use = {f"{prefix}/{k}": v for prefix, total in totals.items() for k, v in total.codebook(size).items()}
             scores |= use
             run.log(use)
@@ -74,7 +74,7 @@ class Results(Callback, stored_as="results"):
     def on_fit_end(self, run: Run) -> None:
         weights = _averaged_weights(run)
         if run.is_main:
-            model_folder.write(self._folder.path / "model", self._config.model, weights, self.latent_stats)
+            model_folder.write(self._folder.path / "model", architecture_of(self._config), weights, self.latent_stats)
         self._write(run)
 
     def _write(self, run: Run) -> None:
@@ -108,7 +108,7 @@ class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
         from treadle.videotokenizer.export.exporting import checked_shape
 
         # A mistake shows now, not after the first checkpoint.
-        checked_shape(config.model, config.export.formats, config.export.shape)
+        checked_shape(architecture_of(config), config.export.formats, config.export.shape)
         try:
             choose_device(config.export.device)
         except ValueError as error:
@@ -136,7 +136,7 @@ class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
         self._step, options = run.step, self._config.export
         if run.is_main:
             self._exporter.submit(
-                self._config.model,
+                architecture_of(self._config),
                 weights,
                 self._folder(run),
                 latent_stats=self._results.latent_stats,

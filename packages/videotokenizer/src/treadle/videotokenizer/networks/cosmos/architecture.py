@@ -1,30 +1,16 @@
-"""The numbers that define a tokenizer's network. Importing this does not import torch."""
+"""The settings of a Cosmos network. Importing this does not import torch."""
 
 import math
 from dataclasses import dataclass
 
-CONTINUOUS = ("ae", "vae")
-DISCRETE = ("fsq", "residual_fsq", "lfq", "vq")
+from treadle.videotokenizer.networks.config import CONTINUOUS, DISCRETE, NetworkConfig
+
 MAX_LFQ_BITS = 24
-# How far back a stream looks by default: the longest clip that a published model was tuned on.
-CONTEXT_FRAMES = 121
 
 
 @dataclass(frozen=True)
-class LatentStats:
-    """Each latent channel's mean and standard deviation over some data, for a diffusion model to normalise with."""
-
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __post_init__(self) -> None:
-        for name in ("mean", "std"):
-            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """A tokenizer's shape. The defaults give a continuous 4x8x8 video model that trains on a laptop.
+class Architecture(NetworkConfig):
+    """The settings of a Cosmos network. The defaults give a continuous 4x8x8 video model that trains on a laptop.
 
     Attributes:
         media: "video" for the causal 3D network, "image" for the 2D one.
@@ -74,19 +60,6 @@ class Architecture:
         self._check_bottleneck()
 
     @property
-    def is_video(self) -> bool:
-        return self.media == "video"
-
-    @property
-    def is_discrete(self) -> bool:
-        return self.bottleneck in DISCRETE
-
-    @property
-    def frames_per_token(self) -> int:
-        """`temporal_compression`, or 1 for an image model."""
-        return self.temporal_compression if self.is_video else 1
-
-    @property
     def decoder_mult(self) -> tuple[int, ...]:
         return self.channels_mult if self.decoder_channels_mult is None else self.decoder_channels_mult
 
@@ -102,21 +75,13 @@ class Architecture:
 
     @property
     def vocabulary_size(self) -> int | None:
-        """How many values an index can take (per stage, for residual FSQ). None for a continuous model."""
         if self.bottleneck in ("fsq", "residual_fsq"):
             return math.prod(self.levels)
         return {"lfq": 1 << self.latent_channels, "vq": self.codebook_size}.get(self.bottleneck)
 
-    def latent_frames(self, frames: int) -> int:
-        """The first frame is coded alone; then one latent frame per `frames_per_token`, a short last group included."""
-        return 1 + math.ceil((frames - 1) / self.frames_per_token)
-
     def token_shape(self, frames: int, height: int, width: int) -> tuple[int, ...]:
-        """The shape of a clip's tokens, without the batch axis."""
-        grid = (self.latent_frames(frames), *(math.ceil(side / self.spatial_compression) for side in (height, width)))
-        if self.bottleneck == "residual_fsq":
-            return (self.num_quantizers, *grid)
-        return grid if self.is_discrete else (self.latent_channels, *grid)
+        stages = (self.num_quantizers,) if self.bottleneck == "residual_fsq" else ()
+        return (*stages, *super().token_shape(frames, height, width))
 
     def _check_values(self) -> None:
         for name, allowed in (("media", ("video", "image")), ("bottleneck", CONTINUOUS + DISCRETE)):

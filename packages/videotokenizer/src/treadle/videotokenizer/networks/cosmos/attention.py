@@ -4,19 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks.cosmos.layers import Layers, SpatialConv
-from treadle.videotokenizer.networks.stream import Stream
+from treadle.videotokenizer.networks.cosmos.layers import LayerFactory, SpatialConv
+from treadle.videotokenizer.networks.stream import StreamState
 
 
 class SpatialAttention(nn.Module):
     """Attention over the positions of one frame."""
 
-    def __init__(self, channels: int, layers: Layers) -> None:
+    def __init__(self, channels: int, layers: LayerFactory) -> None:
         super().__init__()
         self.norm = layers.norm(channels)
         self.q, self.k, self.v, self.proj_out = (layers.pointwise(channels, channels) for _ in range(4))
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         normed = self.norm(x)
         q, k, v = (project(normed).flatten(2, 3) for project in (self.q, self.k, self.v))  # Frames stand as heads.
         y: Tensor = x + self.proj_out(F.scaled_dot_product_attention(q, k, v).reshape(x.shape))
@@ -30,12 +30,12 @@ class TemporalAttention(nn.Module):
     mixing. The work is the same, and a stream keeps n alone: half the memory of keys and values.
     """
 
-    def __init__(self, channels: int, layers: Layers) -> None:
+    def __init__(self, channels: int, layers: LayerFactory) -> None:
         super().__init__()
         self.norm = layers.norm(channels)
         self.q, self.k, self.v, self.proj_out = (SpatialConv(channels, channels, 1) for _ in range(4))
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         seen = self.norm(x).permute(0, 2, 3, 1, 4).contiguous()  # (batch, height, width, frames, channels)
         q = self.q(seen) * x.shape[4] ** -0.5
         context = None if stream is None else stream.context
@@ -59,10 +59,10 @@ class TemporalAttention(nn.Module):
 class VideoAttention(nn.ModuleList):
     """Attention over space, then over time."""
 
-    def __init__(self, channels: int, layers: Layers) -> None:
+    def __init__(self, channels: int, layers: LayerFactory) -> None:
         super().__init__([SpatialAttention(channels, layers), TemporalAttention(channels, layers)])
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         for attention in self:
             x = attention(x, stream)
         return x

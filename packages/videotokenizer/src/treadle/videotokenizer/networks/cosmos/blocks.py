@@ -6,13 +6,14 @@ from torch import Tensor, nn
 
 from treadle.videotokenizer.networks.cosmos.layers import (
     ImageConv,
-    Layers,
+    LayerFactory,
     SpatialConv,
     TemporalConv,
     activate,
     add_skip,
+    exchange_past,
 )
-from treadle.videotokenizer.networks.stream import Stream, exchange_past, is_first_chunk
+from treadle.videotokenizer.networks.stream import StreamState, is_first_chunk
 
 
 def doubled(x: Tensor, *dims: int) -> Tensor:
@@ -25,14 +26,14 @@ def doubled(x: Tensor, *dims: int) -> Tensor:
     return x.reshape(shape)
 
 
-class ResBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, layers: Layers) -> None:
+class CosmosResBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, layers: LayerFactory) -> None:
         super().__init__()
         self.norm1, self.conv1 = layers.norm(inputs), layers.conv(inputs, outputs)
         self.norm2, self.conv2 = layers.norm(outputs), layers.conv(outputs, outputs)
         self.nin_shortcut = nn.Identity() if inputs == outputs else layers.pointwise(inputs, outputs)
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         y = self.conv1(activate(self.norm1(x)), stream)
         y = self.conv2(activate(self.norm2(y)), stream)
         return add_skip(y, self.nin_shortcut(x))
@@ -47,7 +48,7 @@ class VideoDown(nn.Module):
         self.conv2 = TemporalConv(channels, stride=2) if temporal else None
         self.conv3 = SpatialConv(channels, channels, 1)
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         mean = F.avg_pool2d(x.flatten(0, 1).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
         x = self.conv1(x) + mean.unflatten(0, (x.shape[0], -1))
         if self.conv2 is not None:
@@ -67,7 +68,7 @@ class VideoUp(nn.Module):
         self.conv2 = SpatialConv(channels, channels, 3)
         self.conv3 = SpatialConv(channels, channels, 1)
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         if self.conv1 is not None:
             x = doubled(x, 1)[:, int(is_first_chunk(stream)) :]  # The frame that is coded alone stays single.
             x = add_skip(self.conv1(x, exchange_past(x, self, stream, keep=2)), x)
@@ -81,7 +82,7 @@ class ImageDown(nn.Module):
         super().__init__()
         self.conv = ImageConv(channels, channels, 3, stride=2)
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         y: Tensor = self.conv(x)
         return y
 
@@ -91,6 +92,6 @@ class ImageUp(nn.Module):
         super().__init__()
         self.conv = ImageConv(channels, channels, 3)
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         y: Tensor = self.conv(doubled(x, 3, 2))
         return y

@@ -8,36 +8,35 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, VideoAttention
-from treadle.videotokenizer.networks.cosmos.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp
-from treadle.videotokenizer.networks.cosmos.layers import Layers, activate
+from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageDown, ImageUp, VideoDown, VideoUp
+from treadle.videotokenizer.networks.cosmos.layers import LayerFactory, activate
 from treadle.videotokenizer.networks.cosmos.wavelets import Haar, InverseHaar
-from treadle.videotokenizer.networks.stream import Stream, is_first_chunk
+from treadle.videotokenizer.networks.stream import StreamState, is_first_chunk
 
 
-class Level(nn.Module):
-    """Residual blocks at one resolution. The stage that leaves it, if any, is added as `downsample` or `upsample`."""
+class ResolutionLevel(nn.Module):
+    """The residual blocks at one resolution. A stage that resamples their output is `downsample` or `upsample`."""
 
-    def __init__(self, inputs: int, width: int, blocks: int, layers: Layers) -> None:
+    def __init__(self, inputs: int, width: int, blocks: int, layers: LayerFactory) -> None:
         super().__init__()
-        self.block = nn.ModuleList(ResBlock(width if index else inputs, width, layers) for index in range(blocks))
+        self.block = nn.ModuleList(CosmosResBlock(width if index else inputs, width, layers) for index in range(blocks))
 
 
-class Middle(nn.Module):
-    def __init__(self, width: int, layers: Layers) -> None:
+class MiddleBlocks(nn.Module):
+    def __init__(self, width: int, layers: LayerFactory) -> None:
         super().__init__()
-        self.block_1 = ResBlock(width, width, layers)
+        self.block_1 = CosmosResBlock(width, width, layers)
         self.attn_1 = (VideoAttention if layers.video else SpatialAttention)(width, layers)
-        self.block_2 = ResBlock(width, width, layers)
+        self.block_2 = CosmosResBlock(width, width, layers)
 
 
 def _stages(groups: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    """The blocks, attention and resampling stages of levels and middles, in running order."""
     for group in groups:
         for name, child in group.named_children():
             yield from child.children() if name == "block" else (child,)
 
 
-class Coder(nn.Module):
+class CosmosHalf(nn.Module):
     """What the encoder and the decoder share: a convolution, a run of stages, a norm and a convolution."""
 
     conv_in: nn.Module
@@ -45,22 +44,24 @@ class Coder(nn.Module):
     conv_out: nn.Module
     checkpoint_activations = False
 
-    def run(self, x: Tensor, groups: Iterable[nn.Module], stream: Stream | None) -> Tensor:
+    def stages(self) -> list[nn.Module]:
+        """Return the blocks, attention and resampling stages in running order."""
+        raise NotImplementedError
+
+    def run(self, x: Tensor, stream: StreamState | None) -> Tensor:
         # Recomputing a stage would advance a stream twice.
         recompute = self.checkpoint_activations and torch.is_grad_enabled() and stream is None
         x = self.conv_in(x, stream)
-        for stage in _stages(groups):
+        for stage in self.stages():
             x = checkpoint(stage, x, use_reentrant=False) if recompute else stage(x, stream)
         y: Tensor = self.conv_out(activate(self.norm_out(x)), stream)
-        if stream is not None:
-            stream.started = True
         return y
 
 
-class Encoder(Coder):
-    """Pixels (batch, 3, frames, height, width) to features (batch, frames', height', width', outputs)."""
+class CosmosEncoder(CosmosHalf):
+    """Maps pixels (batch, 3, frames, height, width) to features (batch, frames', height', width', outputs)."""
 
-    def __init__(self, config: Architecture, outputs: int, layers: Layers) -> None:
+    def __init__(self, config: Architecture, outputs: int, layers: LayerFactory) -> None:
         super().__init__()
         self.haar = Haar(config.patch_size, video=config.is_video)
         self.conv_in = layers.conv(self.haar.channels, config.channels)
@@ -68,46 +69,51 @@ class Encoder(Coder):
         width = config.channels
         for index, mult in enumerate(config.channels_mult):
             inputs, width = width, config.channels * mult
-            level = Level(inputs, width, config.num_res_blocks, layers)
+            level = ResolutionLevel(inputs, width, config.num_res_blocks, layers)
             if index < config.spatial_halvings:
                 temporal = index < config.temporal_halvings
                 level.downsample = VideoDown(width, temporal=temporal) if config.is_video else ImageDown(width)
             self.down.append(level)
-        self.mid = Middle(width, layers)
+        self.mid = MiddleBlocks(width, layers)
         self.norm_out = layers.norm(width)
         self.conv_out = layers.conv(width, outputs)
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
-        return self.run(self.haar(x, is_first_chunk(stream)), [*self.down, self.mid], stream)
+    def stages(self) -> list[nn.Module]:
+        return list(_stages([*self.down, self.mid]))
+
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
+        return self.run(self.haar(x, is_first_chunk(stream)), stream)
 
 
-class Decoder(Coder):
-    """Features (batch, frames', height', width', z_channels) to pixels (batch, 3, frames, height, width)."""
+class CosmosDecoder(CosmosHalf):
+    """Maps features (batch, frames', height', width', z_channels) to pixels (batch, 3, frames, height, width)."""
 
-    def __init__(self, config: Architecture, layers: Layers) -> None:
+    def __init__(self, config: Architecture, layers: LayerFactory) -> None:
         super().__init__()
         self.haar = InverseHaar(config.patch_size, video=config.is_video)
         width = config.channels * config.decoder_mult[-1]
         self.conv_in = layers.conv(config.z_channels, width)
-        self.mid = Middle(width, layers)
+        self.mid = MiddleBlocks(width, layers)
         self.up = nn.ModuleList()  # Numbered from the finest level, which runs last.
         for step, mult in enumerate(reversed(config.decoder_mult)):
             inputs, width = width, config.channels * mult
-            level = Level(inputs, width, config.num_res_blocks + 1, layers)
+            level = ResolutionLevel(inputs, width, config.num_res_blocks + 1, layers)
             if (upsample := _upsample(config, step, width)) is not None:
                 level.upsample = upsample
             self.up.insert(0, level)
         self.norm_out = layers.norm(width)
         self.conv_out = layers.conv(width, self.haar.channels)
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
-        first_chunk = is_first_chunk(stream)
-        y: Tensor = self.haar(self.run(x, [self.mid, *list(self.up)[::-1]], stream), first_chunk)
+    def stages(self) -> list[nn.Module]:
+        return list(_stages([self.mid, *list(self.up)[::-1]]))
+
+    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
+        y: Tensor = self.haar(self.run(x, stream), is_first_chunk(stream))
         return y
 
 
 def _upsample(config: Architecture, step: int, width: int) -> nn.Module | None:
-    """The stage after the decoder's level that runs `step`-th."""
+    """Return the upsampling stage, if any, that follows the `step`-th level that the decoder runs."""
     space, time = config.spatial_halvings, config.temporal_halvings
     if not config.is_video:
         return ImageUp(width) if step < space else None

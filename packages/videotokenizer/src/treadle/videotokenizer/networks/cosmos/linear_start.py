@@ -11,18 +11,24 @@ As in the networks, signals are (batch, frames, height, width, channels).
 """
 
 import math
-from collections.abc import Iterator
 from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, TemporalAttention
-from treadle.videotokenizer.networks.cosmos.blocks import ImageDown, ImageUp, ResBlock, VideoDown, VideoUp, doubled
-from treadle.videotokenizer.networks.cosmos.halves import Coder, Middle
-from treadle.videotokenizer.networks.cosmos.network import Autoencoder
-from treadle.videotokenizer.networks.quantizers import VQ
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, TemporalAttention, VideoAttention
+from treadle.videotokenizer.networks.cosmos.blocks import (
+    CosmosResBlock,
+    ImageDown,
+    ImageUp,
+    VideoDown,
+    VideoUp,
+    doubled,
+)
+from treadle.videotokenizer.networks.cosmos.halves import CosmosDecoder, CosmosEncoder, CosmosHalf
+from treadle.videotokenizer.networks.quantizers import VQ, Quantizer
 
 _CONSTANT = 8.0
 _MOST_SIGNALS = 48  # More would not be fitted well by so few clips.
@@ -32,92 +38,98 @@ _BRANCH_GAINS = (2.0, 0.3)  # Of a block's two norms. A small second one makes t
 _LOG_VARIANCE = -8.0
 
 Conv = nn.Conv2d | nn.Conv3d
+Bottleneck = tuple[nn.Module, Quantizer | None, nn.Module]
 
 
 @torch.no_grad()
-def fit_linear_start(model: Autoencoder, video: Tensor) -> None:
+def fit_linear_start(
+    config: Architecture, encoder: CosmosEncoder, bottleneck: Bottleneck, decoder: CosmosDecoder, video: Tensor
+) -> None:
     """Set the weights of a new model from (batch, 3, frames, height, width) clips that fill whole tokens."""
-    config = model.config
+    quant_conv, quantizer, post_quant_conv = bottleneck
     if config.channels // config.num_groups < 4:
         raise ValueError("init=linear needs at least 4 channels in each group of a norm. Set init=random.")
-    for module in model.modules():
-        _silence(module)
-    bands = model.encoder.haar(video, True)
+    for module in (*encoder.modules(), *decoder.modules()):
+        _start_as_identity(module)
+    bands = encoder.haar(video, True)
 
-    path = _Path(bands, bands, config.num_groups)
-    path.cross(model.encoder, [*model.encoder.down, model.encoder.mid])
-    path.write(_first(model.encoder.conv_out), _alone(path.signal), plain=config.z_channels)
+    fit = _LinearFit(bands, bands, config.num_groups)
+    fit.set_half(encoder)
+    fit.set_conv(_first_conv(encoder.conv_out), _seen_1x1(fit.signal), plain=config.z_channels)
     # A quantizer gives every channel the same few levels, so each should fill them.
-    path.write(_first(model.quant_conv), _alone(path.signal), plain=config.latent_channels, even=config.is_discrete)
+    fit.set_conv(_first_conv(quant_conv), _seen_1x1(fit.signal), plain=config.latent_channels, even=config.is_discrete)
     if config.bottleneck == "vae":
-        _bias(_first(model.quant_conv))[config.latent_channels :] = _LOG_VARIANCE
-        path.reader = path.reader[:, : config.latent_channels]
-    if model.quantizer is not None:
-        count = path.signal.shape[4]
-        latents = F.pad(path.signal, (0, config.latent_channels - count))
-        if isinstance(model.quantizer, VQ):
-            book, seen = model.quantizer.embedding.weight, latents.flatten(0, 3)
+        _bias(_first_conv(quant_conv))[config.latent_channels :] = _LOG_VARIANCE
+        fit.reader = fit.reader[:, : config.latent_channels]
+    if quantizer is not None:
+        count = fit.signal.shape[4]
+        latents = F.pad(fit.signal, (0, config.latent_channels - count))
+        if isinstance(quantizer, VQ):
+            book, seen = quantizer.embedding.weight, latents.flatten(0, 3)
             book.copy_(seen[torch.randint(len(seen), (len(book),))] + 0.05 * torch.randn_like(book))
-        path.signal = model.quantizer(latents).codes[..., :count]
+        fit.signal = quantizer(latents).codes[..., :count]
 
-    path.write(_first(model.post_quant_conv), _alone(path.signal), plain=config.z_channels)
-    path.cross(model.decoder, [model.decoder.mid, *list(model.decoder.up)[::-1]])
-    features = _around(path.signal)
-    path.put(_first(model.decoder.conv_out), _least_squares(features.flatten(4), bands), features, None)
+    fit.set_conv(_first_conv(post_quant_conv), _seen_1x1(fit.signal), plain=config.z_channels)
+    fit.set_half(decoder)
+    features = _seen_3x3(fit.signal)
+    fit.store(_first_conv(decoder.conv_out), _least_squares(features.flatten(4), bands), features, None)
 
 
-class _Path:
-    """The signal as far as the layers have been set, and the matrix that reads it off the current channels."""
+class _LinearFit:
+    """Sets layers one after another, and follows the clips through those set so far.
+
+    `signal` is the few mixtures of the pixels that have come through. `reader` reads them off the layer's channels.
+    """
 
     def __init__(self, signal: Tensor, bands: Tensor, groups: int) -> None:
         self.signal, self._bands, self._groups = signal, bands, groups
         self.reader = torch.eye(signal.shape[4])
         self._last: Conv | None = None
 
-    def cross(self, coder: Coder, groups: list[nn.Module]) -> None:
-        """Set a coder's layers up to its final norm."""
-        stages = list(_stages(groups))
-        # The last layer outside the residual branches is the one that makes the pairs.
+    def set_half(self, half: CosmosHalf) -> None:
+        """Set the layers of the encoder or the decoder, up to its final norm."""
+        stages = [stage for stage in half.stages() if not isinstance(stage, SpatialAttention | VideoAttention)]
+        # The last layer outside the residual branches makes the pairs (x, −x) for the final SiLU.
         trunk = [conv for stage in stages for conv in _convs(getattr(stage, "nin_shortcut", stage))]
-        self._last = trunk[-1] if trunk else _first(coder.conv_in)
-        self.write(_first(coder.conv_in), _alone(self.signal))
-        for before, stage in zip([coder.conv_in, *stages], stages, strict=False):
-            if isinstance(stage, ResBlock):
-                self._steady(stage.norm1, _BRANCH_GAINS[0])
+        self._last = trunk[-1] if trunk else _first_conv(half.conv_in)
+        self.set_conv(_first_conv(half.conv_in), _seen_1x1(self.signal))
+        for before, stage in zip([half.conv_in, *stages], stages, strict=False):
+            if isinstance(stage, CosmosResBlock):
+                self._set_norm(stage.norm1, _BRANCH_GAINS[0])
                 if not isinstance(stage.nin_shortcut, nn.Identity):
-                    self.write(_first(stage.nin_shortcut), _alone(self.signal))
+                    self.set_conv(_first_conv(stage.nin_shortcut), _seen_1x1(self.signal))
             else:
                 # Large constants would swamp the gradients of a layer with no norm before it.
-                self._add_constants(_convs(cast(ResBlock, before).conv2)[-1], -_CONSTANT)
+                self._add_constants(_convs(cast(CosmosResBlock, before).conv2)[-1], -_CONSTANT)
                 self._resample(stage)
-        for module in coder.modules():
+        for module in half.modules():
             if isinstance(module, SpatialAttention | TemporalAttention):
-                self._steady(module.norm, 1.0)
-        self._steady(coder.norm_out, 1.0)
+                self._set_norm(module.norm, 1.0)
+        self._set_norm(half.norm_out, 1.0)
 
     def _resample(self, stage: nn.Module) -> None:
         if isinstance(stage, ImageDown):
-            self.write(stage.conv, _blocks(self.signal))
+            self.set_conv(stage.conv, _seen_2x2(self.signal))
         elif isinstance(stage, ImageUp):
-            self.write(stage.conv, _around(doubled(self.signal, 3, 2)))
+            self.set_conv(stage.conv, _seen_3x3(doubled(self.signal, 3, 2)))
         elif isinstance(stage, VideoDown):
-            self._replace_skip(stage.conv1, _blocks(self.signal), [[[0.25, 0.25, 0], [0.25, 0.25, 0], [0, 0, 0]]])
+            self._replace_skip(stage.conv1, _seen_2x2(self.signal), [[[0.25, 0.25, 0], [0.25, 0.25, 0], [0, 0, 0]]])
             if stage.conv2 is not None:
-                self._replace_skip(stage.conv2, _recent(self.signal, step=2), [[[0]], [[0.5]], [[0.5]]])
-            self.write(_first(stage.conv3), _alone(self.signal))
+                self._replace_skip(stage.conv2, _seen_over_time(self.signal, step=2), [[[0]], [[0.5]], [[0.5]]])
+            self.set_conv(_first_conv(stage.conv3), _seen_1x1(self.signal))
         elif isinstance(stage, VideoUp):
             if stage.conv1 is not None:
-                self._replace_skip(stage.conv1, _recent(doubled(self.signal, 1)[:, 1:]), [[[0]], [[0]], [[1]]])
-            self._replace_skip(stage.conv2, _around(doubled(self.signal, 3, 2)), [[[0, 0, 0], [0, 1, 0], [0, 0, 0]]])
-            self.write(_first(stage.conv3), _alone(self.signal))
+                self._replace_skip(stage.conv1, _seen_over_time(doubled(self.signal, 1)[:, 1:]), [[[0]], [[0]], [[1]]])
+            self._replace_skip(stage.conv2, _seen_3x3(doubled(self.signal, 3, 2)), [[[0, 0, 0], [0, 1, 0], [0, 0, 0]]])
+            self.set_conv(_first_conv(stage.conv3), _seen_1x1(self.signal))
 
     def _replace_skip(self, layer: nn.Module, features: Tensor, skip: list[list[list[float]]]) -> None:
-        """Write a layer whose output is added to a fixed filter of its input, by taking that filter away again."""
-        conv = _first(layer)
-        self.write(conv, features, constants=False)
+        """Fit a layer whose output is added to a fixed filter of its input, and subtract that filter from it."""
+        conv = _first_conv(layer)
+        self.set_conv(conv, features, constants=False)
         conv.weight -= torch.eye(len(conv.weight))[:, :, None, None, None] * torch.tensor(skip)
 
-    def write(
+    def set_conv(
         self, conv: Conv, features: Tensor, *, plain: int = 0, even: bool = False, constants: bool = True
     ) -> None:
         """Make `conv` give the best few mixtures of `features`, which are (..., channels, frames, rows, columns).
@@ -131,13 +143,13 @@ class _Path:
         rows = features.flatten(4)
         slots = slots[: min(_MOST_SIGNALS, rows.shape[4])]
         mixtures = _best_mixtures(rows, self._pixels_under(rows), len(slots), even=even)
-        self.put(conv, mixtures, features, slots)
+        self.store(conv, mixtures, features, slots)
         if not plain:
             conv.weight[self._is_constant(width)] = 0
             self._add_constants(conv, _CONSTANT * constants)
         self.signal, self.reader = rows @ mixtures.T, slots
 
-    def put(self, conv: Conv, mixtures: Tensor, features: Tensor, slots: Tensor | None) -> None:
+    def store(self, conv: Conv, mixtures: Tensor, features: Tensor, slots: Tensor | None) -> None:
         """Store (signals, flattened features) `mixtures` as weights. `slots` (signals, outputs) places the signals."""
         slots = torch.eye(len(mixtures)) if slots is None else slots
         weight = conv.weight if conv.weight.ndim == 5 else conv.weight.unsqueeze(2)
@@ -149,7 +161,7 @@ class _Path:
         weight[:, :, -frames:, top : top + rows, left : left + columns] += kernel
 
     def _pixels_under(self, signal: Tensor) -> Tensor:
-        """The wavelet bands, with all those beneath one position of `signal` gathered in its channels."""
+        """Return the wavelet bands, with all those beneath one position of `signal` gathered in its channels."""
         bands = self._bands
         time = (bands.shape[1] - 1) // (signal.shape[1] - 1) if signal.shape[1] > 1 else 1
         space = bands.shape[2] // signal.shape[2]
@@ -162,29 +174,29 @@ class _Path:
     def _add_constants(self, conv: Conv, value: float) -> None:
         _bias(conv).view(self._groups, -1)[:, :2] += torch.tensor([value, -value])
 
-    def _steady(self, layer: nn.Module, gain: float) -> None:
+    def _set_norm(self, layer: nn.Module, gain: float) -> None:
         """Make a norm multiply the signal by `gain`, and drop the constants."""
         norm = _norm(layer)
         deviation = _CONSTANT * math.sqrt(2 * self._groups / norm.num_channels)
         norm.weight.copy_(gain * deviation * ~self._is_constant(norm.num_channels))
 
 
-def _silence(module: nn.Module) -> None:
-    """Zero the end of each residual branch, and make the temporal half of each pair pass its newest frame."""
-    if isinstance(module, ResBlock):
-        _bias(_first(module.conv1)).zero_()
+def _start_as_identity(module: nn.Module) -> None:
+    """Zero the last layer of a residual branch, and make a convolution over time pass on its newest frame."""
+    if isinstance(module, CosmosResBlock):
+        _bias(_first_conv(module.conv1)).zero_()
         _norm(module.norm2).weight.fill_(_BRANCH_GAINS[1])
-    end = module.conv2 if isinstance(module, ResBlock) else getattr(module, "proj_out", None)
+    end = module.conv2 if isinstance(module, CosmosResBlock) else getattr(module, "proj_out", None)
     if end is not None:
-        _first(end).weight.zero_()
-        _bias(_first(end)).zero_()
+        _first_conv(end).weight.zero_()
+        _bias(_first_conv(end)).zero_()
     if isinstance(module, nn.Conv3d) and module.kernel_size[0] == 3:
         module.weight.zero_()[:, :, 2, 0, 0] = torch.eye(module.out_channels)
         _bias(module).zero_()
 
 
 def _best_mixtures(features: Tensor, targets: Tensor, count: int, *, even: bool) -> Tensor:
-    """Reduced-rank regression: the `count` uncorrelated mixtures of the features that explain most of the targets.
+    """Return the `count` uncorrelated mixtures of the features that best explain the targets, by regression.
 
     The first has a root mean square of 0.8. The others are smaller by the fourth root of what they explain, halfway to
     white, which trained fastest; with `even` they are all alike.
@@ -210,37 +222,28 @@ def _moments(x: Tensor) -> Tensor:
     return moments + torch.diag(_RIDGE * moments.diag() + 1e-6)
 
 
-def _alone(signal: Tensor) -> Tensor:
+# What a kernel sees at each position, as (..., channels, frames, rows, columns).
+def _seen_1x1(signal: Tensor) -> Tensor:
     return signal[..., None, None, None]
 
 
-def _blocks(signal: Tensor) -> Tensor:
+def _seen_2x2(signal: Tensor) -> Tensor:
     return signal.unsqueeze(5).unfold(2, 2, 2).unfold(3, 2, 2)
 
 
-def _around(signal: Tensor) -> Tensor:
+def _seen_3x3(signal: Tensor) -> Tensor:
     return F.pad(signal, (0, 0, 1, 1, 1, 1)).unsqueeze(5).unfold(2, 3, 1).unfold(3, 3, 1)
 
 
-def _recent(signal: Tensor, step: int = 1) -> Tensor:
+def _seen_over_time(signal: Tensor, step: int = 1) -> Tensor:
     return torch.cat([signal[:, :1], signal[:, :1], signal], dim=1).unfold(1, 3, step)[..., None, None]
-
-
-def _stages(groups: list[nn.Module]) -> Iterator[nn.Module]:
-    """The blocks and resampling stages in running order."""
-    for group in groups:
-        if isinstance(group, Middle):
-            yield from (group.block_1, group.block_2)
-        else:
-            for child in group.children():
-                yield from child if isinstance(child, nn.ModuleList) else (child,)
 
 
 def _convs(layer: nn.Module) -> list[Conv]:
     return [module for module in layer.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)]
 
 
-def _first(layer: nn.Module) -> Conv:
+def _first_conv(layer: nn.Module) -> Conv:
     return _convs(layer)[0]
 
 

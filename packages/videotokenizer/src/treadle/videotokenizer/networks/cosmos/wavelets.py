@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 def haar_matrix(patch_size: int, *, video: bool) -> Tensor:
-    """All levels of the transform as one (bands, pixels of a patch) matrix. Its entries are exact in bfloat16."""
+    """Return all levels of the transform as one (bands, pixels of a patch) matrix, which is exact in bfloat16."""
     depth = patch_size if video else 1
     pixels = depth * patch_size**2
     # Transform every unit patch at once: (bands, frames, rows, columns, unit patches).
@@ -20,7 +20,7 @@ def haar_matrix(patch_size: int, *, video: bool) -> Tensor:
 
 
 class Haar(nn.Module):
-    """Pixels (batch, 3, frames, height, width) to bands (batch, frames', height', width', 3 · patch), band-major."""
+    """Maps pixels (batch, 3, frames, height, width) to (batch, frames', height', width', bands · 3 colours)."""
 
     matrix: Tensor
 
@@ -39,7 +39,7 @@ class Haar(nn.Module):
 
 
 class InverseHaar(Haar):
-    """Bands back to pixels."""
+    """Maps bands back to pixels."""
 
     def forward(self, x: Tensor, first_chunk: bool) -> Tensor:
         # The rows are orthogonal with entries ±1/n, so their signs invert them.

@@ -1,0 +1,44 @@
+"""The switch between the tuned CPU kernels and plain torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+# Below these sizes Winograd's transforms cost more than the products that they save.
+MIN_CHANNELS = 128
+MIN_POSITIONS = 1024
+MIN_TRAINING_POSITIONS = 256
+
+_enabled = True
+
+
+def use_tuned_kernels(x: Tensor, weight: Tensor) -> bool:
+    """Return whether a tuned kernel should apply `weight` to x, which is (batch, frames, height, width, channels).
+
+    They serve wide float32 layers on a CPU, in eager mode. With gradients on but none needed, layers stay plain.
+    """
+    training = torch.is_grad_enabled()
+    return (
+        _enabled
+        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+        and min(weight.shape[:2]) >= MIN_CHANNELS
+        and x.shape[:4].numel() >= (MIN_TRAINING_POSITIONS if training else MIN_POSITIONS)
+        and (not training or x.requires_grad or weight.requires_grad)
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Run every layer with plain torch inside this block, in all threads."""
+    global _enabled
+    before, _enabled = _enabled, False
+    try:
+        yield
+    finally:
+        _enabled = before

@@ -1,0 +1,73 @@
+"""The weights that a source holds, and which architecture they belong to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.videotokenizer.loading import keys
+from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.cosmos.network import CosmosNetwork
+from treadle.videotokenizer.networks.interface import HALVES, Half, Network
+from treadle.videotokenizer.presets import PRESETS
+from treadle.videotokenizer.tokens.latent_stats import LatentStats
+
+
+@dataclass
+class FoundWeights:
+    """Weights under the published keys, with whatever else their source says.
+
+    Attributes:
+        config: The architecture, where the source states it.
+        corrections: Fields of `Architecture` that no shape shows, but the source does. They win over a preset's.
+        half: The only half that the source has, as with `encoder.jit`.
+    """
+
+    weights: dict[str, Tensor]
+    config: NetworkConfig | None = None
+    corrections: dict[str, Any] = field(default_factory=dict)
+    half: Half | None = None
+    latent_stats: LatentStats | None = None
+
+    def architecture(self, asked: NetworkConfig | None, half: Half | None) -> NetworkConfig:
+        """Return the architecture asked for, else the one stated, else the preset that fits the weights of `half`."""
+        if half and self.half not in (None, half):
+            raise ValueError(f"The {half} was asked for, but there is only the {self.half}.")
+        config = asked or self.config or _recognise(without_other_half(self.weights, CosmosNetwork, half), half)
+        return replace(config, **self.corrections) if isinstance(config, Architecture) else config
+
+
+def only_half(weights: Mapping[str, Tensor]) -> Half | None:
+    """Return the half that `weights` hold, or None if they hold both or neither."""
+    halves = [half for half in HALVES if any(key.startswith(f"{half}.") for key in weights)]
+    return halves[0] if len(halves) == 1 else None
+
+
+def without_other_half(weights: Mapping[str, Tensor], network: type[Network], half: Half | None) -> dict[str, Tensor]:
+    """Drop the weights that `half` does not need. Unknown keys stay, to be named in an error."""
+    unwanted = tuple(set(network.key_prefixes()) - set(network.key_prefixes(half)))
+    return {key: value for key, value in weights.items() if not key.startswith(unwanted)}
+
+
+def _recognise(weights: Mapping[str, Tensor], half: Half | None) -> Architecture:
+    if not any(key.startswith(CosmosNetwork.key_prefixes()) for key in weights):
+        raise ValueError(f"These are not a Cosmos tokenizer's weights. The keys are {keys.first_few(list(weights))}.")
+    video = any(".conv3d." in key for key in weights)
+    mismatches = {}
+    # Building a network to compare with takes a moment, so those of the right width go first.
+    widths = {len(value) for key, value in weights.items() if ".mid." in key and value.ndim}
+    for name, config in sorted(PRESETS.items(), key=lambda it: it[1].channels * it[1].channels_mult[-1] not in widths):
+        if config.is_video == video:
+            with torch.device("meta"):
+                expected = without_other_half(CosmosNetwork(config).state_dict(), CosmosNetwork, half)
+            mismatches[name] = keys.mismatches(weights, expected)
+            if not mismatches[name]:
+                return config
+    nearest = min(mismatches, key=lambda name: sum(map(len, mismatches[name].values())))
+    raise ValueError(
+        f"The weights fit no preset. Against the nearest, {nearest}: {keys.describe(mismatches[nearest])}. "
+        "For a custom model, pass preset=Architecture(...)."
+    )
