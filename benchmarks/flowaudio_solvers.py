@@ -12,7 +12,7 @@ from treadle.flowaudio import FlowAudio
 from treadle.flowaudio.cli import main as flowaudio
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.parts.video_features import video_features
-from treadle.videotokenizer.video import sample_clips
+from treadle.videotokenizer.video import probe, sample_clips
 
 RUN = "runs/flowaudio_solvers"
 PROMPTS = ("a large cartoon rabbit", "a soft snare drum hit", "a bass drum", "a tabla")
@@ -30,7 +30,7 @@ def main(run=RUN):
     model = trained_model(run)
     parts, network, duration_s = model.parts, model.network, model.config.duration_s
     # The first prompt has its video, and the others none, as in training.
-    [video] = video_features(sample_clips() / "rabbit.mp4", parts.clip, parts.sync, [(1, duration_s)])
+    [video] = video_features(probe(sample_clips() / "rabbit.mp4"), parts, [(1, duration_s)])
     clip, sync = (
         torch.stack([tokens] + [empty.expand_as(tokens)] * (len(PROMPTS) - 1))
         for tokens, empty in zip(video, (network.empty_clip_feat, network.empty_sync_feat), strict=True)

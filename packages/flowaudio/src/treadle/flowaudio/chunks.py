@@ -1,7 +1,7 @@
 """Running a function over a long sequence chunk by chunk, so that its working memory does not grow."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def in_chunks(
     if length <= size + 2 * margin:
         return function(x)
     result = None
-    for low, start, high in (_equal_bounds if equal else _bounds)(length, size, margin):
+    for low, start, high in _bounds(length, size, margin, equal):
         chunk = function(x[..., low:high])
 
         def scaled(position: int, outputs: int = chunk.shape[-1], inputs: int = high - low) -> int:
@@ -38,15 +38,11 @@ def in_chunks(
     return result
 
 
-def _bounds(length: int, size: int, margin: int) -> Iterator[tuple[int, int, int]]:
-    """Yield, for each chunk, where it begins, where its outputs begin to be used, and where it ends."""
-    for start in range(0, length, size):
-        yield max(0, start - margin), start, min(length, start + size + margin)
-
-
-def _equal_bounds(length: int, size: int, margin: int) -> Iterator[tuple[int, int, int]]:
+def _bounds(length: int, size: int, margin: int, equal: bool) -> list[tuple[int, int, int]]:
+    """Return, for each chunk, where it begins, where its outputs begin to be used, and where it ends."""
+    if not equal:
+        return [(max(0, start - margin), start, min(length, start + size + margin)) for start in range(0, length, size)]
     inner = length - 2 * margin
     size = math.ceil(inner / math.ceil(inner / size))
-    for offset in range(0, inner, size):
-        low = min(offset, inner - size)
-        yield low, offset + margin if offset else 0, low + size + 2 * margin
+    lows = {offset: min(offset, inner - size) for offset in range(0, inner, size)}  # The last one moves back to fit.
+    return [(low, offset + margin if offset else 0, low + size + 2 * margin) for offset, low in lows.items()]

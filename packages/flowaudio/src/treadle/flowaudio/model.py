@@ -1,9 +1,9 @@
 """`FlowAudio`, the model that users load, generate with and save."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -85,12 +85,12 @@ class FlowAudio:
                 folder = stack.enter_context(atomic_output(folder))
                 folder.mkdir()
             if with_parts:
-                saved = {role: part.save(folder) for role, part in vars(self.parts).items()}
-                config = dataclasses.replace(self.config, **saved)
+                saved = {role: replace(part.config, **part.save(folder)) for role, part in vars(self.parts).items()}
+                config = replace(self.config, **saved)
             else:
                 config = with_paths(self.config, absolute_if_local)
             weights = self.network.state_dict()
-            save_model_folder(folder, kind=KIND, config=dataclasses.asdict(config), weights=weights)
+            save_model_folder(folder, kind=KIND, config=asdict(config), weights=weights)
 
     def compile(self) -> None:
         """Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again."""

@@ -63,11 +63,9 @@ def _evaluate(args: argparse.Namespace) -> None:
     clips = opener.open(args.folder, normalize=False, captions=args.captions, media=args.media)
     evaluator = Evaluator(sounds, embedder, cache, batch_size=args.batch_size, videos=max(0, args.videos))
     scores = evaluator(model.network, clips.spread(args.limit), ranks, args.output, show=True)
-    if not ranks.is_main:
-        return
-    shown = {
-        name: f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
-        for name, value in scores.items()
-    }
-    table = "\n".join(f"{name:<26}{value}" for name, value in shown.items())
-    print(json.dumps(scores, indent=2) if args.json else table)
+    if ranks.is_main and args.json:
+        print(json.dumps(scores, indent=2))
+    elif ranks.is_main:
+        for name, value in scores.items():
+            shown = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
+            print(f"{name:<26}{shown}")

@@ -33,13 +33,8 @@ def _extract(args: argparse.Namespace) -> None:
     from treadle.flowaudio.data.media import list_media
     from treadle.flowaudio.training.config import TrainConfig
 
-    options = {
-        "init_from": args.model,
-        "captions": args.captions,
-        "device": args.device,
-        "frame_batch": args.frame_batch,
-    }
-    config = TrainConfig.from_arguments(*args.config, *(f"{key}={value}" for key, value in options.items() if value))
+    keys = {"init_from": args.model, "captions": args.captions, "device": args.device, "frame_batch": args.frame_batch}
+    config = TrainConfig.from_arguments(*args.config, *(f"{key}={value}" for key, value in keys.items() if value))
     media = list_media(args.media, path_argument(config.captions) if config.captions else None)
 
     from treadle.flowaudio.data.encoding import ExtractSettings
@@ -50,7 +45,7 @@ def _extract(args: argparse.Namespace) -> None:
     ranks = Ranks(config.device)
     settings = ExtractSettings(config.model.duration_s, normalize=not args.no_normalize, max_clips=args.max_clips)
     parts = FrozenParts.from_config(config.model, device=ranks.device)
-    result = extract(media, args.output, parts, settings, ranks, batch_size=config.frame_batch)
+    result = extract(media, args.output, parts, settings, ranks, config.frame_batch)
     if ranks.is_main:
         skipped = sum(map(len, result.skipped.values()))
         print(f"{args.output}: {result.clips} clips ({result.video_clips} with video), {skipped} skipped")

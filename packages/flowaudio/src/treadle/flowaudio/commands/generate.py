@@ -132,10 +132,8 @@ def _files_by_seed(wanted: RequestedSound, variations: int) -> dict[int, Path]:
     """Return the file to write for each seed."""
     if variations == 1:
         return {wanted.seed: wanted.output}
-    return {
-        seed: wanted.output.with_stem(f"{wanted.output.stem}-seed{seed}")
-        for seed in range(wanted.seed, wanted.seed + variations)
-    }
+    seeds = range(wanted.seed, wanted.seed + variations)
+    return {seed: wanted.output.with_stem(f"{wanted.output.stem}-seed{seed}") for seed in seeds}
 
 
 def _check_files(requested: list[RequestedSound], args: argparse.Namespace) -> None:

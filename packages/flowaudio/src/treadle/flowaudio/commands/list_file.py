@@ -22,6 +22,8 @@ COLUMNS = {
     "output": ("output", "out"),
 }
 _MEANINGS = {name: column for column, names in COLUMNS.items() for name in names}
+_SUBJECTS = {*COLUMNS["video"], *COLUMNS["prompt"]}  # A header has at least one of these.
+_HINT = "Start it with a line such as: video,prompt,output"
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,9 @@ def read_list_file(path: Path, defaults: RequestedSound) -> list[RequestedSound]
 
     Videos are relative to the list. A row that names no output gets its video's name, or its number, as `.flac`.
     """
-    rows = list(
-        read_table(
-            path,
-            lambda names: any(_MEANINGS.get(name) in ("video", "prompt") for name in names),
-            header_hint="Start it with a line such as: video,prompt,output",
-        )
-    )
+    table = read_table(path, lambda names: not _SUBJECTS.isdisjoint(names), header_hint=_HINT)
     # The end of a code block, from a list that was pasted out of a web page.
-    rows = [(line, row) for line, row in rows if "".join(row.values()) != "```"]
+    rows = [(line, row) for line, row in table if "".join(row.values()) != "```"]
     if not rows:
         raise ValueError(f"{path} has no rows under its header.")
     for name in sorted({name for _, row in rows for name in row if name and name not in _MEANINGS}):

@@ -8,19 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from treadle.flowaudio.data import store as stores
 from treadle.flowaudio.data.encoding import ExtractSettings
 from treadle.flowaudio.data.extract import extract
 from treadle.flowaudio.data.media import list_media, sample_media
-from treadle.flowaudio.data.store import (
-    VIDEO_ARRAYS,
-    FeatureStore,
-    StoredClip,
-    digest,
-    is_store,
-    item_shapes,
-    made_by,
-    open_store,
-)
+from treadle.flowaudio.data.store import FeatureStore, StoredClip, digest, made_by
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.trainloop import Ranks
@@ -45,13 +37,10 @@ class FeatureDataset:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        item = self.item(index)
-        arrays = {
-            name: self.store.read(self.rows[index], name)
-            if item.has_video or name not in VIDEO_ARRAYS
-            else torch.zeros(shape)
-            for name, shape in self.shapes.items()
-        }
+        item, row = self.item(index), self.rows[index]
+        absent = () if item.has_video else stores.VIDEO_ARRAYS
+        arrays = {name: torch.zeros(self.shapes[name]) for name in absent}
+        arrays |= {name: self.store.read(row, name) for name in self.shapes if name not in absent}
         return {**arrays, "video_exist": torch.tensor(item.has_video), "text_exist": torch.tensor(bool(item.caption))}
 
     def item(self, index: int) -> StoredClip:
@@ -91,7 +80,7 @@ class DatasetOpener:
             media: The folder that a store was extracted from.
         """
         path = None if source is None else Path(source).expanduser()
-        if path is not None and is_store(path):
+        if path is not None and stores.is_store(path):
             if captions is not None:
                 raise ValueError(f"{path} is a store, whose captions are fixed. Give {captions} to extract instead.")
             files = [] if media is None else list_media(Path(media).expanduser()).files
@@ -101,9 +90,9 @@ class DatasetOpener:
             settings = ExtractSettings(self.config.duration_s, normalize)
             places = [each and str(each.resolve()) for each in (path, table)]
             path = self.cache / f"store_{digest([places, normalize, made_by(self.parts, settings.duration_s)])}"
-            extract(listed, path, self.parts, settings, self.ranks, batch_size=self.frame_batch)
+            extract(listed, path, self.parts, settings, self.ranks, self.frame_batch)
             files = listed.files
-        store = open_store(path)
+        store = stores.open_store(path)
         store.check(self.config, self.parts)
-        shapes = item_shapes(self.parts, self.config.duration_s)
+        shapes = stores.item_shapes(self.parts, self.config.duration_s)
         return FeatureDataset(store, range(len(store.items)), shapes, store.locate(files) if files else {})

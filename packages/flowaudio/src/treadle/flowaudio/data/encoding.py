@@ -65,14 +65,14 @@ def normalized(samples: Tensor) -> Tensor:
 
 
 def encode_file(
-    file: MediaFile, parts: FrozenParts, settings: ExtractSettings, batch_size: int
+    file: MediaFile, parts: FrozenParts, settings: ExtractSettings, frame_batch: int
 ) -> Iterator[EncodedClip | SkippedInput]:
     """Yield each clip of a file with its arrays, or why it was left out. A faulty file never raises."""
     # One caption and one clip at a time: in a batch, the last bits of a result depend on its neighbours.
     with torch.no_grad():
         text = parts.text.encode([file.caption])[0]
     try:
-        yield from _encode_clips(file, text, parts, settings, batch_size)
+        yield from _encode_clips(file, text, parts, settings, frame_batch)
     except (ValueError, OSError, av.FFmpegError) as error:
         # The store must not depend on where the media lie.
         message = str(error).replace(str(file.path.absolute()), file.name).replace(str(file.path), file.name)
@@ -87,7 +87,7 @@ def _has_video_and_sound(path: Path) -> tuple[bool, bool]:
 
 
 def _encode_clips(
-    file: MediaFile, text: Tensor, parts: FrozenParts, settings: ExtractSettings, batch_size: int
+    file: MediaFile, text: Tensor, parts: FrozenParts, settings: ExtractSettings, frame_batch: int
 ) -> Iterator[EncodedClip | SkippedInput]:
     has_video, has_sound = _has_video_and_sound(file.path)
     if not has_sound:
@@ -112,7 +112,7 @@ def _encode_clips(
         samples = normalized(samples)
 
     spans = [(start_s, duration_s) for start_s in starts_s]
-    videos = None if video is None else video_features(video, parts.clip, parts.sync, spans, batch_size=batch_size)
+    videos = None if video is None else video_features(video, parts, spans, batch_size=frame_batch)
     for start_s in starts_s:
         with torch.no_grad():
             mean, std = codec.encode(clip_samples(samples, start_s, duration_s, codec)[None])

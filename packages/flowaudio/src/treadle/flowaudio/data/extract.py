@@ -40,24 +40,15 @@ class ExtractSummary:
 
 
 def extract(
-    media: MediaListing,
-    path: Path,
-    parts: FrozenParts,
-    settings: ExtractSettings,
-    ranks: Ranks,
-    *,
-    batch_size: int = 16,
+    media: MediaListing, path: Path, parts: FrozenParts, settings: ExtractSettings, ranks: Ranks, frame_batch: int
 ) -> ExtractSummary:
-    """Bring the store at `path` up to date. Every rank must call it. `batch_size` counts frames."""
+    """Bring the store at `path` up to date. Every rank must call it. Encoders get `frame_batch` frames at once."""
+    cutting = {"duration_s": settings.duration_s, "normalize": settings.normalize, "max_clips": settings.max_clips}
     manifest: dict[str, Any] = {
         "format": stores.FORMAT,
         "version": stores.VERSION,
         "made_by": stores.made_by(parts, settings.duration_s),
-        "cutting": {
-            "duration_s": settings.duration_s,
-            "normalize": settings.normalize,
-            "max_clips": settings.max_clips,
-        },
+        "cutting": cutting,
         "groups": None,
     }
     _check_output(path, manifest)
@@ -79,7 +70,7 @@ def extract(
                 _write_json(path / stores.MANIFEST, manifest)  # The store is now unfinished.
                 writer = _GroupWriter(path, group)
                 for file in files:
-                    writer.add(encode_file(file, parts, settings, batch_size))
+                    writer.add(encode_file(file, parts, settings, frame_batch))
                     advance(1)
                 writer.finish(key)
             else:
@@ -124,7 +115,7 @@ class _GroupWriter:
             if isinstance(result, SkippedInput):
                 self._skipped.append({"reason": result.reason, "detail": result.detail})
                 continue
-            self._items.append(result[0].to_json())
+            self._items.append(dict(zip(stores.CLIP_KEYS, dataclasses.astuple(result[0]), strict=True)))
             for name, array in result[1].items():
                 self._arrays[name].append(array)
                 self._bytes += array.nbytes

@@ -51,8 +51,10 @@ def list_media(folder: Path, captions: Path | None = None) -> MediaListing:
     if not names:
         raise ValueError(f"{folder} holds no video or sound files (such as .mp4, .mkv, .wav, .flac or .mp3).")
 
-    table = captions or _default_table([found[name] for name in visible if name.lower() in _TABLE_NAMES])
-    text_of, unmatched = _match_captions(table, names) if table else ({}, [])
+    tables = [captions] if captions else [found[name] for name in visible if name.lower() in _TABLE_NAMES]
+    if len(tables) > 1:
+        raise ValueError(f"Both {tables[0]} and {tables[1]} may hold the captions. Keep one, or name one.")
+    text_of, unmatched = _match_captions(tables[0], names) if tables else ({}, [])
     sidecars = {without_suffix(name): found[name] for name in visible if name.lower().endswith(".txt")}
     several_lines = []
     for name in names:
@@ -64,7 +66,7 @@ def list_media(folder: Path, captions: Path | None = None) -> MediaListing:
         if len(lines) > 1:
             several_lines.append(sidecar.relative_to(folder).as_posix())
     owners = {*names, *map(without_suffix, names)}
-    unmatched += [f"{stem}.txt" for stem, path in sidecars.items() if stem not in owners and path != table]
+    unmatched += [f"{stem}.txt" for stem, path in sidecars.items() if stem not in owners and path not in tables]
     notes = {
         "captions with no file": unmatched,
         "files with no caption": [name for name in names if not text_of.get(name)],
@@ -98,12 +100,6 @@ def _walk(folder: Path) -> Iterator[Path]:
         seen.add(resolved)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield from (Path(parent, name) for name in names if not name.startswith("."))
-
-
-def _default_table(tables: Sequence[Path]) -> Path | None:
-    if len(tables) > 1:
-        raise ValueError(f"Both {tables[0]} and {tables[1]} may hold the captions. Keep one, or name one.")
-    return tables[0] if tables else None
 
 
 def _portable_name(name: str) -> str:

@@ -26,6 +26,7 @@ FORMAT = "treadle.flowaudio.store"
 VERSION = 1
 MANIFEST = "store.json"
 VIDEO_ARRAYS = ("clip", "sync")
+CLIP_KEYS = ("source", "start_s", "caption", "has_video")  # What an index calls the fields of a `StoredClip`, in order.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +42,6 @@ class StoredClip:
     start_s: float
     caption: str
     has_video: bool
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the clip's record in a group's index. The keys are part of the stored format."""
-        return {"source": self.source, "start_s": self.start_s, "caption": self.caption, "has_video": self.has_video}
-
-    @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> "StoredClip":
-        return cls(record["source"], record["start_s"], record["caption"], record["has_video"])
 
 
 def item_shapes(parts: FrozenParts, duration_s: float) -> dict[str, tuple[int, int]]:
@@ -161,7 +154,7 @@ class _ShardStore(FeatureStore):
             for number, records in enumerate(json.loads(read_text(group_index(path, group)))["shards"]):
                 shard, videos = shard_file(path, group, number), 0
                 for row, record in enumerate(records):
-                    self.items.append(StoredClip.from_json(record))
+                    self.items.append(StoredClip(*(record[key] for key in CLIP_KEYS)))
                     self._places.append((shard, row, videos))
                     videos += record["has_video"]
 

@@ -1,6 +1,6 @@
 """Turning a sound into what the distribution scores compare: an embedding and, from a classifier, logits."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,21 +11,14 @@ from treadle.flowaudio.parts.interfaces import weights_digest
 from treadle.flowaudio.sound.audio import Audio
 from treadle.flowaudio.sound.mel import LogMel
 
+_CLASSIFIERS = ("AudioClassification", "SequenceClassification")  # How the names of their classes end.
+
 
 class Embedding(NamedTuple):
     """An embedder's view of a sound: `features` (width,), and `logits` (classes,) if it is a classifier."""
 
     features: Tensor
     logits: Tensor | None
-
-
-class Embedder(Protocol):
-    """Anything that embeds a sound. `name` labels the scores; `identity` keys the cache, so it follows the weights."""
-
-    name: str
-    identity: str
-
-    def __call__(self, audio: Audio) -> Embedding: ...
 
 
 class LogMelEmbedder:
@@ -51,13 +44,10 @@ class HubEmbedder:
 
     def __init__(self, source: str, device: torch.device) -> None:
         architectures = load_pretrained("AutoConfig", source).architectures or []
-        self._classifies = any(
-            name.endswith(("AudioClassification", "SequenceClassification")) for name in architectures
-        )
+        self._classifies = any(name.endswith(_CLASSIFIERS) for name in architectures)
         self._extractor = load_pretrained("AutoFeatureExtractor", source)
-        model = load_frozen_model(
-            "AutoModelForAudioClassification" if self._classifies else "AutoModel", source, device, torch.float32
-        )
+        class_name = "AutoModelForAudioClassification" if self._classifies else "AutoModel"
+        model = load_frozen_model(class_name, source, device, torch.float32)
         if not self._classifies and model.config.is_encoder_decoder:
             model = model.get_encoder()
         self._model, self._device = model, device
@@ -70,6 +60,10 @@ class HubEmbedder:
         outputs = self._model(**inputs.to(self._device), output_hidden_states=True)
         states = outputs.hidden_states[-1] if self._classifies else outputs.last_hidden_state
         return Embedding(states[0].mean(0).cpu(), outputs.logits[0].cpu() if self._classifies else None)
+
+
+# An embedder's `name` labels the scores. Its `identity` keys the cache, so it must change whenever the embeddings do.
+Embedder = LogMelEmbedder | HubEmbedder
 
 
 def load_embedder(source: str | None, device: torch.device) -> Embedder:

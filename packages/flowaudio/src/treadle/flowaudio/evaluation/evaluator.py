@@ -105,15 +105,9 @@ class Evaluator:
     videos: int = 4
 
     def __call__(
-        self,
-        network: FlowNetwork,
-        clips: FeatureDataset,
-        ranks: Ranks,
-        output: Path | None = None,
-        *,
-        show: bool = False,
+        self, network: FlowNetwork, clips: FeatureDataset, ranks: Ranks, output: Path | None, *, show: bool = False
     ) -> Scores:
-        """Return the scores, and write the sounds under `output`. Every rank must call it, and gets the same."""
+        """Return the scores, and write the sounds to any `output`. Every rank must call it, and gets the same."""
         items = clips.items()
         names = output_folder.clip_names(items)
         muxed = [i for i, item in enumerate(items) if item.has_video and item.source in clips.files][: self.videos]

@@ -19,7 +19,7 @@ from treadle.flowaudio.generation.windows import plan_windows
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, fast_velocity
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
-from treadle.flowaudio.parts.video_features import VideoFeatures, span_frames, video_features
+from treadle.flowaudio.parts.video_features import span_frames, video_features
 from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.videotokenizer.video import Video, probe
 
@@ -55,6 +55,7 @@ class Generation:
 
     @torch.no_grad()
     def generate(self, seeds: Sequence[int]) -> list[Audio]:
+        """Return a new sound for each seed."""
         duration_s, rate = self._duration_s(), self.codec.sample_rate
         total = self._latent_count(duration_s)
         latents = torch.zeros(len(seeds), total, self.codec.latent_dim)
@@ -64,6 +65,7 @@ class Generation:
 
     @torch.no_grad()
     def regenerate(self, audio: Audio, start_s: float, end_s: float, seeds: Sequence[int]) -> list[Audio]:
+        """Return, for each seed, `audio` with the span from `start_s` to `end_s` made anew."""
         if not 0 <= start_s < min(end_s, audio.duration_s) or end_s > audio.duration_s + 0.05:
             raise ValueError(f"{start_s:g} to {end_s:g} s is not a span of this {audio.duration_s:.2f} s sound.")
         if self.request.duration_s is not None:
@@ -157,16 +159,17 @@ class Generation:
                     kept = slice(first - window.start, window.new_stop - window.start)
                     seen[:, kept] = sampled[:, kept].cpu()
 
-    def _video_features(self, spans: list[tuple[float, float]]) -> Iterator[VideoFeatures]:
+    def _video_features(self, spans: list[tuple[float, float]]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each window's clip and sync tokens. A still gives only clip tokens; the rest are the empty ones."""
         clip, sync, window_s = self.parts.clip, self.parts.sync, spans[0][1]
         if self.video is not None and self.video.frames > 1:
-            return video_features(self.video, clip, sync, spans, batch_size=self.request.frame_batch)
+            return video_features(self.video, self.parts, spans, batch_size=self.request.frame_batch)
         token: Tensor = self.network.empty_clip_feat
         if self.video is not None:
             [[frames]] = span_frames(self.video, [clip], [(0.0, 0.0)])
             token = clip.encode(frames)[:1]
         no_sync = self.network.empty_sync_feat.expand(sync.token_count(window_s), -1)
-        return repeat(VideoFeatures(token.expand(clip.token_count(window_s), -1), no_sync))
+        return repeat((token.expand(clip.token_count(window_s), -1), no_sync))
 
     def _text_features(self, text: str) -> Tensor:
         return self.parts.text.encode([text]) if text.strip() else self.network.empty_string_feat[None]

@@ -46,7 +46,7 @@ class GenerationRequest:
 
     @property
     def prompts(self) -> dict[float, str]:
-        """The prompts by the second at which each starts, in order. Before the first that was given, it is empty."""
+        """The prompts by the second at which each starts, in order. Without one at 0, the first is empty."""
         timed = {0.0: self.prompt} if isinstance(self.prompt, str) else self.prompt
         return dict(sorted({0.0: "", **timed}.items()))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.flowaudio import flow_matching
+from treadle.flowaudio.flow_matching import check_solver, guide, solve, target_velocity
 from treadle.flowaudio.networks.flow import Conditions, FlowNetwork, Velocity
 
 # MMAudio's tolerances, 1e-7 and 1e-9, are below a network's rounding error even in float32.
@@ -26,7 +26,7 @@ class Sampler:
     def __post_init__(self) -> None:
         if not math.isfinite(self.guidance):
             raise ValueError(f"The guidance must be a finite number, not {self.guidance}.")
-        flow_matching.check_solver(self.solver, self.steps)
+        check_solver(self.solver, self.steps)
 
     @torch.no_grad()
     def sample(
@@ -70,20 +70,18 @@ class Sampler:
         if known is not None:
             # Known latents move along their own straight paths, so the network sees them as noisy as the rest.
             hold = known[1][:, None].float()
-            kept_velocity = flow_matching.target_velocity(noise, network.normalize(known[0]), min_sigma=self.min_sigma)
+            kept_velocity = target_velocity(noise, network.normalize(known[0]), min_sigma=self.min_sigma)
 
         def field(x: Tensor, t: float) -> Tensor:
             on_time(t)
             times = x.new_full((batch * len(branches),), t)
             out = predict(x.repeat(len(branches), 1, 1), times, conditions).to(torch.float32, copy=True)
             if len(branches) == 2:
-                out = flow_matching.guide(out[:batch], out[batch:], self.guidance)
+                out = guide(out[:batch], out[batch:], self.guidance)
             return out if known is None else torch.lerp(out, kept_velocity, hold)
 
         tolerance = _ADAPTIVE_TOLERANCE[conditions.clip.dtype]
         end = 1.0 if self.solver == "adaptive" else 1 - self.min_sigma
-        x = flow_matching.solve(
-            field, noise.float(), solver=self.solver, steps=self.steps, end=end, rtol=tolerance, atol=tolerance
-        )
+        x = solve(field, noise.float(), solver=self.solver, steps=self.steps, end=end, rtol=tolerance, atol=tolerance)
         latents = network.denormalize(x)
         return latents if known is None else torch.where(hold == 1, known[0], latents)

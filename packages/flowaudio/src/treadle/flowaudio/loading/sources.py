@@ -9,15 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.checkpointing import (
-    fetch_from_hub,
-    find_run,
-    is_model_folder,
-    read_model_config,
-    read_model_weights,
-    read_run_weights,
-    read_weights,
-)
+from treadle import checkpointing
 from treadle.flowaudio.loading import hub
 from treadle.flowaudio.lora import merged_weights
 from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig, network_sizes, with_paths
@@ -61,12 +53,11 @@ def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, St
     if source and path.is_dir():
         return _from_folder(path, ema)
     if path.is_file():
-        in_folder = path.name in ("config.json", "model.safetensors") and is_model_folder(path.parent)
+        in_folder = path.name in ("config.json", "model.safetensors") and checkpointing.is_model_folder(path.parent)
         return _from_model_folder(path.parent) if in_folder else _from_mmaudio_file(path)
     if name := _preset_name(source):
-        return PRESETS[name], read_weights(
-            hub.download_file(hub.MMAUDIO, f"weights/mmaudio_{name}.pth", revision)
-        ).tensors
+        file = hub.download_file(hub.MMAUDIO, f"weights/mmaudio_{name}.pth", revision)
+        return PRESETS[name], checkpointing.read_weights(file).tensors
     # A mistyped path inside a folder that exists is not sent to the hub.
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists():
         return _from_model_folder(_download_folder(source, revision))
@@ -80,9 +71,9 @@ def _preset_name(source: str) -> str | None:
 
 
 def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
-    if is_model_folder(folder):
+    if checkpointing.is_model_folder(folder):
         return _from_model_folder(folder)
-    if run := find_run(folder):
+    if run := checkpointing.find_run(folder):
         return _from_run(run, folder, ema)
     files = sorted([*folder.glob("weights/mmaudio_*.pth"), *folder.glob("mmaudio_*.pth")])
     chosen = files if len(files) == 1 else [file for file in files if file.stem == f"mmaudio_{DEFAULT_PRESET}"]
@@ -94,7 +85,7 @@ def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
 
 
 def _from_model_folder(folder: Path) -> tuple[ModelConfig, StateDict]:
-    return _folder_config(folder), read_model_weights(folder, kind=KIND)
+    return _folder_config(folder), checkpointing.read_model_weights(folder, kind=KIND)
 
 
 def _folder_config(folder: Path) -> ModelConfig:
@@ -102,7 +93,7 @@ def _folder_config(folder: Path) -> ModelConfig:
         inside = source.startswith("./") or (folder / source).exists()
         return str(folder.absolute() / source) if inside else source
 
-    return with_paths(from_mapping(ModelConfig, read_model_config(folder, kind=KIND)), located)
+    return with_paths(from_mapping(ModelConfig, checkpointing.read_model_config(folder, kind=KIND)), located)
 
 
 def _download_folder(repository: str, revision: str | None) -> Path:
@@ -111,23 +102,23 @@ def _download_folder(repository: str, revision: str | None) -> Path:
     def fetch(**options: Any) -> Path:
         folder = Path(snapshot_download(repository, revision=revision, **options))
 
-        def present(source: str) -> str:
+        def check_present(source: str) -> str:
             if source.startswith(str(folder)):
                 Path(source).stat()
             return source
 
         # A download that was cut short leaves a snapshot with files missing.
-        with_paths(_folder_config(folder), present)
+        with_paths(_folder_config(folder), check_present)
         (folder / "model.safetensors").stat()
         return folder
 
     # Looking at the config first refuses another kind of repository before its weights are downloaded.
-    read_model_config(hub.download_file(repository, "config.json", revision).parent, kind=KIND)
-    return fetch_from_hub(repository, fetch)
+    checkpointing.read_model_config(hub.download_file(repository, "config.json", revision).parent, kind=KIND)
+    return checkpointing.fetch_from_hub(repository, fetch)
 
 
 def _from_run(run: Path, source: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
-    if (weights := read_run_weights(source, ema=ema)) is None:
+    if (weights := checkpointing.read_run_weights(source, ema=ema)) is None:
         return _from_model_folder(run / "model")
     settings = read_config(run / "config.yaml").get("model")
     if not isinstance(settings, dict) or "codec" not in settings:
@@ -137,11 +128,12 @@ def _from_run(run: Path, source: Path, ema: bool) -> tuple[ModelConfig, StateDic
 
 def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, StateDict]:
     """Read a published network, or a final state, checkpoint or EMA snapshot of MMAudio's training."""
-    keys = read_weights(file, meta=True).tensors
+    keys = checkpointing.read_weights(file, meta=True).tensors
     prefix = next((start for start in ("", "weights.", "ema_model.") if f"{start}latent_mean" in keys), None)
     if prefix is None:
         raise ValueError(f"{file} does not hold a flow network. MMAudio's are the files weights/mmaudio_*.pth.")
-    state = {key.removeprefix(prefix): value for key, value in read_weights(file, prefix=prefix).tensors.items()}
+    stored = checkpointing.read_weights(file, prefix=prefix).tensors
+    state = {key.removeprefix(prefix): value for key, value in stored.items()}
 
     def count(blocks: str) -> int:
         return len({key.split(".")[1] for key in state if key.startswith(f"{blocks}.")})

@@ -1,6 +1,6 @@
 """Loading and saving models of the `transformers` library, which is an extra and so is imported only when used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -17,9 +17,8 @@ def import_extra(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError:
-        raise ImportError(
-            f"This model needs {name}. Install treadle-flowaudio with its extra [transformers]."
-        ) from None
+        advice = "Install treadle-flowaudio with its extra [transformers]."
+        raise ImportError(f"This model needs {name}. {advice}") from None
 
 
 @contextmanager
@@ -63,9 +62,11 @@ def load_frozen_model(class_name: str, source: str, device: torch.device, dtype:
         return load_pretrained(class_name, source, dtype=dtype).to(device).eval().requires_grad_(False)
 
 
-def save_subfolder(folder: Path, name: str, *savers: Callable[[Path], object]) -> str:
-    """Have `savers` fill the folder `name` inside a model folder, and return its path as the config there gives it."""
+def save_subfolder(folder: Path, name: str, *objects: Any, texts: Mapping[str, str] | None = None) -> str:
+    """Save models, tokenizers and text files as `name` inside a model folder. Return that path as a config gives it."""
     with atomic_output(folder / name, replace_folder=True) as temporary, _quiet():
-        for save in savers:
-            save(temporary)
+        for each in objects:
+            each.save_pretrained(temporary)
+        for file, text in (texts or {}).items():
+            (temporary / file).write_text(text)
     return f"./{name}"

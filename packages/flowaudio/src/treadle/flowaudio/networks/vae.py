@@ -1,6 +1,7 @@
 """MMAudio's VAE between log-mel frames and latents, made of magnitude-preserving layers (arXiv 2312.02696)."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -76,16 +77,9 @@ class VAEAttention(nn.Module):
         return _residual_sum(x, self.proj_out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2)))
 
 
-class VAEMiddle(nn.Module):
-    def __init__(self, width: int):
-        super().__init__()
-        self.block_1 = VAEBlock(width, width)
-        self.attn_1 = VAEAttention(width)
-        self.block_2 = VAEBlock(width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.block_2(self.attn_1(self.block_1(x)))
-        return out.clamp(-256, 256)
+def _middle(width: int) -> nn.Sequential:
+    layers = {"block_1": VAEBlock(width, width), "attn_1": VAEAttention(width), "block_2": VAEBlock(width, width)}
+    return nn.Sequential(OrderedDict(layers, clamp=nn.Hardtanh(-256, 256)))
 
 
 class VAELevel(nn.Module):
@@ -114,7 +108,7 @@ class VAEEncoder(nn.Module):
         w = shape.width
         self.conv_in = UnitConv(shape.mel_bands, w, 3)
         self.down = nn.Sequential(VAELevel(w, w, 2, down=True), VAELevel(w, 2 * w, 2), VAELevel(2 * w, 4 * w, 2))
-        self.mid = VAEMiddle(4 * w)
+        self.mid = _middle(4 * w)
         self.conv_out = UnitConv(4 * w, 2 * shape.latent_dim, 3)
         self.learnable_gain = nn.Parameter(torch.zeros(()))
 
@@ -128,7 +122,7 @@ class VAEDecoder(nn.Module):
         super().__init__()
         w = shape.width
         self.conv_in = UnitConv(shape.latent_dim, 4 * w, 3)
-        self.mid = VAEMiddle(4 * w)
+        self.mid = _middle(4 * w)
         self.up = nn.ModuleList([VAELevel(2 * w, w, 3), VAELevel(4 * w, 2 * w, 3, up=True), VAELevel(4 * w, 4 * w, 3)])
         self.conv_out = UnitConv(w, shape.mel_bands, 3)
         self.learnable_gain = nn.Parameter(torch.zeros(()))

@@ -45,8 +45,7 @@ def build_with_weights(build: Callable[[], Module], state: Mapping[str, Tensor])
             if key in state and state[key].shape != tensor.shape
         ],
     }
-    found = [f"{len(keys)} {kind} ({_first_few(keys)})" for kind, keys in problems.items() if keys]
-    if found:
+    if found := [f"{len(keys)} {kind} ({_first_few(keys)})" for kind, keys in problems.items() if keys]:
         raise ValueError(f"These weights do not fit this {type(module).__name__}. Keys: {'; '.join(found)}.")
     module.load_state_dict({key: value.detach().to("cpu", torch.float32) for key, value in state.items()}, assign=True)
     return module.eval()

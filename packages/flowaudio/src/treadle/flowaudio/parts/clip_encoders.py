@@ -1,6 +1,5 @@
 """CLIP's two towers, through `transformers`, giving the features that MMAudio takes from OpenCLIP."""
 
-import dataclasses
 import html
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,19 +22,12 @@ _STD = (0.26862954, 0.26130258, 0.27577711)
 class _ClipTower(FrozenPart[EncoderConfig]):
     """The vision or the text half of CLIP, read from a whole `CLIPModel` or from a checkpoint of that half alone."""
 
-    _side: str  # "vision" or "text". It is stored, in the identity and in the saved folder's name.
+    _side: str  # "vision" or "text". Stores record it, in the identity.
     _class_name: str
 
     @property
     def identity(self) -> str:
         return f"clip-{self._side}:{weights_digest(self._model)}"
-
-    def save(self, folder: Path) -> EncoderConfig:
-        source = save_subfolder(folder, f"clip-{self._side}", *(each.save_pretrained for each in self._saved()))
-        return dataclasses.replace(self.config, source=source)
-
-    def _saved(self) -> list[Any]:
-        return [self._model]
 
     def _load(self, class_name: str, **options: Any) -> Any:
         return load_pretrained(class_name, self.config.source or CLIP, **options)
@@ -88,6 +80,9 @@ class ClipFrameEncoder(_ClipTower, VideoEncoder):
             tokens.append(self._model(pixel_values=pixels.to(self.dtype)).image_embeds)
         return F.normalize(torch.cat(tokens).float(), dim=-1)
 
+    def save(self, folder: Path) -> dict[str, str]:
+        return {"source": save_subfolder(folder, "clip-vision", self._model)}
+
 
 class ClipTextEncoder(_ClipTower, TextEncoder):
     """Encodes a text as CLIP's 77 final states, unprojected and each at unit length. Longer texts are cut."""
@@ -114,8 +109,8 @@ class ClipTextEncoder(_ClipTower, TextEncoder):
             row[: len(tokens)] = torch.tensor(tokens)
         return ids
 
-    def _saved(self) -> list[Any]:
-        return [self._model, self._tokenizer]
+    def save(self, folder: Path) -> dict[str, str]:
+        return {"source": save_subfolder(folder, "clip-text", self._model, self._tokenizer)}
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -1,8 +1,7 @@
 """Any text or image model of the `transformers` library as a frozen encoder."""
 
-import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,10 +25,6 @@ class _HubEncoder(FrozenPart[EncoderConfig]):
     @cached_property
     def _model(self) -> Any:
         return load_frozen_model("AutoModel", self._source, self.device, self.dtype)
-
-    def _save(self, folder: Path, name: str, save_preprocessing: Callable[[Path], object]) -> EncoderConfig:
-        source = save_subfolder(folder, name, self._model.save_pretrained, save_preprocessing)
-        return dataclasses.replace(self.config, source=source)
 
 
 class HubTextEncoder(_HubEncoder, TextEncoder):
@@ -63,8 +58,8 @@ class HubTextEncoder(_HubEncoder, TextEncoder):
                 tokens[row, : len(ids)] = F.rms_norm(states[0].float(), (self.dim,))
         return tokens
 
-    def save(self, folder: Path) -> EncoderConfig:
-        return self._save(folder, "hub-text", self._tokenizer.save_pretrained)
+    def save(self, folder: Path) -> dict[str, str]:
+        return {"source": save_subfolder(folder, "hub-text", self._model, self._tokenizer)}
 
 
 class HubImageEncoder(_HubEncoder, VideoEncoder):
@@ -103,6 +98,6 @@ class HubImageEncoder(_HubEncoder, VideoEncoder):
             tokens.append(states.mean((2, 3)) if states.ndim == 4 else states.mean(1))
         return F.rms_norm(torch.cat(tokens), (self.dim,))
 
-    def save(self, folder: Path) -> EncoderConfig:
-        settings = json.dumps(self._preprocessing)
-        return self._save(folder, "hub-image", lambda path: (path / "preprocessor_config.json").write_text(settings))
+    def save(self, folder: Path) -> dict[str, str]:
+        settings = {"preprocessor_config.json": json.dumps(self._preprocessing)}
+        return {"source": save_subfolder(folder, "hub-image", self._model, texts=settings)}

@@ -36,9 +36,9 @@ class FrozenPart(ABC, Generic[Config]):
     def identity(self) -> str:
         """A name that two parts share only if they compute the same features. Feature stores record it."""
 
-    def save(self, folder: Path) -> Config:
-        """Write any weights under `folder`, and return a config whose paths are relative to it."""
-        return self.config
+    def save(self, folder: Path) -> dict[str, str]:
+        """Write any weights under `folder`, and return their paths from there, by the config key that names each."""
+        return {}
 
 
 class Posterior(NamedTuple):

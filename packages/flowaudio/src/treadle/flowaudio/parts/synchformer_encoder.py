@@ -1,6 +1,5 @@
 """MMAudio's encoder of when things happen in a video."""
 
-import dataclasses
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from treadle.checkpointing import read_weights
 from treadle.flowaudio.loading.hub import SYNCHFORMER_FILE, weights_file
-from treadle.flowaudio.model_config import EncoderConfig
 from treadle.flowaudio.networks import synchformer
 from treadle.flowaudio.networks.synchformer import SEGMENT_FRAMES, SEGMENT_STRIDE, Synchformer
 from treadle.flowaudio.networks.weights import preset_with, size_of
@@ -17,6 +15,8 @@ from treadle.flowaudio.parts.interfaces import FrameFormat, VideoEncoder, weight
 
 
 class SynchformerEncoder(VideoEncoder):
+    """Encodes when things happen, as Synchformer's 8 tokens for each overlapping segment of 16 frames."""
+
     frame_format = FrameFormat(rate=25, size=synchformer.IMAGE_SIZE, crop=True)
 
     @property
@@ -40,8 +40,8 @@ class SynchformerEncoder(VideoEncoder):
         batches = (frames[None, start : start + step + SEGMENT_STRIDE].to(self.device) for start in starts)
         return torch.cat([self._network(batch / 127.5 - 1)[0] for batch in batches]).float()
 
-    def save(self, folder: Path) -> EncoderConfig:
-        return dataclasses.replace(self.config, source=write_weights(folder, "synchformer", self._network.state_dict()))
+    def save(self, folder: Path) -> dict[str, str]:
+        return {"source": write_weights(folder, "synchformer", self._network.state_dict())}
 
     @cached_property
     def _network(self) -> Synchformer:

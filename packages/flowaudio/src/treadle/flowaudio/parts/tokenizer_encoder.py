@@ -1,6 +1,5 @@
 """A frozen video tokenizer's latents as a video condition."""
 
-import dataclasses
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.flowaudio.model_config import EncoderConfig
 from treadle.flowaudio.parts.interfaces import FrameFormat, VideoEncoder, weights_digest
 
 if TYPE_CHECKING:
@@ -50,7 +48,7 @@ class TokenizerEncoder(VideoEncoder):
         pooled = [F.adaptive_avg_pool2d(latents[0].float(), _GRID) for latents in self._tokenizer.encode_stream(chunks)]
         return F.rms_norm(torch.cat(pooled, dim=1).transpose(0, 1).flatten(1), (self.dim,))
 
-    def save(self, folder: Path) -> EncoderConfig:
+    def save(self, folder: Path) -> dict[str, str]:
         name = self.identity.replace(":", "-")  # The clip and the sync encoder may be two different tokenizers.
         self._tokenizer.save_pretrained(folder / name)
-        return dataclasses.replace(self.config, source=f"./{name}")
+        return {"source": f"./{name}"}

@@ -1,6 +1,5 @@
 """MMAudio's codec: log-mel through a VAE, and back through the VAE and a BigVGAN vocoder."""
 
-import dataclasses
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from torch import Tensor
 from treadle.checkpointing import read_weights
 from treadle.flowaudio.chunks import in_chunks
 from treadle.flowaudio.loading.hub import VAE_FILES, VOCODER_FILES, weights_file
-from treadle.flowaudio.model_config import CodecConfig
 from treadle.flowaudio.networks import vae, vocoder
 from treadle.flowaudio.networks.weights import build_with_weights, preset_with, size_of
 from treadle.flowaudio.parts.interfaces import Codec, Posterior, weights_digest, write_weights
@@ -31,15 +29,11 @@ class VAECodec(Codec):
 
     @torch.no_grad()
     def encode(self, wave: Tensor) -> Posterior:
-        mel = self._mel(wave.to(self.device))
-        size, margin = 2 * self._vae_chunk, 2 * _VAE_MARGIN  # In mel frames, of which a latent has two.
-        both = in_chunks(
-            lambda chunk: torch.stack(self._encoder.encode(chunk)).float(),
-            mel,
-            size=size,
-            margin=margin,
-            fade=_VAE_MARGIN,
-        )
+        def encode_chunk(mel: Tensor) -> Tensor:
+            return torch.stack(self._encoder.encode(mel)).float()
+
+        mel = self._mel(wave.to(self.device))  # It has two frames for each latent.
+        both = in_chunks(encode_chunk, mel, size=2 * self._vae_chunk, margin=2 * _VAE_MARGIN, fade=_VAE_MARGIN)
         mean, logvar = both.transpose(2, 3)
         return Posterior(mean, (logvar / 2).exp())
 
@@ -55,13 +49,10 @@ class VAECodec(Codec):
     def preload(self) -> None:
         _ = self._decoder, self._vocoder
 
-    def save(self, folder: Path) -> CodecConfig:
+    def save(self, folder: Path) -> dict[str, str]:
         whole = read_weights(weights_file(self.config.vae, *VAE_FILES[self.sample_rate])).tensors
-        return dataclasses.replace(
-            self.config,
-            vae=write_weights(folder, "vae", whole),
-            vocoder=write_weights(folder, "vocoder", self._vocoder.state_dict()),
-        )
+        vae_file = write_weights(folder, "vae", whole)
+        return {"vae": vae_file, "vocoder": write_weights(folder, "vocoder", self._vocoder.state_dict())}
 
     @property
     def _vae_chunk(self) -> int:

@@ -4,40 +4,27 @@ import math
 import mmap
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.interfaces import VideoEncoder
 from treadle.videotokenizer.video import Video, probe
 
 
-class VideoFeatures(NamedTuple):
-    """The tokens of one span of a video, each (tokens, dim), from the clip encoder and the sync encoder."""
-
-    clip: Tensor
-    sync: Tensor
-
-
 def video_features(
-    video: Video | str | os.PathLike[str],
-    clip: VideoEncoder,
-    sync: VideoEncoder,
-    spans: Sequence[tuple[float, float]],
-    *,
-    batch_size: int = 16,
-) -> Iterator[VideoFeatures]:
-    """Yield the features of each (start_s, duration_s) in `spans`, which are sorted by start and may overlap."""
+    video: Video, parts: FrozenParts, spans: Sequence[tuple[float, float]], *, batch_size: int = 16
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the clip and the sync tokens of each (start_s, duration_s). Spans are sorted by start, and may overlap."""
 
-    def encode(frames: list[Tensor]) -> VideoFeatures:
-        return VideoFeatures(
-            clip.encode(frames[0], batch_size=batch_size), sync.encode(frames[1], batch_size=batch_size)
-        )
+    def encode(frames: list[Tensor]) -> tuple[Tensor, Tensor]:
+        return parts.clip.encode(frames[0], batch_size=batch_size), parts.sync.encode(frames[1], batch_size=batch_size)
 
-    return map(encode, span_frames(video, (clip, sync), spans))  # A loop's variable would keep the frames alive.
+    # With `map`, because a loop's variable would keep one span's frames alive while the next is read.
+    return map(encode, span_frames(video, (parts.clip, parts.sync), spans))
 
 
 def span_frames(

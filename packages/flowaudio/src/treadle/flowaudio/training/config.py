@@ -60,7 +60,7 @@ class FlowOptimizer(OptimizerConfig):
 
 
 @dataclass
-class EMAConfig:
+class FlowEMAConfig:
     """The settings of the weight averages, each given by its relative width (Karras et al., arXiv 2312.02696).
 
     Attributes:
@@ -158,7 +158,7 @@ class TrainConfig(RunConfig):
     model: ModelConfig = field(default_factory=ModelConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optimizer: FlowOptimizer = field(default_factory=FlowOptimizer)
-    ema: EMAConfig = field(default_factory=EMAConfig)
+    ema: FlowEMAConfig = field(default_factory=FlowEMAConfig)
     lora: LoRAConfig = field(default_factory=LoRAConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     previews: PreviewConfig = field(default_factory=PreviewConfig)

@@ -36,14 +36,7 @@ class FlowObjective:
     def loss(self, network: FlowNetwork, batch: Batch) -> StepResult:
         """Return the loss of a batch that brings its own `epsilon` (which samples the latents), `noise` and `t`."""
         data, noise, t = network.normalize(batch["mean"] + batch["std"] * batch["epsilon"]), batch["noise"], batch["t"]
-        velocity = network(
-            flow_matching.interpolate(noise, data, t, min_sigma=self.min_sigma),
-            t,
-            clip=batch["clip"],
-            sync=batch["sync"],
-            text=batch["text"],
-            video_exist=batch["video_exist"],
-            text_exist=batch["text_exist"],
-        )
+        conditions = {name: batch[name] for name in ("clip", "sync", "text", "video_exist", "text_exist")}
+        velocity = network(flow_matching.interpolate(noise, data, t, min_sigma=self.min_sigma), t, **conditions)
         losses = flow_matching.loss(velocity, noise, data, min_sigma=self.min_sigma)
         return StepResult(losses.mean(), weight=len(losses), metrics={"loss_by_t": Binned(losses.detach(), t)})

@@ -21,7 +21,7 @@ from treadle.flowaudio.training.callbacks import PeriodicInference, Previews
 from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER, TrainConfig
 from treadle.flowaudio.training.data import TrainingData, ValidationDataset, load_data
 from treadle.flowaudio.training.objective import FlowObjective
-from treadle.flowaudio.training.results import Results
+from treadle.flowaudio.training.results import FlowResults
 from treadle.flowaudio.training.start import build_network, resolve_start
 from treadle.trainloop import Callback, Loader, Ranks, RunFolder, Trainer, parameter_groups, schedule
 
@@ -43,7 +43,7 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[st
         codec = parts.codec
         del parts, trained  # The encoders and the starting model have done their work, and may be several gigabytes.
 
-        results = Results(config, folder, data.key)
+        results = FlowResults(config, folder, data.key)
         ours = [results, *_ema_callbacks(config), *_sampling_callbacks(config, codec, data), *run_loggers(config)]
         trainer = build_trainer(config, network, [*ours, *callbacks], folder)
         training = Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers)

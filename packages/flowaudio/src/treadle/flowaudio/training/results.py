@@ -11,8 +11,8 @@ from treadle.flowaudio.training.config import TrainConfig
 from treadle.trainloop import Callback, Run, RunFolder
 
 
-class Results(Callback, stored_as="results"):
-    """Writes the config at the start, and at the end the averaged model, any adapter, and `summary.json`."""
+class FlowResults(Callback, stored_as="results"):
+    """A callback that writes the config at the start, and at the end the averaged model, any adapter and a summary."""
 
     draws_random = False
 

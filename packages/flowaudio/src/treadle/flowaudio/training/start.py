@@ -18,8 +18,6 @@ from treadle.trainloop import RunFolder, freeze
 
 log = logging.getLogger(__name__)
 
-_ROLES = ("codec", "clip", "sync", "text")
-
 
 def resolve_start(config: TrainConfig, folder: RunFolder[TrainConfig]) -> tuple[TrainConfig, FlowAudio | None]:
     """Return the config as the run will use it, and the model to start from unless it is new or has a checkpoint."""
@@ -45,9 +43,9 @@ def build_network(
     network = FlowNetwork(parts.network_shape(config.model))
     if config.init == "pass_through" and trained is None:
         pass_latents_through(network)
-    new_parts = list(_ROLES)
+    new_parts = list(vars(parts))  # The roles whose features the network has not been trained on.
     if trained is not None:
-        new_parts = [role for role in _ROLES if not _has_same_part(trained, parts, role)]
+        new_parts = [role for role in new_parts if not _has_same_part(trained, parts, role)]
         if new_parts and config.lora.rank is not None:
             raise ValueError(f"LoRA cannot adapt to another model.{new_parts[0]}. Fine-tune in full instead.")
         fresh, weights = network.state_dict(), trained.network.state_dict()
