@@ -40,7 +40,8 @@ class EntryReader:
             if part is parts[0]:
                 self.outline = decode(index["tree"])
             if part.tensors:
-                self._headers[part.tensors] = Span(part.tensors, **index["header"])
+                header = index["header"]
+                self._headers[part.tensors] = Span(part.tensors, header["start"], header["stop"], header["xxh3"])
                 for key, row in index["tensors"].items():
                     self._rows[key].append((part.tensors, row))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import xxhash
@@ -17,6 +17,8 @@ VERSION = 1
 MANIFEST = "manifest.json"
 _SEAL = re.compile(rb'(.*"xxh3": ")([0-9a-f]{16})("\n}\n)', re.DOTALL)
 _FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+# The stored keys of a part, in the order of its fields.
+_PART_KEYS = ("rank", "index", "index_bytes", "index_xxh3", "tensors", "tensors_bytes")
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ class Manifest:
             "created": self.created,
             "metrics": json_metrics(self.metrics),
             "entries": {
-                name: {"per_rank": entry.per_rank, "parts": [vars(part) for part in entry.parts]}
+                name: {
+                    "per_rank": entry.per_rank,
+                    "parts": [dict(zip(_PART_KEYS, astuple(part), strict=True)) for part in entry.parts],
+                }
                 for name, entry in self.entries.items()
             },
             "xxh3": "",
@@ -78,7 +83,9 @@ class Manifest:
             if not _is_sealed(data):
                 raise DamagedCheckpointError(f"{where} does not match its checksum")
             entries = {
-                name: StoredEntry(entry["per_rank"], [Part(**part) for part in entry["parts"]])
+                name: StoredEntry(
+                    entry["per_rank"], [Part(*(part[key] for key in _PART_KEYS)) for part in entry["parts"]]
+                )
                 for name, entry in record["entries"].items()
             }
             metrics = {name: float(value) for name, value in record["metrics"].items()}
