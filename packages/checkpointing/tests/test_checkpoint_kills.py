@@ -16,8 +16,9 @@ from pathlib import Path
 import pytest
 from checkpoint_support import TRIALS, load_stamp, names, processes, save_steps, slow_disk, stamped
 
-from treadle.checkpointing import Checkpointer, CheckpointError, FolderInUseError, list_steps, lock, read_checkpoint
+from treadle.checkpointing import Checkpointer, CheckpointError, FolderInUseError, list_steps, read_checkpoint
 from treadle.checkpointing.cli import main
+from treadle.checkpointing.save import lock
 
 pytestmark = pytest.mark.filterwarnings("error::treadle.checkpointing.CheckpointWarning")
 SIZE = 50_000
@@ -215,7 +216,8 @@ def test_a_paused_job_that_lost_its_lock_publishes_nothing(tmp_path, monkeypatch
 def test_a_script_that_never_waits_still_finishes_or_says_why_not(tmp_path):
     script = """
 import resource, threading, torch
-from treadle.checkpointing import Checkpointer, publishing
+from treadle.checkpointing import Checkpointer
+from treadle.checkpointing.storage import journal as publishing
 with Checkpointer("good") as good:
     good.save(1, {"a": torch.ones(9_000_000)})  # Large enough to be verified on several threads.
 good.claim()

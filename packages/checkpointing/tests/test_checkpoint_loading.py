@@ -25,7 +25,7 @@ from treadle.checkpointing import (
     read_checkpoint,
 )
 from treadle.checkpointing.cli import main
-from treadle.checkpointing.manifest import Manifest
+from treadle.checkpointing.format.manifest import Manifest
 
 
 def test_reading_writes_nothing(tmp_path):

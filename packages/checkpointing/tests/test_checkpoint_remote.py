@@ -24,11 +24,11 @@ from treadle.checkpointing import (
     FolderInUseError,
     PerRank,
     list_steps,
-    lock,
     read_checkpoint,
 )
 from treadle.checkpointing.cli import main
-from treadle.checkpointing.storage import RemoteStorage
+from treadle.checkpointing.save import lock
+from treadle.checkpointing.storage.local import RemoteStorage
 
 
 def free_ports(count):

@@ -19,7 +19,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedules
 
 from treadle.checkpointing import Checkpointer, PerRank, read_checkpoint
-from treadle.checkpointing.tensor_file import DTYPE_NAMES
+from treadle.checkpointing.format.tensor_file import DTYPE_NAMES
 
 
 def save_and_load(folder, saved, fresh):

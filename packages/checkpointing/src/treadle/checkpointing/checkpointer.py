@@ -13,19 +13,20 @@ from typing import Any, Literal, Self
 
 import torch
 
-from treadle.checkpointing import restoring, saving
-from treadle.checkpointing.catalog import CHECKPOINT, NAME, SNAPSHOT, folder_name, published_steps
-from treadle.checkpointing.codec import map_leaves
-from treadle.checkpointing.entries import Entry
 from treadle.checkpointing.errors import CheckpointWarning
-from treadle.checkpointing.loading import collector_paused, missing_entry, read_newest, shard_like
+from treadle.checkpointing.format.codec import map_leaves
+from treadle.checkpointing.format.names import CHECKPOINT, NAME, SNAPSHOT, folder_name, published_steps
+from treadle.checkpointing.load import apply as restoring
+from treadle.checkpointing.load.assemble import collector_paused, missing_entry, read_newest, shard_like
+from treadle.checkpointing.load.partial import names_in
+from treadle.checkpointing.load.verify import StoredCheckpoint
 from treadle.checkpointing.ranks import World
-from treadle.checkpointing.reading import names_in
-from treadle.checkpointing.retention import Retention
-from treadle.checkpointing.saving import Job, Writer
-from treadle.checkpointing.staging import Buffer
-from treadle.checkpointing.storage import Location, open_storage
-from treadle.checkpointing.stored import StoredCheckpoint
+from treadle.checkpointing.save import writer as saving
+from treadle.checkpointing.save.retention import Retention
+from treadle.checkpointing.save.staging import Buffer
+from treadle.checkpointing.save.writer import Job, Writer
+from treadle.checkpointing.state.entry import Entry
+from treadle.checkpointing.storage.local import Location, open_storage
 
 
 class Checkpointer:

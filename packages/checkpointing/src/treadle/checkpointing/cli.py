@@ -10,7 +10,9 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from treadle.checkpointing.catalog import (
+from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
+from treadle.checkpointing.format.manifest import json_metrics
+from treadle.checkpointing.format.names import (
     CHECKPOINT,
     NAME,
     SNAPSHOT,
@@ -19,10 +21,8 @@ from treadle.checkpointing.catalog import (
     open_location,
     published_steps,
 )
-from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
-from treadle.checkpointing.manifest import json_metrics
-from treadle.checkpointing.storage import LocalStorage, Storage
-from treadle.checkpointing.stored import StoredCheckpoint, watch
+from treadle.checkpointing.load.verify import StoredCheckpoint, watch
+from treadle.checkpointing.storage.local import LocalStorage, Storage
 
 Report = dict[str, Any]
 
@@ -184,7 +184,7 @@ def _tensor_nodes(node: Any) -> Iterator[Report]:
 
 
 def _convert(args: argparse.Namespace) -> Report:
-    from treadle.checkpointing.convert import convert
+    from treadle.checkpointing.interop.convert import convert
 
     return convert(args.path, args.output, entries=args.entry or (), step=args.step)
 

@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.checkpointing import shards
-from treadle.checkpointing.catalog import CHECKPOINT, folder_name, is_published, published_steps
-from treadle.checkpointing.codec import Derived, Stored, decode, map_leaves
 from treadle.checkpointing.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
-from treadle.checkpointing.manifest import FORMAT, MANIFEST, Part
+from treadle.checkpointing.format.codec import Derived, Stored, decode, map_leaves
+from treadle.checkpointing.format.manifest import FORMAT, MANIFEST, Part
+from treadle.checkpointing.format.names import CHECKPOINT, folder_name, is_published, published_steps
+from treadle.checkpointing.format.tensor_file import bytes_of
+from treadle.checkpointing.load.verify import Span, StoredCheckpoint, watch
 from treadle.checkpointing.ranks import Ranks
-from treadle.checkpointing.shards import Box
-from treadle.checkpointing.storage import Storage
-from treadle.checkpointing.stored import Span, StoredCheckpoint, watch
-from treadle.checkpointing.tensor_file import bytes_of
+from treadle.checkpointing.state import shards
+from treadle.checkpointing.state.shards import Box
+from treadle.checkpointing.storage.local import Storage
 
 T = TypeVar("T")
 _ATTEMPTS = 100

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.checkpointing.atomic import atomic_output
-from treadle.checkpointing.catalog import CHECKPOINT, folder_name, open_location
 from treadle.checkpointing.checkpointer import Checkpointer
-from treadle.checkpointing.entries import PerRank
 from treadle.checkpointing.errors import DamagedCheckpointError
-from treadle.checkpointing.reading import Checkpoint, read_checkpoint
-from treadle.checkpointing.storage import LocalStorage
-from treadle.checkpointing.stored import StoredCheckpoint
-from treadle.checkpointing.weights import flatten_tensors, read_weights, write_safetensors
-from treadle.checkpointing.wrappers import COMPILED, plain_key
+from treadle.checkpointing.format.names import CHECKPOINT, folder_name, open_location
+from treadle.checkpointing.interop.weights import flatten_tensors, read_weights, write_safetensors
+from treadle.checkpointing.load.partial import Checkpoint, read_checkpoint
+from treadle.checkpointing.load.verify import StoredCheckpoint
+from treadle.checkpointing.state.entry import PerRank
+from treadle.checkpointing.state.wrappers import COMPILED, plain_key
+from treadle.checkpointing.storage.atomic import atomic_output
+from treadle.checkpointing.storage.local import LocalStorage
 
 # What other tools call each entry. Of the names that a file has, the first is taken.
 _ALIASES = {

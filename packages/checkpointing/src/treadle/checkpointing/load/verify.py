@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from treadle.checkpointing.catalog import NAME, is_published
 from treadle.checkpointing.errors import DamagedCheckpointError
-from treadle.checkpointing.manifest import MANIFEST, Manifest, Part, checksum
-from treadle.checkpointing.storage import Storage
+from treadle.checkpointing.format.manifest import MANIFEST, Manifest, Part, checksum
+from treadle.checkpointing.format.names import NAME, is_published
+from treadle.checkpointing.storage.local import Storage
 
 PIECE_BYTES = 1 << 20  # Small enough to be hashed while it is still in the processor's cache.
 _TASK_BYTES = 1 << 25

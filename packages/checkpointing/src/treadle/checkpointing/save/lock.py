@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpointing.errors import FolderInUseError
-from treadle.checkpointing.storage import LocalStorage, Storage
+from treadle.checkpointing.storage.local import LocalStorage, Storage
 
 LOCK = ".lock"
 BEAT_S = 2.0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from treadle.checkpointing.unpickle import Archive, Record, Storage
+from treadle.checkpointing.interop.torch_archive import Archive, Record, Storage
 
 _SKIP = object()
 _MAPPINGS = {"collections.OrderedDict", "collections.defaultdict", "collections.Counter", "builtins.dict"}

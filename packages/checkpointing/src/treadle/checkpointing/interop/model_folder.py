@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from treadle.checkpointing.atomic import atomic_output
 from treadle.checkpointing.errors import NewerFormatError
+from treadle.checkpointing.storage.atomic import atomic_output
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +33,7 @@ def save_model_folder(
         config: JSON values. Tuples come back as lists.
         weights: A state dict, on any device. Tied and non-contiguous tensors are fine.
     """
-    from treadle.checkpointing.weights import write_safetensors
+    from treadle.checkpointing.interop.weights import write_safetensors
 
     folder = Path(folder).expanduser()
     if (folder / CONFIG).exists() and not is_model_folder(folder):
@@ -79,7 +79,7 @@ def read_model_weights(
     folder: str | os.PathLike[str], *, kind: str, prefix: str | tuple[str, ...] = ""
 ) -> dict[str, Tensor]:
     """Read only the weights whose keys start with `prefix` (or with one of several). Keys keep their prefix."""
-    from treadle.checkpointing.weights import read_weights
+    from treadle.checkpointing.interop.weights import read_weights
 
     folder = Path(folder).expanduser()
     pair_id = _read_record(folder, kind).get("id")
@@ -91,7 +91,7 @@ def read_model_weights(
 
 def _has_id(path: Path) -> bool:
     """Whether these weights were left by a `save_model_folder` that was killed before it wrote the config."""
-    from treadle.checkpointing.weights import read_weights
+    from treadle.checkpointing.interop.weights import read_weights
 
     try:
         return "id" in read_weights(path, meta=True).metadata

@@ -15,12 +15,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from treadle.checkpointing.codec import Piece
-from treadle.checkpointing.manifest import Part, checksum
-from treadle.checkpointing.publishing import file_names
-from treadle.checkpointing.storage import Bytes, Storage
-from treadle.checkpointing.stored import PIECE_BYTES
-from treadle.checkpointing.tensor_file import DTYPE_NAMES, Slot, Spec, lay_out
+from treadle.checkpointing.format.codec import Piece
+from treadle.checkpointing.format.manifest import Part, checksum
+from treadle.checkpointing.format.tensor_file import DTYPE_NAMES, Slot, Spec, lay_out
+from treadle.checkpointing.load.verify import PIECE_BYTES
+from treadle.checkpointing.storage.journal import file_names
+from treadle.checkpointing.storage.local import Bytes, Storage
 
 _MADV_WIPEONFORK = 18
 

@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from treadle.checkpointing import wrappers
-from treadle.checkpointing.catalog import CHECKPOINT, folder_name, open_location
-from treadle.checkpointing.codec import Stored
-from treadle.checkpointing.entries import Entry
 from treadle.checkpointing.errors import CheckpointError
-from treadle.checkpointing.loading import EntryReader, collector_paused, missing_entry, read_newest
+from treadle.checkpointing.format.codec import Stored
+from treadle.checkpointing.format.names import CHECKPOINT, folder_name, open_location
+from treadle.checkpointing.load.assemble import EntryReader, collector_paused, missing_entry, read_newest
+from treadle.checkpointing.load.verify import StoredCheckpoint
 from treadle.checkpointing.ranks import Ranks
-from treadle.checkpointing.storage import Location
-from treadle.checkpointing.stored import StoredCheckpoint
+from treadle.checkpointing.state import wrappers
+from treadle.checkpointing.state.entry import Entry
+from treadle.checkpointing.storage.local import Location
 
 T = TypeVar("T")
 

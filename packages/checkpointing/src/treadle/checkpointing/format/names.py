@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.checkpointing.manifest import MANIFEST
-from treadle.checkpointing.storage import LocalStorage, Location, Storage, open_storage
+from treadle.checkpointing.format.manifest import MANIFEST
+from treadle.checkpointing.storage.local import LocalStorage, Location, Storage, open_storage
 
 CHECKPOINT = "step"
 SNAPSHOT = "snapshot"

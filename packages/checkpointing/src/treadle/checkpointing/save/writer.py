@@ -14,10 +14,6 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from treadle.checkpointing import publishing
-from treadle.checkpointing.catalog import folder_name, published_steps
-from treadle.checkpointing.codec import Encoder
-from treadle.checkpointing.entries import Entry
 from treadle.checkpointing.errors import (
     CheckpointError,
     DamagedCheckpointError,
@@ -25,13 +21,17 @@ from treadle.checkpointing.errors import (
     NewerFormatError,
     UnstorableError,
 )
-from treadle.checkpointing.lock import FolderLock
-from treadle.checkpointing.manifest import Manifest, Part, StoredEntry, checksum
+from treadle.checkpointing.format.codec import Encoder
+from treadle.checkpointing.format.manifest import Manifest, Part, StoredEntry, checksum
+from treadle.checkpointing.format.names import folder_name, published_steps
+from treadle.checkpointing.load.verify import StoredCheckpoint
 from treadle.checkpointing.ranks import Ranks
-from treadle.checkpointing.retention import Retention
-from treadle.checkpointing.staging import Buffer, StagedPart
-from treadle.checkpointing.storage import Storage
-from treadle.checkpointing.stored import StoredCheckpoint
+from treadle.checkpointing.save.lock import FolderLock
+from treadle.checkpointing.save.retention import Retention
+from treadle.checkpointing.save.staging import Buffer, StagedPart
+from treadle.checkpointing.state.entry import Entry
+from treadle.checkpointing.storage import journal as publishing
+from treadle.checkpointing.storage.local import Storage
 
 _PLAIN_NAME = re.compile(r"(?!manifest$)[a-z0-9_][a-z0-9_-]{0,39}(\.(?!v\d|rank\d)[a-z0-9_-]{1,40}){0,3}")
 

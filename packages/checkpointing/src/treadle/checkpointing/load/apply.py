@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.checkpointing.entries import Entry
 from treadle.checkpointing.errors import CheckpointWarning
-from treadle.checkpointing.loading import EntryReader
+from treadle.checkpointing.load.assemble import EntryReader
+from treadle.checkpointing.load.verify import StoredCheckpoint
 from treadle.checkpointing.ranks import Ranks
-from treadle.checkpointing.stored import StoredCheckpoint
+from treadle.checkpointing.state.entry import Entry
 
 
 @dataclass

@@ -12,9 +12,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from treadle.checkpointing import tensor_file
-from treadle.checkpointing.foreign import Interpreter
-from treadle.checkpointing.unpickle import Archive
+from treadle.checkpointing.format import tensor_file
+from treadle.checkpointing.interop.torch_archive import Archive
+from treadle.checkpointing.interop.torch_values import Interpreter
 
 
 @dataclass(frozen=True)

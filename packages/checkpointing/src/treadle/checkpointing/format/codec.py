@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.checkpointing import shards
 from treadle.checkpointing.errors import UnstorableError
-from treadle.checkpointing.tensor_file import DTYPE_NAMES, DTYPES
+from treadle.checkpointing.format.tensor_file import DTYPE_NAMES, DTYPES
+from treadle.checkpointing.state import shards
 
 TAG = "$"
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.checkpointing import shards, wrappers
-from treadle.checkpointing.codec import leaves, map_leaves
+from treadle.checkpointing.format.codec import leaves, map_leaves
+from treadle.checkpointing.state import shards, wrappers
 
 _STATE_METHODS = (
     "state_dict",

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from treadle.checkpointing.atomic import flush
 from treadle.checkpointing.errors import CheckpointError
+from treadle.checkpointing.storage.atomic import flush
 
 Location = str | os.PathLike[str]
 Bytes = bytes | memoryview

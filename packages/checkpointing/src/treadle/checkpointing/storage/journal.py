@@ -14,11 +14,11 @@ import re
 import shutil
 from collections.abc import Collection, Iterable
 
-from treadle.checkpointing.catalog import JOURNAL, NAME, is_published
 from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
-from treadle.checkpointing.manifest import MANIFEST, Manifest, is_file_name
-from treadle.checkpointing.storage import LocalStorage, Storage
-from treadle.checkpointing.stored import StoredCheckpoint
+from treadle.checkpointing.format.manifest import MANIFEST, Manifest, is_file_name
+from treadle.checkpointing.format.names import JOURNAL, NAME, is_published
+from treadle.checkpointing.load.verify import StoredCheckpoint
+from treadle.checkpointing.storage.local import LocalStorage, Storage
 
 _ASIDE = re.compile(rf"\.{NAME.pattern}\.partial")
 _NEXT_MANIFEST = MANIFEST + ".partial"
