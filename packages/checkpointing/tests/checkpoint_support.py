@@ -129,18 +129,18 @@ def full_disk(limit=20_000):
 @contextlib.contextmanager
 def slow_disk():
     """Hold each background write at its first fsync until the block ends."""
-    go, real = threading.Event(), os.fsync
+    go, original = threading.Event(), os.fsync
 
     def fsync(descriptor):
         if threading.current_thread() is not threading.main_thread():
             assert go.wait(120)
-        real(descriptor)
+        original(descriptor)
 
     os.fsync = fsync
     try:
         yield
     finally:
-        os.fsync = real
+        os.fsync = original
         go.set()
 
 

@@ -159,21 +159,21 @@ def test_a_dropped_checkpointer_lets_go(tmp_path):
     assert save_steps(tmp_path, [2]).steps() == [1, 2]
 
 
-def beat_from_another_host(folder):
+def heartbeat_from_another_host(folder):
     record = {"host": "other", "machine": "other", "pids": "", "pid": 1, "token": "theirs", "time": time.time()}
     with (folder / ".lock").open("r+" if (folder / ".lock").exists() else "w") as file:
         file.write(json.dumps(record).ljust(1024))
 
 
 def test_a_lock_from_another_host_holds_only_while_it_beats(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_S", 0.05)
+    monkeypatch.setattr(lock, "HEARTBEAT_S", 0.05)
     stop = threading.Event()
 
     def beat():
         while not stop.wait(0.02):
-            beat_from_another_host(tmp_path)
+            heartbeat_from_another_host(tmp_path)
 
-    beat_from_another_host(tmp_path)
+    heartbeat_from_another_host(tmp_path)
     (tmp_path / ".step_000000009.partial").mkdir()
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()
@@ -192,7 +192,7 @@ def test_a_lock_from_another_host_holds_only_while_it_beats(tmp_path, monkeypatc
 
 
 def test_a_job_on_another_host_may_finish_while_this_one_waits(tmp_path, monkeypatch):
-    beat_from_another_host(tmp_path)
+    heartbeat_from_another_host(tmp_path)
     monkeypatch.setattr(lock.time, "sleep", lambda _: (tmp_path / ".lock").unlink())
     with Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(1, stamped(1))
@@ -202,11 +202,11 @@ def test_a_job_on_another_host_may_finish_while_this_one_waits(tmp_path, monkeyp
 
 
 def test_a_paused_job_that_lost_its_lock_publishes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_S", 10_000)
+    monkeypatch.setattr(lock, "HEARTBEAT_S", 10_000)
     checkpoints = save_steps(tmp_path, [1], keep_last=1)
     with slow_disk():
         checkpoints.save(2, stamped(2))
-        beat_from_another_host(tmp_path)
+        heartbeat_from_another_host(tmp_path)
     with pytest.raises(FolderInUseError, match="on other"):
         checkpoints.close()
     assert list_steps(tmp_path) == [1]
@@ -217,12 +217,12 @@ def test_a_script_that_never_waits_still_finishes_or_says_why_not(tmp_path):
     script = """
 import resource, threading, torch
 from treadle.checkpointing import Checkpointer
-from treadle.checkpointing.storage import journal as publishing
+from treadle.checkpointing.save.writer import CheckpointWriter
 with Checkpointer("good") as good:
     good.save(1, {"a": torch.ones(9_000_000)})  # Large enough to be verified on several threads.
 good.claim()
-begin = publishing.begin
-publishing.begin = lambda *arguments: threading.main_thread().join() or begin(*arguments)
+begin = CheckpointWriter._begin
+CheckpointWriter._begin = lambda *arguments: threading.main_thread().join() or begin(*arguments)
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 good.save(1, {"a": 2})
 del good

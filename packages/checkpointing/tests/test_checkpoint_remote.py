@@ -1,4 +1,4 @@
-"""Object storage: fsspec's in-memory store always, and a real S3 server (SeaweedFS) under the `s3` mark."""
+"""Object storage: fsspec's in-memory store always, and a original S3 server (SeaweedFS) under the `s3` mark."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ from treadle.checkpointing import (
 )
 from treadle.checkpointing.cli import main
 from treadle.checkpointing.save import lock
-from treadle.checkpointing.storage.local import RemoteStorage
+from treadle.checkpointing.storage.remote import RemoteStorage
 
 
 def free_ports(count):
@@ -135,11 +135,11 @@ def test_damage_is_passed_over_then_set_aside(place):
     ("place", "step"), [("memory", 1), ("memory", 2), pytest.param("s3", 2, marks=pytest.mark.s3)], indirect=["place"]
 )
 def test_an_outage_at_each_request_loses_nothing(place, step):
-    def failing(real, left):
+    def failing(original, left):
         def call(self, name, *rest):
             if name != ".lock" and next(left) <= 0:
                 raise ConnectionError("outage")
-            return real(self, name, *rest)
+            return original(self, name, *rest)
 
         return call
 
@@ -147,7 +147,7 @@ def test_an_outage_at_each_request_loses_nothing(place, step):
         url, left, durable = f"{place.url}/{count}", itertools.count(count, -1), True
         save_steps(url, [1], **place.options)
         with pytest.MonkeyPatch.context() as patch:
-            for method in ("write", "put", "remove"):
+            for method in ("write", "_put", "remove"):
                 patch.setattr(RemoteStorage, method, failing(getattr(RemoteStorage, method), left))
             try:
                 with Checkpointer(url, keep_last=1, **place.options) as checkpoints:
@@ -163,7 +163,7 @@ def test_an_outage_at_each_request_loses_nothing(place, step):
 
 
 def test_a_second_writer_is_refused(place, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_S", 0.1)
+    monkeypatch.setattr(lock, "HEARTBEAT_S", 0.1)
     with Checkpointer(place.url, **place.options) as first:
         first.claim()
         with pytest.raises(FolderInUseError):

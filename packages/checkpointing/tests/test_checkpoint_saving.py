@@ -52,7 +52,7 @@ def test_buffers_are_reused_and_never_handed_out(tmp_path, device):
     assert [read_checkpoint(tmp_path, step=step).state["box"].sum() for step in (1, 2, 3)] == [5000, 0, 9000]
 
 
-def test_a_tensor_larger_than_every_piece_size(tmp_path):
+def test_a_tensor_larger_than_every_chunk_size(tmp_path):
     state = {"box": {"large": torch.arange(9_000_001, dtype=torch.int32), "small": torch.ones(3)}, "last": 1}
     with Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(1, state)

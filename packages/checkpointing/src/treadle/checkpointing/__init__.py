@@ -1,4 +1,16 @@
-"""Checkpoints for PyTorch that are atomic, checksummed and written in the background."""
+"""Checkpoints for PyTorch that are atomic, checksummed and written in the background.
+
+checkpointer.py  `Checkpointer`, whose `save` and `load` show the two paths in order.
+state/           the live objects: taking their state, and giving it back.
+format/          what the files hold, and what they are called.
+save/            the save path: copy, write, publish, prune.
+load/            the load path: search, assemble, verify, apply.
+storage/         file systems and object storage, each with its own commit steps.
+interop/         model folders, run folders, the hub, and other tools' files.
+ranks.py         how the ranks succeed or fail together.
+errors.py        the exceptions.
+cli.py           the `treadle-checkpoint` command.
+"""
 
 import lazy_loader
 

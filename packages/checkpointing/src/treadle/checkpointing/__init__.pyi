@@ -4,7 +4,6 @@ from .errors import CheckpointWarning as CheckpointWarning
 from .errors import DamagedCheckpointError as DamagedCheckpointError
 from .errors import FolderInUseError as FolderInUseError
 from .errors import NewerFormatError as NewerFormatError
-from .format.names import list_steps as list_steps
 from .interop.hub import fetch_from_hub as fetch_from_hub
 from .interop.model_folder import is_model_folder as is_model_folder
 from .interop.model_folder import read_model_config as read_model_config
@@ -20,3 +19,4 @@ from .load.partial import load_weights as load_weights
 from .load.partial import read_checkpoint as read_checkpoint
 from .state.entry import PerRank as PerRank
 from .storage.atomic import atomic_output as atomic_output
+from .storage.location import list_steps as list_steps

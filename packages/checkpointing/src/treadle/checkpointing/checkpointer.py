@@ -1,6 +1,4 @@
-"""`Checkpointer`: save state in the background, and get the newest good one back."""
-
-from __future__ import annotations
+"""`Checkpointer`: saves state in the background, and loads the newest checkpoint that verifies."""
 
 import logging
 import operator
@@ -14,19 +12,18 @@ from typing import Any, Literal, Self
 import torch
 
 from treadle.checkpointing.errors import CheckpointWarning
-from treadle.checkpointing.format.codec import map_leaves
-from treadle.checkpointing.format.names import CHECKPOINT, NAME, SNAPSHOT, folder_name, published_steps
-from treadle.checkpointing.load import apply as restoring
-from treadle.checkpointing.load.assemble import collector_paused, missing_entry, read_newest, shard_like
-from treadle.checkpointing.load.partial import names_in
-from treadle.checkpointing.load.verify import StoredCheckpoint
-from treadle.checkpointing.ranks import World
-from treadle.checkpointing.save import writer as saving
+from treadle.checkpointing.format.codec import EncodedEntry
+from treadle.checkpointing.format.names import CHECKPOINT, FOLDER_NAME, SNAPSHOT, folder_name
+from treadle.checkpointing.load.apply import apply_states, fit_states
+from treadle.checkpointing.load.assemble import StateReader, gc_paused
+from treadle.checkpointing.load.search import read_newest
+from treadle.checkpointing.ranks import GlooGroups, RankGroup
 from treadle.checkpointing.save.retention import Retention
-from treadle.checkpointing.save.staging import Buffer
-from treadle.checkpointing.save.writer import Job, Writer
+from treadle.checkpointing.save.staging import HostBuffer, check_agreement, stage
+from treadle.checkpointing.save.writer import CheckpointWriter, PendingSave
 from treadle.checkpointing.state.entry import Entry
-from treadle.checkpointing.storage.local import Location, open_storage
+from treadle.checkpointing.state.trees import as_tuple, map_leaves
+from treadle.checkpointing.storage.location import Location, open_storage
 
 
 class Checkpointer:
@@ -70,39 +67,39 @@ class Checkpointer:
         counts = {"keep_last": keep_last, "keep_every": keep_every, "snapshot_every": snapshot_every}
         for name, count in (counts | {"keep_snapshots": keep_snapshots}).items():
             if count is not None:
-                _whole(name, count, least=1)
-        if (_whole("keep_best", keep_best) > 0) != (monitor is not None):
+                _check_integer(name, count, least=1)
+        if (_check_integer("keep_best", keep_best) > 0) != (monitor is not None):
             raise ValueError("keep_best and monitor go together: give both or neither.")
         if mode not in ("min", "max"):
             raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
-        steps = frozenset(_whole("Each of keep_steps", step) for step in keep_steps)
+        steps = frozenset(_check_integer("Each of keep_steps", step) for step in keep_steps)
         self._retention = Retention(keep_last, keep_every, steps, best=keep_best, metric=monitor, mode=mode)
         self._snapshot_retention = Retention(keep_snapshots)
-        self._snapshot_every, self._snapshot_entries = snapshot_every, tuple(names_in(snapshot_entries))
+        self._snapshot_every, self._snapshot_entries = snapshot_every, as_tuple(snapshot_entries)
         self._storage = open_storage(folder, storage_options)
-        if NAME.fullmatch(self.folder.rpartition("/")[2]):  # `load` would find nothing in it, and start afresh.
+        if FOLDER_NAME.fullmatch(self.folder.rpartition("/")[2]):  # `load` would find nothing in it, and start afresh.
             raise ValueError(f"{folder} is one checkpoint. Give the folder above it, and `step=` to `load`.")
-        self._writer = Writer(self._storage)
-        self._world = World(collective=collective)
+        self._writer = CheckpointWriter(self._storage)
+        self._groups = GlooGroups(collective=collective)
         self._listeners: list[object] = []
-        self._buffers: dict[str, dict[str, Buffer]] = {CHECKPOINT: {}, SNAPSHOT: {}}
-        self._jobs: list[Job] = []
+        self._buffers: dict[str, dict[str, HostBuffer]] = {CHECKPOINT: {}, SNAPSHOT: {}}
+        self._pending: list[PendingSave] = []
         self._loaded_metrics: dict[int, Mapping[str, float]] = {}
-        weakref.finalize(self, _abandon, self._writer, self._jobs, os.getpid())
+        weakref.finalize(self, _on_collected, self._writer, self._pending, os.getpid())
 
     @property
     def folder(self) -> str:
-        """The absolute path, or the URL."""
+        """The absolute path or the URL of the folder."""
         return self._storage.locate()
 
     @property
     def keep_last(self) -> int | None:
-        """As it was given."""
+        """How many of the newest checkpoints are kept, or None for all."""
         return self._retention.last
 
     @property
     def keep_steps(self) -> frozenset[int]:
-        """As they were given. A loop that is to keep them must save at them."""
+        """The steps whose checkpoints are always kept. It is up to the loop to save at them."""
         return self._retention.steps
 
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None:
@@ -111,14 +108,14 @@ class Checkpointer:
         This first waits for the save before it, and raises if that one failed. Saving the step that was just loaded,
         without `metrics`, keeps those that it had.
         """
-        step = _whole("step", step)
+        step = _check_integer("step", step)
         # A snapshot of this same step has buffers of its own, so there is no need to wait for it.
-        self._finish_together(lambda job: job.kind == CHECKPOINT or job.step != step)
+        self._finish_together(lambda save: save.kind == CHECKPOINT or save.step != step)
         if metrics is None:
             metrics = self._loaded_metrics.get(step)
         self._loaded_metrics = {}
         values = {str(name): float(value) for name, value in (metrics or {}).items()}
-        self._start(Job(CHECKPOINT, step, values, self._retention), state)
+        self._save(PendingSave(CHECKPOINT, step, values, self._retention), state)
 
     def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
         """Write a weights-only snapshot if `snapshot_every` makes one due. A run never resumes from one."""
@@ -127,10 +124,34 @@ class Checkpointer:
         chosen = {name: state[name] for name in self._snapshot_entries if name in state}
         if not chosen:
             raise ValueError(f"snapshot_entries is {self._snapshot_entries}, but the state has only {tuple(state)}.")
-        self._finish_together(lambda job: job.kind == SNAPSHOT)
-        self._start(Job(SNAPSHOT, _whole("step", step), {}, self._snapshot_retention), chosen)
+        self._finish_together(lambda save: save.kind == SNAPSHOT)
+        self._save(PendingSave(SNAPSHOT, _check_integer("step", step), {}, self._snapshot_retention), chosen)
 
-    @collector_paused()
+    def _save(self, save: PendingSave, state: Mapping[str, Any]) -> None:
+        """Take the state, encode it and copy it, all while the caller waits. Then hand the copy to the writer."""
+        _check_state(state)
+        ranks, writer_ranks = self._groups.get()
+        tell = self._tell if save.kind == CHECKPOINT else lambda *_: None
+        try:
+            with ranks.together(then=check_agreement) as staged:
+                tell("on_save_start", save.step)
+                with torch.no_grad():
+                    entries = [Entry(state, name) for name in state]
+                    states = self._adapt("adapt_save", save.step, {entry.name: entry.state for entry in entries})
+                    if ranks.rank == 0:  # Only now: a refusal must not strand the others in a collective `state_dict`.
+                        self._writer.claim()
+                    encoded = {name: EncodedEntry(name, value) for name, value in states.items()}
+                    save.parts, summary = stage(encoded, entries, self._buffers[save.kind], ranks)
+                staged.report = (save.step, summary)
+        except Exception as error:
+            tell("on_save_failure", save.step, error)
+            raise
+        save.checkpointer = self
+        self._writer.start(save, writer_ranks, after=self._pending[-1] if self._pending else None)
+        self._pending.append(save)
+        tell("on_save_copied", save.step)
+
+    @gc_paused()
     def load(self, state: Mapping[str, Any], *, step: int | None = None, optional: Collection[str] = ()) -> int | None:
         """Restore `state` from the newest checkpoint that verifies, or from `step`. If this raises, nothing changed.
 
@@ -146,77 +167,61 @@ class Checkpointer:
             The step restored, or None if the folder has no checkpoint.
         """
         _check_state(state)
-        only = None if step is None else folder_name(CHECKPOINT, _whole("step", step))
-        self._finish_together(lambda job: True)
-        ranks, _ = self._world.ranks()
-        entries: list[Entry] = []
-
-        def fetch(stored: StoredCheckpoint) -> restoring.Fetched:
-            entries[:] = entries or [Entry(state, name) for name in state]
-            return restoring.fetch(stored, entries, ranks)
-
-        fetched = read_newest(self._storage, fetch, ranks=ranks, only=only, damaged=self._writer.damaged)
-        if fetched is None:
+        only = None if step is None else folder_name(CHECKPOINT, _check_integer("step", step))
+        self._finish_together(lambda save: True)
+        ranks = self._ranks
+        loaded = read_newest(self._storage, StateReader(state, ranks).read, ranks, only, self._writer.pruner.damaged)
+        if loaded is None:
             return None
-        loaded = fetched.stored.manifest.step
-
-        def adapt() -> None:
-            states = fetched.states = self._adapt("adapt_load", loaded, fetched.states)
-            adapted = any(hasattr(listener, "adapt_load") for listener in self._listeners)
-            for entry in entries:
-                name = entry.name
-                if name not in states and name not in fetched.skipped and name not in names_in(optional):
-                    raise missing_entry(fetched.stored, name)
-                if adapted and name in states and name not in fetched.regrouped:
-                    states[name] = map_leaves(states[name], entry.template(states[name]), shard_like)
-
-        ranks.on_all(adapt)
-        restoring.warn_of_skipped(fetched, ranks)
-        restoring.apply(entries, fetched.states, fetched.regrouped, ranks)
-        self._loaded_metrics = {loaded: fetched.stored.manifest.metrics}
-        self._tell("on_load", loaded)
-        return loaded
+        manifest = loaded.checkpoint.manifest
+        with ranks.together():
+            loaded.states = self._adapt("adapt_load", manifest.step, loaded.states)
+            fit_states(loaded, optional, adapted=any(hasattr(listener, "adapt_load") for listener in self._listeners))
+        apply_states(loaded, ranks)
+        self._loaded_metrics = {manifest.step: manifest.metrics}
+        self._tell("on_load", manifest.step)
+        return manifest.step
 
     def steps(self) -> list[int]:
-        """The published steps, ascending. They are not verified, and a save in flight is not among them."""
-        return published_steps(self._storage, CHECKPOINT)
+        """Return the published steps, ascending. They are not verified, and a save in flight is not among them."""
+        return self._storage.published_steps(CHECKPOINT)
 
     def claim(self) -> None:
         """Take the folder's lock now rather than at the first save, and clear a killed job's leftovers."""
-        self._world.ranks()[0].on_first(self._writer.claim)
+        self._ranks.on_first(self._writer.claim)
 
     def rewind(self, step: int) -> None:
         """Set aside the checkpoints and snapshots later than `step`, as `<name>.rewound`, for a rollback."""
-        step = _whole("step", step)
-        self._finish_together(lambda job: True)
-        self._world.ranks()[0].on_first(lambda: self._writer.set_aside_after(step, (SNAPSHOT, CHECKPOINT)))
+        step = _check_integer("step", step)
+        self._finish_together(lambda save: True)
+        self._ranks.on_first(lambda: self._writer.rewind(step))
 
     def poll(self) -> None:
         """Tell listeners of writes that have ended. This never blocks, and leaves a failure for `wait` to raise."""
-        for job in tuple(self._jobs):
-            if job.announced or not job.done.is_set():
+        for save in tuple(self._pending):
+            if save.listeners_told or not save.done.is_set():
                 continue
-            job.announced = True
-            if job.kind == CHECKPOINT and job.error is None:
-                self._tell("on_save_success", job.step)
-            elif job.kind == CHECKPOINT:
-                self._tell("on_save_failure", job.step, job.error)
-            if job.warning is not None:
-                warnings.warn(job.warning, CheckpointWarning, stacklevel=2)
+            save.listeners_told = True
+            if save.kind == CHECKPOINT and save.error is None:
+                self._tell("on_save_success", save.step)
+            elif save.kind == CHECKPOINT:
+                self._tell("on_save_failure", save.step, save.error)
+            if save.warning is not None:
+                warnings.warn(save.warning, CheckpointWarning, stacklevel=2)
 
     def wait(self) -> None:
         """Return once all that was saved is durable. A write that failed raises here, once.
 
         This is not collective. If only some ranks have met a failure here, the next collective call raises it on all.
         """
-        self._finish(lambda job: True)
+        self._finish(lambda save: True)
 
     def close(self) -> None:
-        """`wait`, then release the lock and the buffers. This is not collective, and the object stays usable."""
+        """Call `wait`, then release the lock and the buffers. This is not collective, and the object stays usable."""
         try:
             self.wait()
         finally:
-            if all(job.done.is_set() for job in self._jobs):
+            if all(save.done.is_set() for save in self._pending):
                 self._writer.lock.release()
                 for buffers in self._buffers.values():
                     buffers.clear()
@@ -233,7 +238,7 @@ class Checkpointer:
             self._listeners.append(listener)
 
     def remove_listener(self, listener: object) -> None:
-        """Undo `add_listener`."""
+        """Stop calling a listener that `add_listener` added."""
         self._listeners = [known for known in self._listeners if known is not listener]
 
     def __enter__(self) -> Self:
@@ -247,45 +252,26 @@ class Checkpointer:
                 raise
             error.add_note(str(failure))  # The exception that ended the block is the one to show.
 
-    def _start(self, job: Job, state: Mapping[str, Any]) -> None:
-        _check_state(state)
-        ranks, background = self._world.ranks()
-        tell = self._tell if job.kind == CHECKPOINT else lambda *_: None
+    @property
+    def _ranks(self) -> RankGroup:
+        return self._groups.get()[0]
 
-        def copy() -> dict[str, Any]:
-            tell("on_save_start", job.step)
-            with torch.no_grad():
-                entries = [Entry(state, name) for name in state]
-                states = self._adapt("adapt_save", job.step, {entry.name: entry.state for entry in entries})
-                if ranks.rank == 0:  # Only now: a refusal must not strand the others in a collective `state_dict`.
-                    self._writer.claim()
-                return saving.stage(job, entries, states, self._buffers[job.kind], ranks)
-
-        try:
-            ranks.agree(copy, saving.check_agreement)
-        except Exception as error:
-            tell("on_save_failure", job.step, error)
-            raise
-        job.owner = self
-        self._writer.start(job, background, self._jobs[-1] if self._jobs else None)
-        self._jobs.append(job)
-        tell("on_save_copied", job.step)
-
-    def _finish_together(self, wanted: Callable[[Job], bool]) -> None:
-        """`_finish`, raising on every rank or on none.
+    def _finish_together(self, wanted: Callable[[PendingSave], bool]) -> None:
+        """Wait for the `wanted` saves, and raise a failure on every rank or on none.
 
         A rank that has caught the failure in `wait` or `close` would otherwise go on alone, and wait for the others.
         """
-        self._world.ranks()[0].on_all(lambda: self._finish(wanted))
+        with self._ranks.together():
+            self._finish(wanted)
 
-    def _finish(self, wanted: Callable[[Job], bool]) -> None:
-        """Wait for some jobs, and raise the first failure among them."""
-        jobs = [job for job in self._jobs if wanted(job)]
-        for job in jobs:
-            job.done.wait()
+    def _finish(self, wanted: Callable[[PendingSave], bool]) -> None:
+        """Wait for the `wanted` saves, and raise the first failure among them."""
+        saves = [save for save in self._pending if wanted(save)]
+        for save in saves:
+            save.done.wait()
         self.poll()
-        self._jobs[:] = [job for job in self._jobs if not any(job is ended for ended in jobs)]
-        if failures := [job.error for job in jobs if job.error is not None]:
+        self._pending[:] = [save for save in self._pending if save not in saves]
+        if failures := [save.error for save in saves if save.error is not None]:
             for later in failures[1:]:
                 failures[0].add_note(str(later))
             raise failures[0]
@@ -305,7 +291,7 @@ class Checkpointer:
         return states
 
 
-def _whole(name: str, value: Any, *, least: int = 0) -> int:
+def _check_integer(name: str, value: Any, *, least: int = 0) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return operator.index(value)
@@ -316,11 +302,11 @@ def _check_state(state: object) -> None:
         raise ValueError(f'The state must map names to objects, as in {{"model": model}}, not be a {type(state)}.')
 
 
-def _abandon(writer: Writer, jobs: list[Job], pid: int) -> None:
-    """Runs when a checkpointer is collected, or at exit. A failure that nobody waited for must still be seen."""
+def _on_collected(writer: CheckpointWriter, saves: list[PendingSave], pid: int) -> None:
+    """Release the lock and log the failures that nobody waited for, when a checkpointer is collected or at exit."""
     if os.getpid() != pid:
         return
     writer.lock.release()
-    for job in jobs:
-        if job.error is not None:
-            logging.getLogger(__name__).error("%s", job.error)
+    for save in saves:
+        if save.error is not None:
+            logging.getLogger(__name__).error("%s", save.error)

@@ -1,7 +1,5 @@
 """The `treadle-checkpoint` command. Only `convert` imports torch."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
@@ -11,18 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
-from treadle.checkpointing.format.manifest import json_metrics
-from treadle.checkpointing.format.names import (
-    CHECKPOINT,
-    NAME,
-    SNAPSHOT,
-    folder_name,
-    is_published,
-    open_location,
-    published_steps,
-)
-from treadle.checkpointing.load.verify import StoredCheckpoint, watch
-from treadle.checkpointing.storage.local import LocalStorage, Storage
+from treadle.checkpointing.format.manifest import Manifest, json_metrics
+from treadle.checkpointing.format.names import CHECKPOINT, FOLDER_NAME, SNAPSHOT, folder_name
+from treadle.checkpointing.load.verify import CheckpointReader, watch
+from treadle.checkpointing.storage.base import Storage
+from treadle.checkpointing.storage.location import open_location
 
 Report = dict[str, Any]
 
@@ -46,12 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if report.get("ok", True) else 1
 
 
-class _Parser(argparse.ArgumentParser):
+class _OneLineErrorParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see '{self.prog} --help')\n")
 
 
-class _Version(argparse.Action):
+class _PrintVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **also_unused: Any) -> None:
         from importlib.metadata import version
 
@@ -63,10 +54,10 @@ def build_parser() -> argparse.ArgumentParser:
     def with_version(parser: argparse.ArgumentParser, example: str) -> argparse.ArgumentParser:
         parser.epilog = f"example:\n  treadle-checkpoint {example}"
         parser.formatter_class, parser.allow_abbrev = argparse.RawDescriptionHelpFormatter, False
-        parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+        parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
         return parser
 
-    parser = _Parser(prog="treadle-checkpoint", description="Look at, check and convert checkpoints.")
+    parser = _OneLineErrorParser(prog="treadle-checkpoint", description="Look at, check and convert checkpoints.")
     commands = with_version(parser, "verify runs/a/checkpoints").add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, run: Callable[..., Report], show: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
@@ -89,18 +80,19 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _find(args: argparse.Namespace, kinds: Sequence[str] = (CHECKPOINT, SNAPSHOT)) -> tuple[Storage, list[str]]:
-    storage, only = open_location(args.path, None)
-    if (only is not None or isinstance(storage, LocalStorage)) and storage.sizes(only or "") is None:
+    """Return the storage, and the names of the published checkpoints that the path and `--step` select."""
+    storage, only = open_location(args.path)
+    if storage.is_missing() or (only is not None and storage.sizes(only) is None):
         raise FileNotFoundError(f"There is no folder {args.path}.")
     if only is not None:
-        wanted = is_published(storage, only) and (args.step is None or args.step == _step_of(storage, only))
+        wanted = storage.is_published(only) and (args.step is None or args.step == _step_of(storage, only))
         return storage, [only] if wanted else []
-    found = ((kind, step) for kind in kinds for step in published_steps(storage, kind))
+    found = ((kind, step) for kind in kinds for step in storage.published_steps(kind))
     return storage, [folder_name(kind, step) for kind, step in found if args.step in (None, step)]
 
 
 def _step_of(storage: Storage, name: str) -> int:
-    return int(match[2]) if (match := NAME.fullmatch(name)) else StoredCheckpoint(storage, name).manifest.step
+    return int(match[2]) if (match := FOLDER_NAME.fullmatch(name)) else storage.read_manifest(name).step
 
 
 def _nothing_found(args: argparse.Namespace) -> CheckpointError:
@@ -109,8 +101,7 @@ def _nothing_found(args: argparse.Namespace) -> CheckpointError:
     )
 
 
-def _describe(stored: StoredCheckpoint) -> Report:
-    manifest = stored.manifest
+def _describe(manifest: Manifest) -> Report:
     return {
         "step": manifest.step,
         "created": manifest.created,
@@ -121,7 +112,8 @@ def _describe(stored: StoredCheckpoint) -> Report:
     }
 
 
-def _survey(args: argparse.Namespace, *, verify: bool) -> list[Report]:
+def _check_each(args: argparse.Namespace, *, verify: bool) -> list[Report]:
+    """Return a row for each checkpoint, after checking its sizes, or with `verify` every byte."""
     storage, names = _find(args)
     rows = []
     for name in names:
@@ -132,11 +124,11 @@ def _survey(args: argparse.Namespace, *, verify: bool) -> list[Report]:
             changed = watch(storage, name)
             status, problems = "ok" if verify else "unverified", []
             try:
-                stored = StoredCheckpoint(storage, name)
-                row |= _describe(stored)
+                checkpoint = CheckpointReader(storage, name)
+                row |= _describe(checkpoint.manifest)
                 if not verify:
-                    stored.check_sizes(stored.manifest.sizes())
-                elif problems := stored.problems():
+                    checkpoint.check_sizes(checkpoint.manifest.sizes())
+                elif problems := checkpoint.problems():
                     status = "damaged"
             except (DamagedCheckpointError, NewerFormatError) as error:
                 status, problems = "newer" if isinstance(error, NewerFormatError) else "damaged", [str(error)]
@@ -149,11 +141,11 @@ def _survey(args: argparse.Namespace, *, verify: bool) -> list[Report]:
 
 
 def _list(args: argparse.Namespace) -> Report:
-    return {"checkpoints": _survey(args, verify=False)}
+    return {"checkpoints": _check_each(args, verify=False)}
 
 
 def _verify(args: argparse.Namespace) -> Report:
-    if not (rows := _survey(args, verify=True)):
+    if not (rows := _check_each(args, verify=True)):
         raise _nothing_found(args)
     return {"ok": all(row["status"] == "ok" for row in rows), "checkpoints": rows}
 
@@ -162,17 +154,17 @@ def _inspect(args: argparse.Namespace) -> Report:
     storage, names = _find(args, [CHECKPOINT])
     if not names:
         raise _nothing_found(args)
-    stored = StoredCheckpoint(storage, names[-1])
+    checkpoint = CheckpointReader(storage, names[-1])
     entries = {}
-    for name, entry in stored.manifest.entries.items():
-        nodes = _tensor_nodes(stored.index(entry.parts[0])["tree"])
+    for name, entry in checkpoint.manifest.entries.items():
+        nodes = _tensor_nodes(checkpoint.read_index(entry.parts[0])["tree"])
         entries[name] = {
             "per_rank": entry.per_rank,
             "bytes": sum(sum(part.sizes().values()) for part in entry.parts),
             "files": [file for part in entry.parts for file in part.sizes()],
             "tensors": {node["key"]: {"dtype": node["dtype"], "shape": node["shape"]} for node in nodes},
         }
-    return {"path": stored.path, **_describe(stored), "entries": entries}
+    return {"path": checkpoint.path, **_describe(checkpoint.manifest), "entries": entries}
 
 
 def _tensor_nodes(node: Any) -> Iterator[Report]:
@@ -222,5 +214,5 @@ def _size(count: int) -> str:
 
 
 def _printable(text: str) -> str:
-    """Names come from files, and must not steer the terminal."""
+    """Escape control characters, since names come from files and must not steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

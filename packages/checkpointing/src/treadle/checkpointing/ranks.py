@@ -1,35 +1,41 @@
-"""Agreement between ranks, on gloo groups of the checkpointer's own, so that it never meets training's collectives."""
-
-from __future__ import annotations
+"""How the ranks agree on each stage of a save or a load. They use gloo groups of their own, apart from training's."""
 
 import contextlib
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from treadle.checkpointing import errors
-from treadle.checkpointing.errors import CheckpointError
+from treadle.checkpointing.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    FolderInUseError,
+    NewerFormatError,
+    UnstorableError,
+)
 
-T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=30)
+# These keep their class on the other ranks. Any other error becomes a CheckpointError there.
 _SHARED_ERRORS: dict[str, type[Exception]] = {
-    kind.__name__: kind
-    for kind in (
-        errors.DamagedCheckpointError,
-        errors.FolderInUseError,
-        errors.NewerFormatError,
-        errors.UnstorableError,
-    )
+    kind.__name__: kind for kind in (DamagedCheckpointError, FolderInUseError, NewerFormatError, UnstorableError)
 }
 
 
-class Ranks:
-    """All ranks, for use by one thread at a time. With no group it is a single process.
+@dataclass
+class RankExchange:
+    """What one rank reports to rank 0 in `RankGroup.together`, and the answer that it gets. Both are JSON values."""
+
+    report: Any = None
+    answer: Any = None
+
+
+class RankGroup:
+    """The ranks that save or load together, for use by one thread at a time. With no group it is a single process.
 
     Messages go through rank 0 rather than round a ring. Nobody then waits on a rank that is itself waiting on a
     dead one, so a death fails the call everywhere as soon as its connection closes.
@@ -40,44 +46,48 @@ class Ranks:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
 
-    def agree(self, work: Callable[[], Any], decide: Callable[[list[Any]], T]) -> T:
-        """Run `work` on every rank, then `decide` on rank 0 with the results, and return its answer everywhere.
+    @contextlib.contextmanager
+    def together(self, then: Callable[[list[Any]], Any] = lambda _: None) -> Iterator[RankExchange]:
+        """Run a block on every rank. Rank 0 then passes all their reports to `then`, whose result is the answer.
 
-        Results and answers are JSON values. If either step raises anywhere, every rank raises: the same
-        exception where it happened, and one that quotes it on the others.
+        If either raises anywhere, every rank raises: the same exception where it happened, and one that quotes it on
+        the others.
         """
+        exchange = RankExchange()
         if self._group is None:
-            return decide([work()])
+            yield exchange
+            exchange.answer = then([exchange.report])
+            return
         failure: Exception | None = None
         try:
-            mine = {"value": work()}
+            yield exchange
+            mine = {"value": exchange.report}
         except Exception as error:
             failure, mine = error, self._describe(error)
         if self.rank == 0:
             reports = [mine, *(self._receive(peer) for peer in range(1, self.size))]
-            verdict = next((report for report in reports if "error" in report), None)
-            if verdict is None:
+            outcome = next((report for report in reports if "error" in report), None)
+            if outcome is None:
                 try:
-                    verdict = {"value": decide([report["value"] for report in reports])}
+                    outcome = {"value": then([report["value"] for report in reports])}
                 except Exception as error:
-                    failure, verdict = error, self._describe(error)
+                    failure, outcome = error, self._describe(error)
             for peer in range(1, self.size):
-                self._send(peer, verdict)
+                self._send(peer, outcome)
         else:
             self._send(0, mine)
-            verdict = self._receive(0)
+            outcome = self._receive(0)
         if failure is not None:
             raise failure
-        if "error" in verdict:
-            raise _SHARED_ERRORS.get(verdict["kind"], CheckpointError)(verdict["error"])
-        answer: T = verdict["value"]
-        return answer
+        if "error" in outcome:
+            raise _SHARED_ERRORS.get(outcome["kind"], CheckpointError)(outcome["error"])
+        exchange.answer = outcome["value"]
 
-    def on_all(self, work: Callable[[], None]) -> None:
-        self.agree(work, lambda _: None)
-
-    def on_first(self, work: Callable[[], T]) -> T:
-        return self.agree(lambda: None, lambda _: work())
+    def on_first(self, work: Callable[[], Any]) -> Any:
+        """Run `work` on rank 0 once all ranks have arrived, and return its result on every rank."""
+        with self.together(then=lambda _: work()) as exchange:
+            pass
+        return exchange.answer
 
     def _describe(self, error: Exception) -> dict[str, Any]:
         kind = type(error).__name__
@@ -102,19 +112,19 @@ class Ranks:
         return message
 
 
-class World:
-    """Makes the groups on first use, since a checkpointer is often built before the process group is."""
+class GlooGroups:
+    """A checkpointer's two groups. They are made on first use, since it is often built before the process group is."""
 
     def __init__(self, *, collective: bool) -> None:
         self._collective = collective
         self._made_for: Callable[[], object] = lambda: None
-        self._ranks = (Ranks(), Ranks())
+        self._groups = (RankGroup(), RankGroup())
 
-    def ranks(self) -> tuple[Ranks, Ranks]:
-        """One `Ranks` for the caller's thread and one for the writer's. The first call is collective."""
+    def get(self) -> tuple[RankGroup, RankGroup]:
+        """Return the group for the caller's thread and the one for the writer's. The first call is collective."""
         if not (self._collective and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-            return Ranks(), Ranks()
+            return RankGroup(), RankGroup()
         if self._made_for() is not dist.group.WORLD:
-            caller, writer = (Ranks(dist.new_group(backend="gloo", timeout=_TIMEOUT)) for _ in range(2))
-            self._ranks, self._made_for = (caller, writer), weakref.ref(dist.group.WORLD)
-        return self._ranks
+            caller, writer = (RankGroup(dist.new_group(backend="gloo", timeout=_TIMEOUT)) for _ in range(2))
+            self._groups, self._made_for = (caller, writer), weakref.ref(dist.group.WORLD)
+        return self._groups

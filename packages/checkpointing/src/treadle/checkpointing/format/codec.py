@@ -1,29 +1,26 @@
-"""State to JSON and tensors, and back, with its types. docs/formats/checkpoint.md lists the tags."""
-
-from __future__ import annotations
+"""Turning a state into JSON and tensors, and back with the same types. docs/formats/checkpoint.md lists the tags."""
 
 import base64
-import copy
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from treadle.checkpointing.errors import UnstorableError
-from treadle.checkpointing.format.tensor_file import DTYPE_NAMES, DTYPES
+from treadle.checkpointing.format.tensor_file import DTYPE_NAMES, DTYPES, TORCH_DTYPES
 from treadle.checkpointing.state import shards
+from treadle.checkpointing.state.trees import leaves
 
 TAG = "$"
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque, torch.Size)}
 _FACTORIES: dict[str | None, Any] = {None: None} | {kind.__name__: kind for kind in (list, dict, set, int, float)}
-_TORCH_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _ARRAY_DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")}
 
 
@@ -31,7 +28,7 @@ def _to_text(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
 
 
-# tag: (type, to JSON, from JSON)
+# Each scalar's tag, with its type, its function to JSON and its function back.
 _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "float": (float, repr, float),
     "complex": (complex, repr, complex),
@@ -39,34 +36,36 @@ _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bytearray": (bytearray, _to_text, lambda text: bytearray(base64.b64decode(text))),
     "range": (range, lambda value: [value.start, value.stop, value.step], lambda parts: range(*parts)),
     "path": (PosixPath, str, Path),
-    "dtype": (torch.dtype, str, _TORCH_DTYPES.__getitem__),
+    "dtype": (torch.dtype, str, TORCH_DTYPES.__getitem__),
     "device": (torch.device, str, torch.device),
     "version": (type(torch.__version__), str, type(torch.__version__)),
 }
 _SCALAR_TAGS = {kind: tag for tag, (kind, _, _) in _SCALARS.items()}
-_Path = tuple[Any, ...]
+_KeyPath = tuple[Any, ...]
 
 
-class Piece(NamedTuple):
-    """A live tensor to copy. A shard has the `offset` at which it lies in the whole."""
+class EncodedEntry:
+    """One entry's state, split into JSON and tensors. A value that cannot be stored raises `UnstorableError`.
 
-    tensor: Tensor
-    offset: tuple[int, ...] | None = None
-
-
-class Encoder:
-    """Encodes one entry. `tree` shares nothing with the state; `pieces` still refer to its tensors."""
+    Attributes:
+        tree: The state as JSON, with a key in place of each tensor. It shares nothing with the state.
+        tensors: The live tensors by key. Of a DTensor there is only the local shard, and only if this rank owns it.
+        shard_offsets: Where each of those shards lies in its whole tensor.
+        shapes: The whole shape of every tensor.
+        sharded: The keys of all DTensors.
+    """
 
     def __init__(self, entry: str, state: Any) -> None:
-        self.pieces: dict[str, Piece] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.shard_offsets: dict[str, tuple[int, ...]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.sharded: list[str] = []
         self._entry = entry
         self._tied: dict[tuple[Any, ...], dict[str, Any]] = {}
-        self._open: set[int] = set()
+        self._ancestors: set[int] = set()
         self.tree = self._encode(state, ())
 
-    def _encode(self, value: Any, path: _Path) -> Any:
+    def _encode(self, value: Any, path: _KeyPath) -> Any:
         kind = type(value)
         if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
             return value
@@ -76,9 +75,9 @@ class Encoder:
             return {TAG: _SCALAR_TAGS[kind], "value": _SCALARS[_SCALAR_TAGS[kind]][1](value)}
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._numpy(value, path)
-        if id(value) in self._open:
+        if id(value) in self._ancestors:
             raise self._refuse(path, "it contains itself")
-        self._open.add(id(value))
+        self._ancestors.add(id(value))
         if kind is _MAPPINGS.get(kind.__name__):
             node = self._mapping(value, path)
         elif kind is list:
@@ -92,10 +91,10 @@ class Encoder:
             stateful = hasattr(value, "state_dict") or hasattr(value, "get_state") or hasattr(value, "bit_generator")
             advice = "Make it an entry of its own" if stateful else "Give tensors and plain values instead"
             raise self._refuse(path, f"it is a {kind.__module__}.{kind.__qualname__}. {advice}")
-        self._open.remove(id(value))
+        self._ancestors.remove(id(value))
         return node
 
-    def _mapping(self, value: Any, path: _Path) -> Any:
+    def _mapping(self, value: Any, path: _KeyPath) -> Any:
         kind = type(value)
         if kind is dict and TAG not in value and all(type(key) is str for key in value):
             return {key: self._encode(item, (*path, key)) for key, item in value.items()}
@@ -109,14 +108,14 @@ class Encoder:
             node["metadata"] = self._encode(dict(value._metadata), (*path, "_metadata"))
         return node
 
-    def _key(self, key: Any, path: _Path) -> Any:
+    def _key(self, key: Any, path: _KeyPath) -> Any:
         if type(key) is str:
             return key
         if any(isinstance(leaf, Tensor) for leaf in leaves(key)):
             raise self._refuse(path, "it has a tensor as a key. Use names or numbers")
         return self._encode(key, (*path, key))
 
-    def _numpy(self, value: Any, path: _Path) -> Any:
+    def _numpy(self, value: Any, path: _KeyPath) -> Any:
         dtype = value.dtype
         if dtype.kind not in "biufcmMSU":
             raise self._refuse(path, f"it is a NumPy value of dtype {dtype}. Give numbers or text")
@@ -130,9 +129,9 @@ class Encoder:
         data = self._tensor(torch.from_numpy(array.view(array.dtype.str)), path)
         return {TAG: "ndarray", "dtype": dtype.str, "shape": list(value.shape), "data": data}
 
-    def _tensor(self, tensor: Any, path: _Path) -> dict[str, Any]:
+    def _tensor(self, tensor: Any, path: _KeyPath) -> dict[str, Any]:
         if type(tensor) not in (Tensor, torch.nn.Parameter):
-            if shards.is_sharded(tensor):
+            if shards.is_dtensor(tensor):
                 return self._shard(tensor, path)
             if torch.nn.parameter.is_lazy(tensor):
                 raise self._refuse(path, "it is not initialised yet. Run the lazy module once")
@@ -148,10 +147,10 @@ class Encoder:
         identity = (tensor.device, tensor.data_ptr(), tensor.dtype, shape, stride, tensor.is_conj(), tensor.is_neg())
         if identity not in self._tied or 0 in shape:
             self._tied[identity] = self._node(tensor, path)
-            self.pieces[self._tied[identity]["key"]] = Piece(tensor)
+            self.tensors[self._tied[identity]["key"]] = tensor
         return self._tied[identity]
 
-    def _shard(self, tensor: Any, path: _Path) -> dict[str, Any]:
+    def _shard(self, tensor: Any, path: _KeyPath) -> dict[str, Any]:
         if any(placement.is_partial() for placement in tensor.placements):
             raise self._refuse(path, "it is a DTensor with a pending sum. Redistribute it first")
         local = tensor.to_local()
@@ -159,10 +158,11 @@ class Encoder:
         node = self._node(tensor, path)
         self.sharded.append(node["key"])
         if shards.owns(tensor) and local.numel():
-            self.pieces[node["key"]] = Piece(local, shards.local_box(tensor, tuple(tensor.shape)).offset)
+            self.tensors[node["key"]] = local
+            self.shard_offsets[node["key"]] = shards.local_region(tensor, tuple(tensor.shape)).offset
         return node
 
-    def _node(self, tensor: Tensor, path: _Path) -> dict[str, Any]:
+    def _node(self, tensor: Tensor, path: _KeyPath) -> dict[str, Any]:
         key = name = ".".join(map(str, path or (self._entry,))).encode(errors="backslashreplace").decode()
         while key in self.shapes or key == "__metadata__":
             key = f"{name}~{len(self.shapes)}" if key == name else key + "~"
@@ -173,7 +173,7 @@ class Encoder:
             node["order"] = sorted(range(len(shape)), key=lambda dim: (-tensor.stride()[dim], shape[dim] == 1))
         return node
 
-    def _check(self, tensor: Tensor, path: _Path) -> None:
+    def _check(self, tensor: Tensor, path: _KeyPath) -> None:
         if tensor.is_meta:
             raise self._refuse(path, "it is on the meta device and has no values")
         if tensor.layout is not torch.strided or tensor.is_nested:
@@ -181,14 +181,14 @@ class Encoder:
         if tensor.dtype not in DTYPE_NAMES or (tensor.dtype is torch.float4_e2m1fn_x2 and tensor.ndim == 0):
             raise self._refuse(path, f"safetensors cannot hold {tensor.dtype}")
 
-    def _refuse(self, path: _Path, reason: str) -> UnstorableError:
+    def _refuse(self, path: _KeyPath, reason: str) -> UnstorableError:
         where = "".join(f"[{key!r}]" for key in (self._entry, *path))
         return UnstorableError(f"Cannot store state{where}: {reason}.")
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Stands for a tensor that has not been read yet."""
+class TensorPlaceholder:
+    """A stored tensor that has not been read yet. `order` lists its dimensions, outermost in memory first."""
 
     key: str
     dtype: torch.dtype
@@ -197,15 +197,15 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Derived:
-    """Stands for a value that `build` makes out of whole stored tensors."""
+class DerivedPlaceholder:
+    """A value not read yet, such as a NumPy array, that `build` will make out of whole stored tensors."""
 
-    parts: tuple[Stored, ...]
+    sources: tuple[TensorPlaceholder, ...]
     build: Callable[..., Any]
 
 
 def decode(node: Any) -> Any:
-    """Rebuild a state, with a `Stored` or `Derived` wherever tensor data belongs."""
+    """Rebuild a state, with a placeholder wherever tensor data belongs."""
     if isinstance(node, list):
         return [decode(item) for item in node]
     if not isinstance(node, dict):
@@ -215,7 +215,7 @@ def decode(node: Any) -> Any:
         return {key: decode(item) for key, item in node.items()}
     if tag == "tensor":
         order = tuple(node["order"]) if "order" in node else None
-        return Stored(node["key"], DTYPES[node["dtype"]], tuple(node["shape"]), order)
+        return TensorPlaceholder(node["key"], DTYPES[node["dtype"]], tuple(node["shape"]), order)
     if tag in _SCALARS:
         return _SCALARS[tag][2](node["value"])
     if tag in _MAPPINGS:
@@ -231,35 +231,16 @@ def decode(node: Any) -> Any:
     if tag == "numpy":
         return np.frombuffer(base64.b64decode(node["value"]), node["dtype"])[0]
     if tag == "ndarray":
-        return Derived((decode(node["data"]),), lambda data: data.numpy().view(node["dtype"]).reshape(node["shape"]))
+        return DerivedPlaceholder(
+            (decode(node["data"]),), lambda data: data.numpy().view(node["dtype"]).reshape(node["shape"])
+        )
     if tag == "complex128":
-        return Derived((decode(node["data"]),), torch.view_as_complex)
+        return DerivedPlaceholder((decode(node["data"]),), torch.view_as_complex)
     if tag == "sparse":
 
         def sparse(indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
             with torch.sparse.check_sparse_tensor_invariants():  # With only the argument, torch 2.11 warns.
                 return torch.sparse_coo_tensor(indices, values, node["shape"], is_coalesced=node["coalesced"])
 
-        return Derived((decode(node["indices"]), decode(node["values"])), sparse)
+        return DerivedPlaceholder((decode(node["indices"]), decode(node["values"])), sparse)
     raise ValueError(f"The checkpoint holds a value with the unknown tag {tag!r}.")
-
-
-def map_leaves(value: Any, template: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """Copy the containers of `value`, with each leaf replaced by `change(leaf, what template has at its path)`."""
-    if isinstance(value, dict):
-        others = template if isinstance(template, Mapping) else {}
-        changed = copy.copy(value)
-        for key, item in value.items():
-            changed[key] = map_leaves(item, others.get(key), change)
-        return changed
-    if type(value) in (list, tuple, deque):
-        peers = iter(template if isinstance(template, list | tuple | deque) else ())
-        items = [map_leaves(item, next(peers, None), change) for item in value]
-        return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
-    return change(value, template)
-
-
-def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(value, None, lambda leaf, _: found.append(leaf))
-    return found

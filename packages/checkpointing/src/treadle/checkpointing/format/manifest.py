@@ -1,12 +1,10 @@
-"""The manifest, which publishes a checkpoint and roots its checksums. See docs/formats/checkpoint.md."""
-
-from __future__ import annotations
+"""The manifest, which lists a checkpoint's files and covers them all with its checksums."""
 
 import json
 import math
 import re
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 
@@ -14,15 +12,15 @@ from treadle.checkpointing.errors import DamagedCheckpointError, NewerFormatErro
 
 FORMAT = "treadle-checkpoint"
 VERSION = 1
-MANIFEST = "manifest.json"
-_SEAL = re.compile(rb'(.*"xxh3": ")([0-9a-f]{16})("\n}\n)', re.DOTALL)
+CHUNK_BYTES = 1 << 20  # How much to hash at a time: little enough that it is still in the processor's cache.
+_OWN_CHECKSUM = re.compile(rb'(.*"xxh3": ")([0-9a-f]{16})("\n}\n)', re.DOTALL)
 _FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 # The stored keys of a part, in the order of its fields.
 _PART_KEYS = ("rank", "index", "index_bytes", "index_xxh3", "tensors", "tensors_bytes")
 
 
 @dataclass(frozen=True)
-class Part:
+class ManifestPart:
     """What one rank wrote of one entry: an index in JSON, and a tensor file unless it had no tensors."""
 
     rank: int
@@ -32,26 +30,37 @@ class Part:
     tensors: str | None
     tensors_bytes: int
 
+    def to_json(self) -> dict[str, Any]:
+        return dict(zip(_PART_KEYS, astuple(self), strict=True))
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        return cls(*(record[key] for key in _PART_KEYS))
+
     def sizes(self) -> dict[str, int]:
         return {self.index: self.index_bytes} | ({self.tensors: self.tensors_bytes} if self.tensors else {})
 
 
 @dataclass(frozen=True)
-class StoredEntry:
+class ManifestEntry:
+    """The parts of one entry, in rank order."""
+
     per_rank: bool
-    parts: list[Part]
+    parts: list[ManifestPart]
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of a checkpoint's `manifest.json`."""
+
     step: int
     world_size: int
     created: str
     metrics: dict[str, float]
-    entries: dict[str, StoredEntry]
+    entries: dict[str, ManifestEntry]
 
     def sizes(self) -> dict[str, int]:
-        """The size of every file of the checkpoint but the manifest itself."""
+        """Return the size of every file of the checkpoint but the manifest itself."""
         parts = (part for entry in self.entries.values() for part in entry.parts)
         return {name: size for part in parts for name, size in part.sizes().items()}
 
@@ -64,10 +73,7 @@ class Manifest:
             "created": self.created,
             "metrics": json_metrics(self.metrics),
             "entries": {
-                name: {
-                    "per_rank": entry.per_rank,
-                    "parts": [dict(zip(_PART_KEYS, astuple(part), strict=True)) for part in entry.parts],
-                }
+                name: {"per_rank": entry.per_rank, "parts": [part.to_json() for part in entry.parts]}
                 for name, entry in self.entries.items()
             },
             "xxh3": "",
@@ -76,16 +82,15 @@ class Manifest:
         return body + checksum(body).encode() + b'"\n}\n'
 
     @classmethod
-    def from_bytes(cls, data: bytes, where: str) -> Manifest:
+    def from_bytes(cls, data: bytes, where: str) -> Self:
+        """Parse and verify a manifest. `where` is its path, for messages."""
         try:
             record = json.loads(data)
             _refuse_newer(record, data, where)
-            if not _is_sealed(data):
+            if not _matches_own_checksum(data):
                 raise DamagedCheckpointError(f"{where} does not match its checksum")
             entries = {
-                name: StoredEntry(
-                    entry["per_rank"], [Part(*(part[key] for key in _PART_KEYS)) for part in entry["parts"]]
-                )
+                name: ManifestEntry(entry["per_rank"], [ManifestPart.from_json(part) for part in entry["parts"]])
                 for name, entry in record["entries"].items()
             }
             metrics = {name: float(value) for name, value in record["metrics"].items()}
@@ -107,22 +112,22 @@ def is_file_name(name: str) -> bool:
 
 
 def json_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
-    """JSON has no infinity or NaN, so those become "inf", "-inf" and "nan"."""
+    """Return metrics that JSON can hold, with "inf", "-inf" and "nan" as text."""
     return {name: value if math.isfinite(value) else repr(value) for name, value in metrics.items()}
 
 
-def _is_sealed(data: bytes) -> bool:
-    match = _SEAL.fullmatch(data)
+def _matches_own_checksum(data: bytes) -> bool:
+    match = _OWN_CHECKSUM.fullmatch(data)
     return match is not None and checksum(match[1]).encode() == match[2]
 
 
 def _refuse_newer(record: dict[str, Any], data: bytes, where: str) -> None:
-    """The version is judged before the checksum, since a later format may have another kind of checksum."""
+    """Raise for a later format version. This comes before the checksum, which such a format may compute otherwise."""
     version = record.get("version")
     if record.get("format") != FORMAT or not isinstance(version, int) or version <= VERSION:
         return
     as_ours = data.replace(b'"version": %d' % version, b'"version": %d' % VERSION, 1)
-    one_flipped_bit = version < 10 and (version ^ VERSION).bit_count() == 1 and _is_sealed(as_ours)
+    one_flipped_bit = version < 10 and (version ^ VERSION).bit_count() == 1 and _matches_own_checksum(as_ours)
     if not one_flipped_bit:
         raise NewerFormatError(
             f"{where} has checkpoint format version {version}; this release reads up to {VERSION}. "

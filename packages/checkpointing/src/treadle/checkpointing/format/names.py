@@ -1,62 +1,42 @@
-"""Which checkpoints a folder holds. Nothing here writes, locks or imports torch."""
+"""The names of folders and files on disk. Released checkpoints have them, so none may change."""
 
-from __future__ import annotations
-
-import os
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from treadle.checkpointing.format.manifest import MANIFEST
-from treadle.checkpointing.storage.local import LocalStorage, Location, Storage, open_storage
+from treadle.checkpointing.format.manifest import checksum
 
+# The two kinds of folder, as in step_000000500 and snapshot_000000500.
 CHECKPOINT = "step"
 SNAPSHOT = "snapshot"
-# Lists files that are being written or removed in place. With no manifest beside it, the folder is not a checkpoint.
+FOLDER_NAME = re.compile(r"(step|snapshot)_([1-9][0-9]{9,}|[0-9]{9})")
+# The reasons to set a folder aside, as in step_000000500.damaged.
+DAMAGED = "damaged"
+REWOUND = "rewound"
+
+MANIFEST = "manifest.json"
+NEXT_MANIFEST = "manifest.json.partial"
 JOURNAL = ".unpublished"
-NAME = re.compile(r"(step|snapshot)_([0-9]{9}|[1-9][0-9]{9,})")
-
-
-def list_steps(
-    folder: Location, *, snapshots: bool = False, storage_options: Mapping[str, Any] | None = None
-) -> list[int]:
-    """The steps of the published checkpoints (or snapshots) in `folder`, ascending. They are not verified."""
-    return published_steps(open_storage(folder, storage_options), SNAPSHOT if snapshots else CHECKPOINT)
+LOCK = ".lock"
+_SAFE_STEM = re.compile(r"(?!manifest$)[a-z0-9_][a-z0-9_-]{0,39}(\.(?!v\d|rank\d)[a-z0-9_-]{1,40}){0,3}")
 
 
 def folder_name(kind: str, step: int) -> str:
     return f"{kind}_{step:09d}"
 
 
-def named_steps(storage: Storage, kind: str) -> list[int]:
-    matches = (NAME.fullmatch(name) for name in storage.folders())
-    return sorted(int(match[2]) for match in matches if match and match[1] == kind)
+def hidden_name(name: str) -> str:
+    """Return the name that folder `name` has on a file system while it is being written or deleted."""
+    return f".{name}.partial"
 
 
-def published_steps(storage: Storage, kind: str) -> list[int]:
-    # A live writer may publish a step and prune the one before while this looks at each in turn.
-    steps = named_steps(storage, kind)
-    while True:
-        published = [step for step in steps if is_published(storage, folder_name(kind, step))]
-        if published == steps:
-            return published
-        before, steps = steps, named_steps(storage, kind)
-        if before == steps:
-            return published or [step for step in steps if is_published(storage, folder_name(kind, step))]
+def file_stem(entry: str, rank: int | None) -> str:
+    """Return how the names of an entry's files begin: safe in a path, and distinct even where case is ignored."""
+    if not _SAFE_STEM.fullmatch(entry):
+        readable = re.sub(r"[^A-Za-z0-9]", "_", entry)[:40]
+        entry = f"{readable}.X{checksum(entry.encode(errors='backslashreplace'))}"
+    return entry if rank is None else f"{entry}.rank{rank}"
 
 
-def is_published(storage: Storage, name: str) -> bool:
-    """A folder that has lost its manifest still counts: it is a damaged checkpoint, not an absent one."""
-    files = storage.sizes(name)
-    return files is not None and (MANIFEST in files or JOURNAL not in files)
-
-
-def open_location(location: Location, options: Mapping[str, Any] | None) -> tuple[Storage, str | None]:
-    """Open a folder of checkpoints, or one checkpoint: then give its parent and its name."""
-    storage = open_storage(location, options)
-    parent, _, name = storage.locate().rpartition("/")
-    if isinstance(storage, LocalStorage) and storage.root.is_file():
-        raise NotADirectoryError(f"{os.fspath(location)} is a file, not a checkpoint or a folder of checkpoints.")
-    if NAME.fullmatch(name) or (MANIFEST in (storage.sizes("") or ()) and not named_steps(storage, CHECKPOINT)):
-        return open_storage(parent or "/", options), name
-    return storage, None
+def file_names(stem: str, revision: int) -> tuple[str, str]:
+    """Return the names of a part's index and tensor file. Saving a step again takes a revision that is not in use."""
+    stem = stem if revision == 1 else f"{stem}.v{revision}"
+    return f"{stem}.json", f"{stem}.safetensors"

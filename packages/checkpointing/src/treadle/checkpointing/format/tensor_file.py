@@ -5,8 +5,6 @@ to write from their own buffer, hash on the way and read byte ranges from object
 the same format here.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import struct
@@ -39,11 +37,12 @@ DTYPE_NAMES = {
     torch.float4_e2m1fn_x2: "F4",
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+TORCH_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
-Spec = tuple[torch.dtype, tuple[int, ...]]
+TensorSpec = tuple[torch.dtype, tuple[int, ...]]
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     """Where one tensor lies, in bytes from the start of its file."""
 
     dtype: torch.dtype
@@ -52,7 +51,7 @@ class Slot(NamedTuple):
     stop: int
 
 
-def lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, Slot]]:
+def lay_out(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, TensorSlot]]:
     """Return a file's header and its slots, in file order."""
     table: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     position = 0
@@ -67,10 +66,10 @@ def lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> tuple[byt
     text += b" " * (-(8 + len(text)) % 64)
     base = 8 + len(text)
     del table["__metadata__"]
-    slots = {key: Slot(*specs[key], *(base + at for at in row["data_offsets"])) for key, row in table.items()}
+    slots = {key: TensorSlot(*specs[key], *(base + at for at in row["data_offsets"])) for key, row in table.items()}
     return struct.pack("<Q", len(text)) + text, slots
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, not a copy."""
+    """Return the memory of a contiguous CPU tensor, without copying it."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

@@ -1,6 +1,4 @@
-"""Between other tools' `torch.save` files, checkpoints, and single files of weights."""
-
-from __future__ import annotations
+"""Converting between other tools' `torch.save` files, checkpoints, and single files of weights."""
 
 import contextlib
 from collections.abc import Sequence
@@ -12,14 +10,14 @@ from torch import Tensor
 
 from treadle.checkpointing.checkpointer import Checkpointer
 from treadle.checkpointing.errors import DamagedCheckpointError
-from treadle.checkpointing.format.names import CHECKPOINT, folder_name, open_location
+from treadle.checkpointing.format.names import CHECKPOINT, folder_name
 from treadle.checkpointing.interop.weights import flatten_tensors, read_weights, write_safetensors
 from treadle.checkpointing.load.partial import Checkpoint, read_checkpoint
-from treadle.checkpointing.load.verify import StoredCheckpoint
 from treadle.checkpointing.state.entry import PerRank
+from treadle.checkpointing.state.trees import dotted
 from treadle.checkpointing.state.wrappers import COMPILED, plain_key
 from treadle.checkpointing.storage.atomic import atomic_output
-from treadle.checkpointing.storage.local import LocalStorage
+from treadle.checkpointing.storage.location import open_location, open_storage
 
 # What other tools call each entry. Of the names that a file has, the first is taken.
 _ALIASES = {
@@ -47,7 +45,7 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
         left_out = list(weights.left_out)
         if left_out and not weights.content:
             raise ValueError(f"{source} holds only objects that need their own code: {left_out[0]}. Save a state dict.")
-        state, found_step = _recognise(weights.content)
+        state, found_step = _sort_into_entries(weights.content)
         step = found_step if step is None else step
         if unknown := [name for name in entries if name not in state]:
             raise ValueError(f"{source} has no entry {unknown[0]!r}. It has: {', '.join(state)}.")
@@ -65,7 +63,7 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
     elif suffix == ".safetensors":
         if not (tensors := flatten_tensors(single)):
             raise ValueError(f"There are no tensors in {', '.join(state)}. Choose another --entry.")
-        left_out += [f"{path} (not a tensor)" for path in _other_values(single)]
+        left_out += [f"{path} (not a tensor)" for path in _paths_without_tensors(single)]
         with atomic_output(output) as temporary:
             write_safetensors(temporary, tensors, {"step": str(step)})
     else:
@@ -78,14 +76,14 @@ def _check_output_file(output: str) -> None:
         raise ValueError(f"{output} is a URL. Write the file here, then upload it.")
     path = Path(output).expanduser().resolve()
     with contextlib.suppress(DamagedCheckpointError):  # Most folders are not checkpoints.
-        if path.name in StoredCheckpoint(LocalStorage(path.parent.parent), path.parent.name).manifest.sizes():
+        if path.name in open_storage(path.parent.parent).read_manifest(path.parent.name).sizes():
             raise FileExistsError(f"{output} is one of a checkpoint's own files. Choose another name.")
 
 
 def _for_one_rank(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
-    """The state as one process can save it, and what that leaves out: the per-rank entries of several ranks."""
-    storage, name = open_location(checkpoint.path, None)
-    stored = StoredCheckpoint(storage, name or "").manifest.entries
+    """Return the state that one process can save, and what that leaves out: per-rank entries of several ranks."""
+    storage, name = open_location(checkpoint.path)
+    stored = storage.read_manifest(name or "").entries
     state, left_out = {}, []
     for entry, value in checkpoint.state.items():
         if not stored[entry].per_rank:
@@ -115,7 +113,7 @@ def _write_checkpoint(folder: str, step: int, state: dict[str, Any], metrics: di
         return f"{checkpoints.folder}/{folder_name(CHECKPOINT, step)}"
 
 
-def _recognise(content: Any) -> tuple[dict[str, Any], int]:
+def _sort_into_entries(content: Any) -> tuple[dict[str, Any], int]:
     """Sort a file's content into entries with the usual names, and find its step."""
     if not isinstance(content, dict):
         return {"model": content}, 0
@@ -146,7 +144,7 @@ def _plain_keys(weights: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _split_cosmos(weights: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Cosmos keeps the network, its average (with dashes for dots) and its losses' weights in one state dict."""
+    """Split a Cosmos state dict into the network, its average (whose keys have dashes for dots) and the rest."""
     entries: dict[str, dict[str, Any]] = {}
     for key, value in weights.items():
         average = key.replace(f"{COMPILED}-", "")
@@ -160,11 +158,11 @@ def _split_cosmos(weights: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return entries
 
 
-def _other_values(value: Any, path: str = "") -> list[str]:
-    """The outermost paths that hold no tensor."""
+def _paths_without_tensors(value: Any, path: str = "") -> list[str]:
+    """Return the outermost paths that hold no tensor."""
     if isinstance(value, Tensor):
         return []
     if not flatten_tensors(value):
         return [path]
     items = value.items() if isinstance(value, dict) else enumerate(value)
-    return [found for key, item in items for found in _other_values(item, f"{path}.{key}" if path else str(key))]
+    return [found for key, item in items for found in _paths_without_tensors(item, dotted(path, key))]

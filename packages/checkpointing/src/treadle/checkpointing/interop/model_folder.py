@@ -1,7 +1,5 @@
 """Model folders: `config.json` beside `model.safetensors`. See docs/formats/model-folder.md."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping
@@ -23,7 +21,7 @@ WEIGHTS = "model.safetensors"
 
 
 def save_model_folder(
-    folder: str | os.PathLike[str], *, kind: str, config: Mapping[str, Any], weights: Mapping[str, Tensor]
+    folder: str | os.PathLike[str], *, kind: str, config: Mapping[str, Any], weights: Mapping[str, "Tensor"]
 ) -> None:
     """Write a model folder. A new folder appears whole; in an existing one, other files are left alone.
 
@@ -58,7 +56,7 @@ def save_model_folder(
 
 
 def is_model_folder(folder: str | os.PathLike[str]) -> bool:
-    """Whether `folder` has a `config.json` of this format, of any kind and version, rather than another tool's."""
+    """Return whether `folder` has a `config.json` of this format, of any kind and version, and not another tool's."""
     path = Path(folder).expanduser() / CONFIG
     if not path.is_file():
         return False
@@ -77,7 +75,7 @@ def read_model_config(folder: str | os.PathLike[str], *, kind: str) -> dict[str,
 
 def read_model_weights(
     folder: str | os.PathLike[str], *, kind: str, prefix: str | tuple[str, ...] = ""
-) -> dict[str, Tensor]:
+) -> dict[str, "Tensor"]:
     """Read only the weights whose keys start with `prefix` (or with one of several). Keys keep their prefix."""
     from treadle.checkpointing.interop.weights import read_weights
 
@@ -90,7 +88,7 @@ def read_model_weights(
 
 
 def _has_id(path: Path) -> bool:
-    """Whether these weights were left by a `save_model_folder` that was killed before it wrote the config."""
+    """Return whether these weights were left by a `save_model_folder` that was killed before it wrote the config."""
     from treadle.checkpointing.interop.weights import read_weights
 
     try:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from treadle.checkpointing.format.names import list_steps
 from treadle.checkpointing.interop.model_folder import is_model_folder
 from treadle.checkpointing.load.partial import read_checkpoint
+from treadle.checkpointing.storage.location import list_steps
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINTS_FOLDER = "checkpoints"

@@ -1,10 +1,7 @@
-"""Open `torch.save` files and TorchScript archives without importing or calling anything that they name.
+"""Opening `torch.save` files and TorchScript archives without importing or calling anything that they name.
 
-Every class or function in the pickle becomes an inert `Record` of what would have been done with it.
-`foreign.py` then interprets the few that stand for data.
+Every class or function in the pickle becomes a `PickledCall`, which only notes what would have been done with it.
 """
-
-from __future__ import annotations
 
 import io
 import pickle
@@ -16,7 +13,7 @@ from typing import Any, BinaryIO, ClassVar, Self
 import torch
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_PIECE_BYTES = 1 << 22
+_CHUNK_BYTES = 1 << 22
 _STORAGE_DTYPES = {
     "DoubleStorage": torch.float64,
     "FloatStorage": torch.float32,
@@ -34,8 +31,8 @@ _STORAGE_DTYPES = {
 }
 
 
-class Record:
-    """One call of the global `name`, and all that the pickle then put into its result."""
+class PickledCall:
+    """A call of the class or function `name` that was not made, and all that the pickle then put into its result."""
 
     name: ClassVar[str]
     args: tuple[Any, ...]
@@ -43,9 +40,9 @@ class Record:
     pairs: list[tuple[Any, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        record = super().__new__(cls)
-        record.args, record.state, record.pairs = args, None, []
-        return record
+        call = super().__new__(cls)
+        call.args, call.state, call.pairs = args, None, []
+        return call
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -63,34 +60,34 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
-class Storage:
-    """The bytes behind one or more tensors. `dtype` is None for kinds that are not read, such as quantised ones."""
+class PickledStorage:
+    """A reference to the bytes behind some tensors. `dtype` is None for kinds that are not read, such as quantised."""
 
     key: str
     dtype: torch.dtype | None
     count: int
 
 
-class _Unpickler(pickle.Unpickler):
+class _InertUnpickler(pickle.Unpickler):
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, encoding="latin1")
-        self.storages: dict[str, Storage] = {}
+        self.storages: dict[str, PickledStorage] = {}
 
-    def find_class(self, module: str, name: str) -> type[Record]:
+    def find_class(self, module: str, name: str) -> type[PickledCall]:
         module = "builtins" if module == "__builtin__" else module
-        return type("Record", (Record,), {"name": f"{module}.{name}"})
+        return type("PickledCall", (PickledCall,), {"name": f"{module}.{name}"})
 
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "module":  # Old files keep a module's source beside its class.
             return pid[1]
         _, kind, key, _, count, *_ = pid
-        storage = Storage(str(key), _STORAGE_DTYPES.get(kind.name.rpartition(".")[2]), int(count))
+        storage = PickledStorage(str(key), _STORAGE_DTYPES.get(kind.name.rpartition(".")[2]), int(count))
         self.storages[storage.key] = storage
         return storage
 
 
-class Archive:
-    """An open file: `root` is its tree of plain values and records, and `read` fetches a storage."""
+class TorchArchive:
+    """An open `torch.save` file. `root` is its tree of plain values and calls, and `read` fetches tensors' bytes."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -111,7 +108,7 @@ class Archive:
         if self._top + "byteorder" in names and self._open_member("byteorder").read() != b"little":
             raise ValueError("it was saved on a big-endian machine")
         data = self._open_member("data.pkl").read()
-        return _Unpickler(io.BytesIO(data)).load(), len(data)
+        return _InertUnpickler(io.BytesIO(data)).load(), len(data)
 
     def _open_member(self, name: str) -> Any:
         assert self._zip is not None
@@ -123,14 +120,18 @@ class Archive:
         return self._zip.open(info)
 
     def _open_legacy(self) -> tuple[Any, int]:
-        """Before torch 1.6: five pickles in a row, then each storage after its 8-byte length."""
-        if self._file.read(1) != pickle.PROTO or self._file.seek(0) or _Unpickler(self._file).load() != _LEGACY_MAGIC:
+        """Read the format before torch 1.6: five pickles in a row, then each storage after its 8-byte length."""
+        if (
+            self._file.read(1) != pickle.PROTO
+            or self._file.seek(0)
+            or _InertUnpickler(self._file).load() != _LEGACY_MAGIC
+        ):
             raise ValueError("it is not a safetensors file, a torch.save file or a TorchScript archive")
         for _ in ("protocol", "system"):
-            _Unpickler(self._file).load()
-        unpickler = _Unpickler(self._file)
+            _InertUnpickler(self._file).load()
+        unpickler = _InertUnpickler(self._file)
         root = unpickler.load()
-        keys = _Unpickler(self._file).load()
+        keys = _InertUnpickler(self._file).load()
         position = pickle_bytes = self._file.tell()
         for key in keys:
             dtype = unpickler.storages[key].dtype
@@ -140,8 +141,8 @@ class Archive:
             position += 8 + count * (dtype.itemsize if dtype else 1)
         return root, pickle_bytes
 
-    def read(self, storage: Storage) -> torch.Tensor:
-        """The storage's bytes, read once however many tensors share them."""
+    def read(self, storage: PickledStorage) -> torch.Tensor:
+        """Return the storage's bytes, read once however many tensors share them."""
         if storage.key in self._loaded:
             return self._loaded[storage.key]
         assert storage.dtype is not None
@@ -156,9 +157,9 @@ class Archive:
             raise ValueError("it is cut short")
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
         view = data.numpy().data
-        for start in range(0, size, _PIECE_BYTES):
-            piece = view[start : start + _PIECE_BYTES]
-            if source.readinto(piece) != len(piece):
+        for start in range(0, size, _CHUNK_BYTES):
+            chunk = view[start : start + _CHUNK_BYTES]
+            if source.readinto(chunk) != len(chunk):
                 raise ValueError("it is cut short")
         self._loaded[storage.key] = data
         return data

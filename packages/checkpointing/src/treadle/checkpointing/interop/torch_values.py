@@ -1,6 +1,4 @@
-"""Turn the inert records of a pickle into tensors and plain values, leaving out all else."""
-
-from __future__ import annotations
+"""Building tensors and plain values from the calls in a `TorchArchive`, and leaving out all else."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from treadle.checkpointing.interop.torch_archive import Archive, Record, Storage
+from treadle.checkpointing.format.tensor_file import TORCH_DTYPES
+from treadle.checkpointing.interop.torch_archive import PickledCall, PickledStorage, TorchArchive
+from treadle.checkpointing.state.trees import dotted
 
 _SKIP = object()
 _MAPPINGS = {"collections.OrderedDict", "collections.defaultdict", "collections.Counter", "builtins.dict"}
@@ -21,19 +21,18 @@ _WRAPPERS = {
     "torch.jit._pickle.restore_type_tag",
     *(f"torch.jit._pickle.build_{kind}list" for kind in ("int", "double", "bool", "tensor")),
 }
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
-class Interpreter:
+class ValueBuilder:
     """Builds the values whose dotted paths start with one of `prefixes`, and notes what it cannot build."""
 
-    def __init__(self, archive: Archive, prefixes: tuple[str, ...], *, meta: bool) -> None:
+    def __init__(self, archive: TorchArchive, prefixes: tuple[str, ...], *, meta: bool) -> None:
         self.left_out: list[str] = []
         self._archive, self._prefixes, self._meta = archive, prefixes, meta
         # A pickle can refer to one list many times over, so that a small file unfolds without end.
         self._budget = 100_000 + 10 * archive.pickle_bytes
 
-    def run(self) -> Any:
+    def build(self) -> Any:
         value = self._value(self._archive.root, "")
         return {} if value is _SKIP else value
 
@@ -48,9 +47,9 @@ class Interpreter:
             return self._mapping(node.items(), path)
         if isinstance(node, list | tuple):
             # What is left out of a sequence becomes None, so that the rest keep their places.
-            items = (self._value(item, _join(path, index)) for index, item in enumerate(node))
+            items = (self._value(item, dotted(path, index)) for index, item in enumerate(node))
             return type(node)(None if item is _SKIP else item for item in items)
-        if isinstance(node, Record):
+        if isinstance(node, PickledCall):
             if node.name in _MAPPINGS:
                 given = node.args[0] if node.args and isinstance(node.args[0], dict | list) else {}
                 mapping = self._mapping([*dict(given).items(), *node.pairs], path)
@@ -70,8 +69,8 @@ class Interpreter:
         mapping = {}
         for key, node in pairs:
             if not _is_plain(key):
-                self.left_out.append(f"{_join(path, '?')} (its key is not a plain value)")
-            elif (value := self._value(node, _join(path, key))) is not _SKIP:
+                self.left_out.append(f"{dotted(path, '?')} (its key is not a plain value)")
+            elif (value := self._value(node, dotted(path, key))) is not _SKIP:
                 mapping[key] = value
         return mapping
 
@@ -79,8 +78,8 @@ class Interpreter:
         if _is_plain(node) or (isinstance(node, set | frozenset) and all(map(_is_plain, node))):
             return node
         if isinstance(node, type):
-            return _DTYPES.get(getattr(node, "name", ""), _SKIP)
-        if not isinstance(node, Record):
+            return TORCH_DTYPES.get(getattr(node, "name", ""), _SKIP)
+        if not isinstance(node, PickledCall):
             return _SKIP
         name, args = node.name.replace("numpy._core", "numpy.core"), node.args
         if name in _TENSORS:
@@ -107,10 +106,10 @@ class Interpreter:
 
     def _tensor(self, name: str, args: tuple[Any, ...]) -> Any:
         storage, offset, shape, stride = args[:4]
-        if not isinstance(storage, Storage) or storage.dtype is None:
+        if not isinstance(storage, PickledStorage) or storage.dtype is None:
             return _SKIP
         is_v3 = name.endswith("_v3")
-        dtype = _DTYPES[args[6].name] if is_v3 else storage.dtype
+        dtype = TORCH_DTYPES[args[6].name] if is_v3 else storage.dtype
         if self._meta:
             return torch.empty(shape, dtype=dtype, device="meta")
         # as_strided refuses a view that reaches outside the storage.
@@ -119,7 +118,7 @@ class Interpreter:
         tensor = tensor.conj_physical() if flags.get("conj") else tensor
         return -tensor if flags.get("neg") else tensor
 
-    def _array(self, dtype: Record, data: Any, shape: tuple[int, ...], *, fortran: bool) -> Any:
+    def _array(self, dtype: PickledCall, data: Any, shape: tuple[int, ...], *, fortran: bool) -> Any:
         code, order = dtype.args[0], dtype.state[1]
         if code[0] not in "biufc":
             return _SKIP
@@ -131,7 +130,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, str | int | float | bytes)
-
-
-def _join(path: str, key: Any) -> str:
-    return f"{path}.{key}" if path else str(key)

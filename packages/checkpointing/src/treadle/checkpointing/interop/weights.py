@@ -1,6 +1,4 @@
-"""Read weight files of any tool without running their code, and write plain safetensors files."""
-
-from __future__ import annotations
+"""Reading any tool's weight files without running their code, and writing plain safetensors files."""
 
 import os
 from collections.abc import Mapping
@@ -13,8 +11,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from treadle.checkpointing.format import tensor_file
-from treadle.checkpointing.interop.torch_archive import Archive
-from treadle.checkpointing.interop.torch_values import Interpreter
+from treadle.checkpointing.interop.torch_archive import TorchArchive
+from treadle.checkpointing.interop.torch_values import ValueBuilder
+from treadle.checkpointing.state.shards import is_dtensor
+from treadle.checkpointing.state.trees import as_tuple, dotted
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def read_weights(path: str | os.PathLike[str], *, prefix: str | tuple[str, ...] 
     Raises:
         ValueError: The file is damaged or of another kind.
     """
-    prefixes = (prefix,) if isinstance(prefix, str) else tuple(prefix)
+    prefixes = as_tuple(prefix)
     with Path(path).expanduser().open("rb") as file:
         start = file.read(64)
         file.seek(0)
@@ -56,9 +56,9 @@ def read_weights(path: str | os.PathLike[str], *, prefix: str | tuple[str, ...] 
         try:
             if start[8:9] == b"{" and not start.startswith(b"PK\x03\x04"):
                 return _read_safetensors(file.name, prefixes, meta=meta)
-            interpreter = Interpreter(Archive(file), prefixes, meta=meta)
-            content = interpreter.run()
-            return Weights(content, flatten_tensors(content), tuple(interpreter.left_out))
+            builder = ValueBuilder(TorchArchive(file), prefixes, meta=meta)
+            content = builder.build()
+            return Weights(content, flatten_tensors(content), tuple(builder.left_out))
         except Exception as error:  # A damaged pickle can raise nearly anything.
             reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
             raise ValueError(f"Cannot read weights from {path}: {reason}. Is the file complete?") from error
@@ -75,13 +75,13 @@ def _read_safetensors(path: str, prefixes: tuple[str, ...], *, meta: bool) -> We
 
 
 def flatten_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
-    """Every tensor inside nested mappings and sequences, by dotted path."""
+    """Return every tensor inside nested mappings and sequences, by dotted path."""
     if isinstance(value, Tensor):
         return {path or "tensor": value}
     found: dict[str, Tensor] = {}
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            inner = flatten_tensors(item, f"{path}.{key}" if path else str(key))
+            inner = flatten_tensors(item, dotted(path, key))
             if clash := next((name for name in inner if name in found), None):
                 raise ValueError(f"two tensors have the path {clash}")
             found.update(inner)
@@ -89,13 +89,13 @@ def flatten_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """Write one tensor at a time, so that tied, strided and CUDA tensors cost no second copy of the model."""
+    """Write a safetensors file one tensor at a time, so that tied, strided and CUDA tensors are not all copied."""
     for key, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.dtype not in tensor_file.DTYPE_NAMES or tensor.is_meta:
             raise ValueError(f"{key} is not a tensor that a safetensors file can hold.")
         if tensor.layout is not torch.strided:
             raise ValueError(f"{key} is sparse, and a safetensors file holds only dense tensors.")
-        if hasattr(tensor, "device_mesh"):
+        if is_dtensor(tensor):
             raise ValueError(f"{key} is sharded. Gather the weights first.")
     header, slots = tensor_file.lay_out({key: (t.dtype, tuple(t.shape)) for key, t in tensors.items()}, metadata)
     with path.open("wb") as file:

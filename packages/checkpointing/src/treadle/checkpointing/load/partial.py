@@ -1,6 +1,4 @@
-"""Read checkpoints without a `Checkpointer`. Nothing here locks or involves other ranks, so a live run can be read."""
-
-from __future__ import annotations
+"""Reading a checkpoint's entries without a `Checkpointer`. This takes no lock, so the run may be live."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,21 +7,23 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from treadle.checkpointing.errors import CheckpointError
-from treadle.checkpointing.format.codec import Stored
-from treadle.checkpointing.format.names import CHECKPOINT, folder_name, open_location
-from treadle.checkpointing.load.assemble import EntryReader, collector_paused, missing_entry, read_newest
-from treadle.checkpointing.load.verify import StoredCheckpoint
-from treadle.checkpointing.ranks import Ranks
+from treadle.checkpointing.format.codec import TensorPlaceholder
+from treadle.checkpointing.format.names import CHECKPOINT, folder_name
+from treadle.checkpointing.load.assemble import EntryReader, gc_paused
+from treadle.checkpointing.load.search import read_newest
+from treadle.checkpointing.load.verify import CheckpointReader
+from treadle.checkpointing.ranks import RankGroup
 from treadle.checkpointing.state import wrappers
 from treadle.checkpointing.state.entry import Entry
-from treadle.checkpointing.storage.local import Location
+from treadle.checkpointing.state.trees import as_tuple
+from treadle.checkpointing.storage.location import Location, open_location
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Stored entries as plain values. In `state`, a per-rank entry is a list with each rank's state."""
+    """The entries that `read_checkpoint` read, as plain values. In `state`, a per-rank entry is a list by rank."""
 
     step: int
     path: str
@@ -59,7 +59,7 @@ class LoadReport:
         return "; ".join([f"step {self.step}: {len(self.matched)} keys matched", *notes])
 
 
-@collector_paused()
+@gc_paused()
 def read_checkpoint(
     path: Location,
     *,
@@ -82,20 +82,20 @@ def read_checkpoint(
     Raises:
         CheckpointError: There is no usable checkpoint, or it lacks one of `entries`.
     """
-    prefixes = (prefix,) if isinstance(prefix, str) else tuple(prefix)
+    prefixes = as_tuple(prefix)
 
-    def read(stored: StoredCheckpoint) -> Checkpoint:
-        manifest, state = stored.manifest, {}
-        wanted = manifest.entries if entries is None else names_in(entries)
-        for name in dict.fromkeys([*wanted, *names_in(optional)]):
+    def read(checkpoint: CheckpointReader) -> Checkpoint:
+        manifest, state = checkpoint.manifest, {}
+        wanted = manifest.entries if entries is None else as_tuple(entries)
+        for name in dict.fromkeys([*wanted, *as_tuple(optional)]):
             if found := manifest.entries.get(name):
                 groups = [[part] for part in found.parts] if found.per_rank else [found.parts]
-                readers = (EntryReader(stored, parts) for parts in groups)
+                readers = (EntryReader(checkpoint, parts) for parts in groups)
                 values = [reader.read(_select(reader.outline, prefixes)) for reader in readers]
                 state[name] = values if found.per_rank else values[0]
-            elif name not in names_in(optional):
-                raise missing_entry(stored, name)
-        return Checkpoint(manifest.step, stored.path, manifest.metrics, state)
+            elif name not in as_tuple(optional):
+                raise checkpoint.missing_entry(name)
+        return Checkpoint(manifest.step, checkpoint.path, manifest.metrics, state)
 
     return _read(path, step, storage_options, read)
 
@@ -128,26 +128,26 @@ def load_weights(
     target = Entry({entry: module}, entry)
     own = target.state
 
-    def read(stored: StoredCheckpoint) -> tuple[LoadReport, Any]:
-        if entry not in stored.manifest.entries:
-            raise missing_entry(stored, entry)
-        found = stored.manifest.entries[entry]
-        reader = EntryReader(stored, found.parts[:1] if found.per_rank else found.parts)
+    def read(checkpoint: CheckpointReader) -> tuple[LoadReport, Any]:
+        if entry not in checkpoint.manifest.entries:
+            raise checkpoint.missing_entry(entry)
+        found = checkpoint.manifest.entries[entry]
+        reader = EntryReader(checkpoint, found.parts[:1] if found.per_rank else found.parts)
         offered: dict[str, Any] = {}
         for key, value in _renamed(reader.outline, "", rename, own):
             if key in offered:
-                raise ValueError(f"Two keys of {entry!r} in {stored.path} both become {key!r}.")
+                raise ValueError(f"Two keys of {entry!r} in {checkpoint.path} both become {key!r}.")
             offered[key] = value
         fitting = {key: value for key, value in offered.items() if key in own and _fits(value, own[key])}
         report = LoadReport(
-            stored.manifest.step,
+            checkpoint.manifest.step,
             matched=tuple(fitting),
             missing=tuple(key for key in own if key not in offered),
             unexpected=tuple(key for key in offered if key not in own),
             mismatched=tuple(key for key in offered if key in own and key not in fitting),
         )
         if not fitting or (strict and (report.missing or report.unexpected or report.mismatched)):
-            raise ValueError(f"{entry!r} in {stored.path} does not fit the module: {report}.")
+            raise ValueError(f"{entry!r} in {checkpoint.path} does not fit the module: {report}.")
         return report, reader.read(fitting, own)
 
     report, state = _read(path, step, storage_options, read)
@@ -162,26 +162,22 @@ def load_weights(
     return report
 
 
-def names_in(names: Collection[str]) -> Collection[str]:
-    """One name given bare means that name, not its letters."""
-    return (names,) if isinstance(names, str) else names
-
-
 def _read(
-    path: Location, step: int | None, options: Mapping[str, Any] | None, read: Callable[[StoredCheckpoint], T]
+    path: Location, step: int | None, options: Mapping[str, Any] | None, read: Callable[[CheckpointReader], T]
 ) -> T:
     storage, only = open_location(path, options)
     if step is not None:
-        if only is not None and StoredCheckpoint(storage, only).manifest.step != step:
+        if only is not None and storage.read_manifest(only).step != step:
             raise ValueError(f"{path} is one checkpoint, and not that of step {step}.")
         only = only or folder_name(CHECKPOINT, step)
-    result = read_newest(storage, read, ranks=Ranks(), only=only)
+    result = read_newest(storage, read, RankGroup(), only, damaged=set())
     if result is None:
         raise CheckpointError(f"There is no checkpoint in {storage.locate()}.")
     return result
 
 
 def _select(outline: Any, prefixes: tuple[str, ...], path: str = "") -> Any:
+    """Return the values of `outline` whose dotted paths start with one of `prefixes`."""
     if "" in prefixes or not isinstance(outline, dict):
         return outline
     selected = {}
@@ -195,7 +191,7 @@ def _select(outline: Any, prefixes: tuple[str, ...], path: str = "") -> Any:
 
 
 def _renamed(outline: Any, path: str, rename: Any, own: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Flatten nested mappings, but not one that the module takes whole as its extra state."""
+    """Yield each value under its new dotted key. A mapping that the module takes as its extra state stays whole."""
     for key, value in outline.items() if isinstance(outline, dict) else ():
         old = new = f"{path}{key}"
         if callable(rename):
@@ -210,6 +206,6 @@ def _renamed(outline: Any, path: str, rename: Any, own: Collection[str]) -> Iter
 
 
 def _fits(stored: Any, own: Any) -> bool:
-    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own) or not isinstance(stored, Stored):
+    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own) or not isinstance(stored, TensorPlaceholder):
         return True
     return stored.shape == tuple(own.shape)

@@ -1,6 +1,4 @@
-"""One stored checkpoint, read with every byte checked. This module does not import torch."""
-
-from __future__ import annotations
+"""Reading one checkpoint's files, with every byte checked. This module does not import torch."""
 
 import json
 import os
@@ -10,18 +8,17 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from treadle.checkpointing.errors import DamagedCheckpointError
-from treadle.checkpointing.format.manifest import MANIFEST, Manifest, Part, checksum
-from treadle.checkpointing.format.names import NAME, is_published
-from treadle.checkpointing.storage.local import Storage
+from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError
+from treadle.checkpointing.format.manifest import CHUNK_BYTES, ManifestPart, checksum
+from treadle.checkpointing.format.names import MANIFEST
+from treadle.checkpointing.storage.base import Storage
 
-PIECE_BYTES = 1 << 20  # Small enough to be hashed while it is still in the processor's cache.
 _TASK_BYTES = 1 << 25
 _THREADS = min(8, os.cpu_count() or 1)
 
 
-class Span(NamedTuple):
-    """Bytes of a tensor file with their checksum. `into` is where to put them; None only checks them."""
+class ByteRange(NamedTuple):
+    """Some bytes of a tensor file, with their checksum. They are read to `into`, or only checked if that is None."""
 
     file: str
     start: int
@@ -30,42 +27,51 @@ class Span(NamedTuple):
     into: memoryview | None = None
 
 
-class StoredCheckpoint:
-    """Reads the manifest on construction, and all else on request: on several threads, if `parallel`."""
+def byte_range(file: str, row: dict[str, Any], into: memoryview | None = None) -> ByteRange:
+    """Return the bytes that a row of an index describes: the header of `file`, or one of its tensors."""
+    return ByteRange(file, row["start"], row["stop"], row["xxh3"], into)
+
+
+class CheckpointReader:
+    """Reads one checkpoint's files, and raises `DamagedCheckpointError` where they differ from what was written.
+
+    It reads the manifest at once and all else on request, on several threads if `parallel`.
+    """
 
     def __init__(self, storage: Storage, name: str, *, parallel: bool = True) -> None:
-        self._parallel = parallel
-        self.storage, self.name, self.path = storage, name, storage.locate(name)
-        self.manifest = Manifest.from_bytes(self._read(MANIFEST), self._where(MANIFEST))
-        if (match := NAME.fullmatch(name)) and int(match[2]) != self.manifest.step:
-            raise DamagedCheckpointError(f"{self._where(MANIFEST)} belongs to step {self.manifest.step}")
+        self._storage, self._name, self._parallel = storage, name, parallel
+        self.path = storage.locate(name)
+        self.manifest = storage.read_manifest(name)
         self._sizes = storage.sizes(name) or {}
 
     def check_sizes(self, expected: dict[str, int]) -> None:
         for file, size in expected.items():
             if file not in self._sizes:
-                raise DamagedCheckpointError(f"{self._where(file)} is missing")
+                raise self._damage(file, "is missing")
             if self._sizes[file] != size:
-                raise DamagedCheckpointError(f"{self._where(file)} has {self._sizes[file]} bytes, not {size}")
+                raise self._damage(file, f"has {self._sizes[file]} bytes, not {size}")
 
-    def index(self, part: Part) -> dict[str, Any]:
+    def read_index(self, part: ManifestPart) -> dict[str, Any]:
         self.check_sizes(part.sizes())
-        data = self._read(part.index)
+        try:
+            data = self._storage.read(f"{self._name}/{part.index}")
+        except (FileNotFoundError, IsADirectoryError):
+            raise self._damage(part.index, "is missing") from None
         if checksum(data) != part.index_xxh3:
-            raise DamagedCheckpointError(f"{self._where(part.index)} does not match its checksum")
+            raise self._damage(part.index, "does not match its checksum")
         index: dict[str, Any] = json.loads(data)
         return index
 
-    def read(self, spans: Iterable[Span]) -> None:
-        """Read and check spans. Threads help, since reading and hashing both release the GIL."""
-        runs = list(_runs(spans))
-        if not self._parallel or sum(run[-1].stop - run[0].start for run in runs) <= _TASK_BYTES:
-            for run in runs:
-                self._read_run(run)
+    def read_ranges(self, ranges: Iterable[ByteRange]) -> None:
+        """Read and check byte ranges. Threads help, since reading and hashing both release the GIL."""
+        tasks = list(_group_adjacent(ranges))
+        if not self._parallel or sum(task[-1].stop - task[0].start for task in tasks) <= _TASK_BYTES:
+            for task in tasks:
+                self._read_adjacent(task)
             return
         pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="checkpoint-read")
         try:
-            list(pool.map(self._read_run, runs))
+            list(pool.map(self._read_adjacent, tasks))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -75,46 +81,57 @@ class StoredCheckpoint:
         for entry in self.manifest.entries.values():
             for part in entry.parts:
                 try:
-                    index = self.index(part)
+                    index = self.read_index(part)
                     if part.tensors:
                         rows = (index["header"], *index["tensors"].values())
-                        self.read(Span(part.tensors, row["start"], row["stop"], row["xxh3"]) for row in rows)
+                        self.read_ranges(byte_range(part.tensors, row) for row in rows)
                 except DamagedCheckpointError as error:
                     problems.append(str(error))
         return problems
 
-    def _read_run(self, run: list[Span]) -> None:
-        file = run[0].file
-        scratch = memoryview(bytearray(min(PIECE_BYTES, run[-1].stop - run[0].start)))
+    def missing_entry(self, name: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} has no entry {name!r}. It has: {', '.join(self.manifest.entries)}.")
+
+    def _read_adjacent(self, ranges: list[ByteRange]) -> None:
+        file, first, last = ranges[0].file, ranges[0].start, ranges[-1].stop
+        scratch = memoryview(bytearray(min(CHUNK_BYTES, last - first)))
         try:
-            with self.storage.read_range(f"{self.name}/{file}", run[0].start, run[-1].stop) as source:
-                for span in run:
-                    hasher, done, size = xxhash.xxh3_64(), 0, span.stop - span.start
+            with self._storage.open_range(f"{self._name}/{file}", first, last) as stream:
+                for _, start, stop, expected, into in ranges:
+                    hasher, done, size = xxhash.xxh3_64(), 0, stop - start
                     while done < size:
-                        piece = scratch[: size - done] if span.into is None else span.into[done : done + PIECE_BYTES]
-                        if not (count := source.readinto(piece)):
-                            raise DamagedCheckpointError(f"{self._where(file)} is cut short")
-                        hasher.update(piece[:count])
+                        chunk = scratch[: size - done] if into is None else into[done : done + CHUNK_BYTES]
+                        if not (count := stream.readinto(chunk)):
+                            raise self._damage(file, "is cut short")
+                        hasher.update(chunk[:count])
                         done += count
-                    if hasher.hexdigest() != span.xxh3:
-                        raise DamagedCheckpointError(
-                            f"{self._where(file)} does not match its checksum in bytes {span.start} to {span.stop}"
-                        )
+                    if hasher.hexdigest() != expected:
+                        raise self._damage(file, f"does not match its checksum in bytes {start} to {stop}")
         except FileNotFoundError:
-            raise DamagedCheckpointError(f"{self._where(file)} is missing") from None
+            raise self._damage(file, "is missing") from None
 
-    def _read(self, file: str) -> bytes:
-        try:
-            return self.storage.read(f"{self.name}/{file}")
-        except (FileNotFoundError, IsADirectoryError):
-            raise DamagedCheckpointError(f"{self._where(file)} is missing") from None
+    def _damage(self, file: str, problem: str) -> DamagedCheckpointError:
+        return DamagedCheckpointError(f"{self.path}/{file} {problem}")
 
-    def _where(self, file: str) -> str:
-        return f"{self.path}/{file}"
+
+def _group_adjacent(ranges: Iterable[ByteRange]) -> Iterator[list[ByteRange]]:
+    """Yield groups of ranges that lie end to end in one file, each small enough to be one thread's task."""
+    group: list[ByteRange] = []
+    for each in sorted(ranges, key=lambda each: each[:3]):
+        follows = group and each.file == group[0].file and each.start == group[-1].stop
+        if group and (not follows or each.stop - group[0].start > _TASK_BYTES):
+            yield group
+            group = []
+        group.append(each)
+    if group:
+        yield group
 
 
 def watch(storage: Storage, name: str) -> Callable[[], bool]:
-    """Return a test of whether a writer has since pruned or replaced the checkpoint, which looks like damage."""
+    """Return a function that says whether a writer has since pruned or replaced a checkpoint.
+
+    To a reader, that looks like damage.
+    """
 
     def manifest() -> bytes | None:
         try:
@@ -123,16 +140,4 @@ def watch(storage: Storage, name: str) -> Callable[[], bool]:
             return None
 
     before = manifest()
-    return lambda: manifest() != before or not is_published(storage, name)
-
-
-def _runs(spans: Iterable[Span]) -> Iterator[list[Span]]:
-    """Group spans that lie end to end in one file."""
-    run: list[Span] = []
-    for span in sorted(spans, key=lambda span: span[:3]):
-        if run and (span.file != run[0].file or span.start != run[-1].stop or span.stop - run[0].start > _TASK_BYTES):
-            yield run
-            run = []
-        run.append(span)
-    if run:
-        yield run
+    return lambda: manifest() != before or not storage.is_published(name)

@@ -1,0 +1,7 @@
+"""The save path: from encoded state to a published checkpoint.
+
+staging.py    copies this rank's tensors to host memory, while the caller waits.
+writer.py     writes that copy on a background thread, and publishes it.
+retention.py  decides which older checkpoints stay, and prunes the others.
+lock.py       keeps a second job from writing to the same folder.
+"""

@@ -1,72 +1,68 @@
-"""The copy that a save takes, in buffers that the next save reuses, and its way from there to storage."""
-
-from __future__ import annotations
+"""The first half of a save: copy this rank's tensors into host buffers, so that training can go on."""
 
 import contextlib
-import json
+import math
 import mmap
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import xxhash
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from treadle.checkpointing.format.codec import Piece
-from treadle.checkpointing.format.manifest import Part, checksum
-from treadle.checkpointing.format.tensor_file import DTYPE_NAMES, Slot, Spec, lay_out
-from treadle.checkpointing.load.verify import PIECE_BYTES
-from treadle.checkpointing.storage.journal import file_names
-from treadle.checkpointing.storage.local import Bytes, Storage
+from treadle.checkpointing.errors import CheckpointError, UnstorableError
+from treadle.checkpointing.format.codec import EncodedEntry
+from treadle.checkpointing.format.manifest import checksum
+from treadle.checkpointing.format.names import file_stem
+from treadle.checkpointing.format.tensor_file import TensorSlot, TensorSpec, lay_out
+from treadle.checkpointing.ranks import RankGroup
+from treadle.checkpointing.state.entry import Entry
 
 _MADV_WIPEONFORK = 18
 
 
-class Buffer:
-    """Host memory that holds one tensor file's data, laid out as in the file."""
+class HostBuffer:
+    """Host memory for one tensor file, which the next save reuses. The file is `header`, then `data`."""
 
     def __init__(self) -> None:
-        self.header = b""
-        self.slots: dict[str, Slot] = {}
-        self._specs: dict[str, Spec] = {}
+        self.header, self.data = b"", memoryview(b"")
+        self.slots: dict[str, TensorSlot] = {}
+        self._specs: dict[str, TensorSpec] = {}
         self._views: dict[str, Tensor] = {}
         self._memory: Tensor | None = None
         self._unpin: Any = None
 
-    def fill(self, pieces: Mapping[str, Piece]) -> None:
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
         """Copy the tensors. When this returns, the caller may change them."""
-        specs = {key: (piece.tensor.dtype, tuple(piece.tensor.shape)) for key, piece in pieces.items()}
-        devices = {piece.tensor.device for piece in pieces.values() if piece.tensor.is_cuda}
+        specs = {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
+        devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
         with torch.inference_mode(False), torch.no_grad():
             if specs != self._specs:
                 self._arrange(specs)
             if devices and self._unpin is None:
                 self._pin()
-            for key, (tensor, _) in pieces.items():
+            for key, tensor in tensors.items():
                 self._views[key].copy_(tensor, non_blocking=tensor.is_cuda)
         for device in devices:
             torch.cuda.current_stream(device).synchronize()
 
-    def data(self) -> memoryview:
-        assert self._memory is not None
-        return self._memory.numpy().data
-
-    def _arrange(self, specs: dict[str, Spec]) -> None:
-        self._specs, self._views = {}, {}
+    def _arrange(self, specs: dict[str, TensorSpec]) -> None:
+        """Give each tensor its place, in new memory if the old is too small or over twice too large."""
+        self._specs, self._views, self.data = {}, {}, memoryview(b"")
         self.header, self.slots = lay_out(specs, {})
         base = len(self.header)
         size = max(slot.stop for slot in self.slots.values()) - base
         if self._memory is None or not len(self._memory) // 2 <= max(size, mmap.PAGESIZE) <= len(self._memory):
             if self._unpin is not None:
                 self._unpin()
-            self._memory = self._unpin = None  # Free the old one first: memory never holds two copies.
+            self._memory = self._unpin = None  # Free the old memory first, so that there are never two copies.
             self._memory = _allocate(max(size, mmap.PAGESIZE))
         for key, (dtype, shape, start, stop) in self.slots.items():
             self._views[key] = self._memory[start - base : stop - base].view(dtype).view(shape)
-        self._specs = specs
+        self._specs, self.data = specs, self._memory.numpy().data[:size]
 
     def _pin(self) -> None:
         """Pin the memory where it lies. torch's pinned allocator would round its size up to a power of two."""
@@ -91,42 +87,63 @@ def _allocate(size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class StagedPart:
-    """One rank's copy of one entry. `index` starts with the entry's tree, on the ranks that write it."""
+    """This rank's copy of one entry, ready to write. `index` holds the entry's tree on the ranks that write it."""
 
     entry: str
+    per_rank: bool
     stem: str
     index: dict[str, Any]
-    buffer: Buffer | None
-    offsets: dict[str, tuple[int, ...]]
+    buffer: HostBuffer | None
+    shard_offsets: dict[str, tuple[int, ...]]
 
-    def write(self, storage: Storage, folder: str, tag: str, rank: int) -> Part:
-        """Write the part's files, durably."""
-        index_file, tensor_file = file_names(self.stem, tag)
-        index, size = {**self.index, "tensors": {}}, 0
-        if self.buffer is not None:
-            header = self.buffer.header
-            index["header"] = {"start": 0, "stop": len(header), "xxh3": checksum(header)}
-            storage.write(f"{folder}/{tensor_file}", self._pieces(self.buffer, index["tensors"]))
-            size = max(slot.stop for slot in self.buffer.slots.values())
-        data = json.dumps(index, separators=(",", ":"), allow_nan=False).encode()
-        storage.write(f"{folder}/{index_file}", [data])
-        return Part(rank, index_file, len(data), checksum(data), tensor_file if size else None, size)
 
-    def _pieces(self, buffer: Buffer, rows: dict[str, Any]) -> Iterator[Bytes]:
-        """Yield the file's bytes, hashing each just before it is written, and add a row for each tensor."""
-        yield buffer.header
-        data, base = buffer.data(), len(buffer.header)
-        written = end = 0
-        for key, (dtype, shape, start, stop) in buffer.slots.items():
-            hasher = xxhash.xxh3_64()
-            for at in range(start - base, stop - base, PIECE_BYTES):
-                end = min(at + PIECE_BYTES, stop - base)
-                hasher.update(data[at:end])
-                if end - written >= PIECE_BYTES:
-                    yield data[written:end]
-                    written = end
-            row = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "start": start, "stop": stop}
-            rows[key] = row | {"xxh3": hasher.hexdigest()}
-            if key in self.offsets:
-                rows[key]["offset"] = self.offsets[key]
-        yield data[written:end]
+def stage(
+    encoded: Mapping[str, EncodedEntry], entries: Collection[Entry], buffers: dict[str, HostBuffer], ranks: RankGroup
+) -> tuple[list[StagedPart], dict[str, Any]]:
+    """Copy what this rank writes into `buffers`. Return the parts to write, and a summary for `check_agreement`.
+
+    Every rank writes its per-rank entries and the shards that it owns. Rank 0 writes all the rest.
+    """
+    per_rank_names = {entry.name for entry in entries if entry.per_rank}
+    model_names = {entry.name for entry in entries if isinstance(entry.target, nn.Module | Optimizer)}
+    for name in buffers.keys() - encoded.keys():
+        del buffers[name]
+    parts, summary = [], {}
+    for name, entry in encoded.items():
+        per_rank = name in per_rank_names
+        if per_rank and entry.sharded:
+            raise UnstorableError(f"Cannot store {name!r} per rank: it holds DTensors, which are stored by shard.")
+        writes_all = per_rank or ranks.rank == 0
+        tensors = {key: tensor for key, tensor in entry.tensors.items() if writes_all or key in entry.shard_offsets}
+        if tensors:
+            buffers.setdefault(name, HostBuffer()).fill(tensors)
+        if tensors or writes_all:
+            stem = file_stem(name, ranks.rank if ranks.size > 1 and (per_rank or entry.sharded) else None)
+            index = {"tree": entry.tree} if writes_all else {}
+            parts.append(
+                StagedPart(name, per_rank, stem, index, buffers[name] if tensors else None, entry.shard_offsets)
+            )
+        # Rank 0's module or optimizer is saved for all, so the others must at least have the same names and shapes.
+        compared = entry.shapes if ranks.size > 1 and name in model_names and not per_rank else entry.sharded
+        summary[name] = {
+            "layout": [per_rank, checksum(repr(sorted((key, entry.shapes[key]) for key in compared)).encode())],
+            "elements": sum(math.prod(entry.shapes[key]) for key in entry.sharded),
+            "written": sum(tensors[key].numel() for key in entry.shard_offsets),
+        }
+    return parts, summary
+
+
+def check_agreement(reports: list[tuple[int, dict[str, Any]]]) -> None:
+    """Raise if the ranks' steps or summaries differ, since the checkpoint would then lack some of the state."""
+    first_step, first = reports[0]
+    for rank, (step, summary) in enumerate(reports):
+        if step != first_step or summary.keys() != first.keys():
+            raise CheckpointError(
+                f"Rank 0 saves {sorted(first)} at step {first_step}, "
+                f"but rank {rank} saves {sorted(summary)} at step {step}."
+            )
+    for name, entry in first.items():
+        if any(summary[name]["layout"] != entry["layout"] for _, summary in reports):
+            raise CheckpointError(f"{name!r} holds different tensors on different ranks. Wrap it in PerRank.")
+        if sum(summary[name]["written"] for _, summary in reports) != entry["elements"]:
+            raise CheckpointError(f"The ranks that save {name!r} do not hold each of its shards exactly once.")

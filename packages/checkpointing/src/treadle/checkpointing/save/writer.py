@@ -1,220 +1,165 @@
-"""The two halves of a save: the copy on the caller's thread, and the write on a thread of its own."""
-
-from __future__ import annotations
+"""The second half of a save, on a background thread: write the staged copy, publish it, and prune."""
 
 import contextlib
-import math
-import re
+import json
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
+import xxhash
 
-from treadle.checkpointing.errors import (
-    CheckpointError,
-    DamagedCheckpointError,
-    FolderInUseError,
-    NewerFormatError,
-    UnstorableError,
-)
-from treadle.checkpointing.format.codec import Encoder
-from treadle.checkpointing.format.manifest import Manifest, Part, StoredEntry, checksum
-from treadle.checkpointing.format.names import folder_name, published_steps
-from treadle.checkpointing.load.verify import StoredCheckpoint
-from treadle.checkpointing.ranks import Ranks
+from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, FolderInUseError, NewerFormatError
+from treadle.checkpointing.format import names
+from treadle.checkpointing.format.manifest import CHUNK_BYTES, Manifest, ManifestEntry, ManifestPart, checksum
+from treadle.checkpointing.format.tensor_file import DTYPE_NAMES
+from treadle.checkpointing.load.verify import CheckpointReader
+from treadle.checkpointing.ranks import RankGroup
 from treadle.checkpointing.save.lock import FolderLock
-from treadle.checkpointing.save.retention import Retention
-from treadle.checkpointing.save.staging import Buffer, StagedPart
-from treadle.checkpointing.state.entry import Entry
-from treadle.checkpointing.storage import journal as publishing
-from treadle.checkpointing.storage.local import Storage
-
-_PLAIN_NAME = re.compile(r"(?!manifest$)[a-z0-9_][a-z0-9_-]{0,39}(\.(?!v\d|rank\d)[a-z0-9_-]{1,40}){0,3}")
+from treadle.checkpointing.save.retention import Pruner, Retention
+from treadle.checkpointing.save.staging import HostBuffer, StagedPart
+from treadle.checkpointing.storage.base import Storage
 
 
-@dataclass
-class Job:
-    """One checkpoint or snapshot on its way to storage."""
+@dataclass(eq=False)
+class PendingSave:
+    """One checkpoint or snapshot on its way to storage. Once `done` is set, `error` and `warning` say how it went."""
 
     kind: str
     step: int
     metrics: dict[str, float]
     retention: Retention
     parts: list[StagedPart] = field(default_factory=list)
-    per_rank: dict[str, bool] = field(default_factory=dict)
     done: threading.Event = field(default_factory=threading.Event)
     error: Exception | None = None
     warning: str | None = None
-    announced: bool = False
-    owner: object = None  # Kept alive during the write, since collecting a checkpointer releases its lock.
+    listeners_told: bool = False
+    checkpointer: object = None  # Kept alive during the write, since collecting it releases the lock.
 
     @property
     def name(self) -> str:
-        return folder_name(self.kind, self.step)
+        return names.folder_name(self.kind, self.step)
 
 
-def stage(
-    job: Job, entries: Sequence[Entry], states: Mapping[str, Any], buffers: dict[str, Buffer], ranks: Ranks
-) -> dict[str, Any]:
-    """Copy what this rank writes into `buffers`, and return a summary for `check_agreement`."""
-    live = {entry.name: entry for entry in entries}
-    encoders = {name: Encoder(name, state) for name, state in states.items()}
-    for name in buffers.keys() - encoders.keys():
-        del buffers[name]
-    summary = {}
-    for name, encoder in encoders.items():
-        per_rank = job.per_rank[name] = name in live and live[name].per_rank
-        if per_rank and encoder.sharded:
-            raise UnstorableError(f"Cannot store {name!r} per rank: it holds DTensors, which are stored by shard.")
-        writes_tree = per_rank or ranks.rank == 0
-        pieces = {key: piece for key, piece in encoder.pieces.items() if writes_tree or piece.offset is not None}
-        offsets = {key: piece.offset for key, piece in pieces.items() if piece.offset is not None}
-        if pieces:
-            buffers.setdefault(name, Buffer()).fill(pieces)
-        if pieces or writes_tree:
-            stem = _stem(name) + (f".rank{ranks.rank}" if ranks.size > 1 and (per_rank or encoder.sharded) else "")
-            index = {"tree": encoder.tree} if writes_tree else {}
-            job.parts.append(StagedPart(name, stem, index, buffers[name] if pieces else None, offsets))
-        # Rank 0 speaks for all, so the others must at least hold tensors of the same names and shapes.
-        alike = ranks.size > 1 and name in live and isinstance(live[name].target, nn.Module | Optimizer)
-        keys = encoder.shapes if alike and not per_rank else encoder.sharded
-        summary[name] = {
-            "layout": [per_rank, checksum(repr(sorted((key, encoder.shapes[key]) for key in keys)).encode())],
-            "elements": sum(math.prod(encoder.shapes[key]) for key in encoder.sharded),
-            "written": sum(pieces[key].tensor.numel() for key in offsets),
-        }
-    return {"step": job.step, "entries": summary}
-
-
-def check_agreement(summaries: list[dict[str, Any]]) -> None:
-    """Refuse a save in which the ranks mean different things, since part of the state would be lost."""
-    first = summaries[0]
-    for rank, other in enumerate(summaries):
-        if other["step"] != first["step"] or other["entries"].keys() != first["entries"].keys():
-            raise CheckpointError(
-                f"Rank 0 saves {sorted(first['entries'])} at step {first['step']}, "
-                f"but rank {rank} saves {sorted(other['entries'])} at step {other['step']}."
-            )
-    for name, entry in first["entries"].items():
-        others = [summary["entries"][name] for summary in summaries]
-        if any(other["layout"] != entry["layout"] for other in others):
-            raise CheckpointError(f"{name!r} holds different tensors on different ranks. Wrap it in PerRank.")
-        if sum(other["written"] for other in others) != entry["elements"]:
-            raise CheckpointError(f"The ranks that save {name!r} do not hold each of its shards exactly once.")
-
-
-def _stem(name: str) -> str:
-    """An entry's name as a file name that is safe, and distinct even where letter case is ignored."""
-    if _PLAIN_NAME.fullmatch(name):
-        return name
-    readable = re.sub(r"[^A-Za-z0-9]", "_", name)[:40]
-    return f"{readable}.X{checksum(name.encode(errors='backslashreplace'))}"
-
-
-class Writer:
-    """Writes jobs in the order given. On rank 0 it also holds the lock, publishes and prunes."""
+class CheckpointWriter:
+    """Makes every change to one folder of checkpoints. All ranks write files; rank 0 alone does the rest."""
 
     def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+        self._storage = storage
         self.lock = FolderLock(storage)
-        self.damaged: set[str] = set()
-        self._permanent: dict[str, Manifest] = {}
+        self.pruner = Pruner(storage)
 
-    def claim(self) -> None:
-        if not self.lock.held:
-            self.lock.acquire()
-            self._permanent.clear()
-            publishing.tidy_all(self.storage)
-
-    def start(self, job: Job, ranks: Ranks, after: Job | None) -> None:
-        """Write in the background, once job `after` has ended."""
-        # Not a daemon: a script that ends without `wait` still finishes its last checkpoint.
-        arguments = (job, ranks, after.done if after else None)
+    def start(self, save: PendingSave, ranks: RankGroup, after: PendingSave | None) -> None:
+        """Write `save` in the background, once the save `after` has ended."""
+        # Not a daemon, so that a script that ends without `wait` still finishes its last checkpoint.
+        arguments = (save, ranks, after.done if after else None)
         threading.Thread(target=self._run, args=arguments, name="checkpoint-write", daemon=False).start()
 
-    def _run(self, job: Job, ranks: Ranks, after: threading.Event | None) -> None:
+    def _run(self, save: PendingSave, ranks: RankGroup, after: threading.Event | None) -> None:
         try:
             if after is not None:
                 after.wait()
-            self._write(job, ranks)
+            with ranks.together(then=lambda stems: self._begin(save.name, stems)) as begun:
+                begun.report = [part.stem for part in save.parts]
+            folder, revision = begun.answer
+            with ranks.together(then=lambda parts: self._publish(save, folder, parts)) as written:
+                written.report = {part.entry: self._write(part, folder, revision, ranks.rank) for part in save.parts}
         except Exception as error:
             kind = type(error) if isinstance(error, FolderInUseError | NewerFormatError) else CheckpointError
-            job.error = failure = kind(f"Could not write {self.storage.locate(job.name)}: {error}")
+            save.error = failure = kind(f"Could not write {self._storage.locate(save.name)}: {error}")
             failure.__cause__, failure.errno = error, getattr(error, "errno", None)
             if ranks.rank == 0:
                 with contextlib.suppress(OSError):  # Give back the space. If that fails, the next claim does.
                     self.lock.check()
-                    publishing.tidy(self.storage, job.name)
+                    self._storage.clean_up(save.name)
         finally:
-            job.parts, job.owner = [], None
-            job.done.set()
+            save.parts, save.checkpointer = [], None
+            save.done.set()
 
-    def _write(self, job: Job, ranks: Ranks) -> None:
-        def begin(stems: list[list[str]]) -> tuple[str, str]:
-            self.lock.check()
-            return publishing.begin(self.storage, job.name, [stem for some in stems for stem in some])
+    def _begin(self, name: str, stems_by_rank: list[list[str]]) -> tuple[str, int]:
+        """Make room for checkpoint `name`. An earlier one of that name is replaced, or set aside if it is damaged."""
+        self.lock.check()
+        self._storage.clean_up(name)
+        replaced = None
+        if self._storage.is_published(name):
+            with contextlib.suppress(DamagedCheckpointError):
+                # A thread pool takes no work once the main thread has ended, and the last write may outlive that.
+                earlier = CheckpointReader(self._storage, name, parallel=False)
+                replaced = None if earlier.problems() else earlier.manifest
+            if replaced is None:
+                self._storage.set_aside(name, names.DAMAGED)
+        return self._storage.begin(name, [stem for stems in stems_by_rank for stem in stems], replaced)
 
-        def write() -> dict[str, Any]:
-            return {part.entry: vars(part.write(self.storage, work, tag, ranks.rank)) for part in job.parts}
+    def _write(self, part: StagedPart, folder: str, revision: int, rank: int) -> dict[str, Any]:
+        """Write a part's tensor file and its index, and return what the manifest will say of them."""
+        index_file, tensor_file = names.file_names(part.stem, revision)
+        index, size = {**part.index, "tensors": {}}, 0
+        if buffer := part.buffer:
+            self._storage.write(f"{folder}/{tensor_file}", _hashed_chunks(buffer, index["tensors"]))
+            for key, offset in part.shard_offsets.items():
+                index["tensors"][key]["offset"] = offset
+            index["header"] = {"start": 0, "stop": len(buffer.header), "xxh3": checksum(buffer.header)}
+            size = len(buffer.header) + len(buffer.data)
+        data = json.dumps(index, separators=(",", ":"), allow_nan=False).encode()
+        self._storage.write(f"{folder}/{index_file}", [data])
+        return ManifestPart(rank, index_file, len(data), checksum(data), tensor_file if size else None, size).to_json()
 
-        def publish(written: list[dict[str, Any]]) -> None:
-            entries = {
-                name: StoredEntry(per_rank, [Part(**parts[name]) for parts in written if name in parts])
-                for name, per_rank in job.per_rank.items()
-            }
-            created = datetime.now(UTC).isoformat(timespec="microseconds")
-            self.lock.check()
-            publishing.publish(
-                self.storage, job.name, work, Manifest(job.step, ranks.size, created, job.metrics, entries)
-            )
-            self._forget(job.name)
-            try:
-                publishing.tidy(self.storage, job.name)
-                self._prune(job)
-            except OSError as error:
-                job.warning = f"Step {job.step} is saved, but older files could not be removed: {error}"
-
-        work, tag = ranks.agree(lambda: [part.stem for part in job.parts], begin)
-        ranks.agree(write, publish)
-
-    def _prune(self, job: Job) -> None:
-        if job.retention.last is None:
-            return
-        sound = {}
-        for step in published_steps(self.storage, job.kind):
-            name = folder_name(job.kind, step)
-            permanent = job.retention.is_permanent(step)
-            if manifest := (permanent and self._permanent.get(name)) or self._sound_manifest(name):
-                sound[step] = manifest
-                if permanent:
-                    self._permanent[name] = manifest  # A long run has many, and each look is a request.
-        for step in job.retention.expired({step: manifest.metrics for step, manifest in sound.items()}, job.step):
-            publishing.remove(self.storage, folder_name(job.kind, step), sound[step].sizes())
-
-    def _sound_manifest(self, name: str) -> Manifest | None:
-        """None for a checkpoint that is known to be damaged or is of a newer format: those are never pruned."""
-        if name in self.damaged:
-            return None
+    def _publish(self, save: PendingSave, folder: str, parts_by_rank: list[dict[str, Any]]) -> None:
+        """Publish the files that all ranks have written, then prune."""
+        entries = {}
+        for staged in save.parts:  # Rank 0 has a part of every entry.
+            parts = [ManifestPart.from_json(own[staged.entry]) for own in parts_by_rank if staged.entry in own]
+            entries[staged.entry] = ManifestEntry(staged.per_rank, parts)
+        created = datetime.now(UTC).isoformat(timespec="microseconds")
+        self.lock.check()
+        self._storage.publish(
+            save.name, folder, Manifest(save.step, len(parts_by_rank), created, save.metrics, entries)
+        )
+        self.pruner.forget(save.name)
         try:
-            stored = StoredCheckpoint(self.storage, name)
-            stored.check_sizes(stored.manifest.sizes())
-        except (DamagedCheckpointError, NewerFormatError):
-            return None
-        return stored.manifest
+            self._storage.clean_up(save.name)
+            self.pruner.prune(save.kind, save.step, save.retention)
+        except OSError as error:
+            save.warning = f"Step {save.step} is saved, but older files could not be removed: {error}"
 
-    def set_aside_after(self, step: int, kinds: Sequence[str]) -> None:
+    def claim(self) -> None:
+        """Take the lock unless this writer has it, and delete the leftovers of a killed job."""
+        if self.lock.held:
+            return
+        self.lock.acquire()
+        self.pruner.manifests.clear()
+        for folder in self._storage.folders():
+            match = names.FOLDER_NAME.search(folder)
+            if match and folder in (match[0], names.hidden_name(match[0])):
+                # Leftovers that cannot be deleted cost space, which is no reason to stop a run.
+                with contextlib.suppress(PermissionError):
+                    self._storage.clean_up(match[0])
+
+    def rewind(self, step: int) -> None:
+        """Set aside the snapshots and checkpoints that are later than `step`, the latest first."""
         self.claim()
         self.lock.check()
-        for kind in kinds:
-            for later in reversed(published_steps(self.storage, kind)):
+        for kind in (names.SNAPSHOT, names.CHECKPOINT):
+            for later in reversed(self._storage.published_steps(kind)):
                 if later > step:
-                    publishing.set_aside(self.storage, folder_name(kind, later), "rewound")
-                    self._forget(folder_name(kind, later))
+                    self._storage.set_aside(names.folder_name(kind, later), names.REWOUND)
+                    self.pruner.forget(names.folder_name(kind, later))
 
-    def _forget(self, name: str) -> None:
-        self.damaged.discard(name)
-        self._permanent.pop(name, None)
+
+def _hashed_chunks(buffer: HostBuffer, rows: dict[str, Any]) -> Iterator[bytes | memoryview]:
+    """Yield a tensor file's bytes, hashing each chunk just before it is written, and add each tensor to `rows`."""
+    yield buffer.header
+    base = len(buffer.header)
+    written = end = 0
+    for key, (dtype, shape, start, stop) in buffer.slots.items():
+        hasher = xxhash.xxh3_64()
+        for at in range(start - base, stop - base, CHUNK_BYTES):
+            end = min(at + CHUNK_BYTES, stop - base)
+            hasher.update(buffer.data[at:end])
+            if end - written >= CHUNK_BYTES:
+                yield buffer.data[written:end]
+                written = end
+        row = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "start": start, "stop": stop}
+        rows[key] = row | {"xxh3": hasher.hexdigest()}
+    yield buffer.data[written:end]

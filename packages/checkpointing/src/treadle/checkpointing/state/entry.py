@@ -1,6 +1,4 @@
-"""The live things in a `state` mapping: how to get their state, give it back, and undo that."""
-
-from __future__ import annotations
+"""The live objects in a `state` mapping: taking their state, giving them another, and undoing that."""
 
 import copy
 import random
@@ -14,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.checkpointing.format.codec import leaves, map_leaves
 from treadle.checkpointing.state import shards, wrappers
+from treadle.checkpointing.state.trees import leaves, map_leaves
 
 _STATE_METHODS = (
     "state_dict",
@@ -40,7 +38,10 @@ class PerRank:
 
 
 class Entry:
-    """One entry, with its state as of now. `state` has plain keys and refers to the live tensors."""
+    """One named object of a `state` mapping, with its state at the moment that this is made.
+
+    `target` is the object, without any `PerRank`. `state` holds its live tensors, with no wrappers' prefixes.
+    """
 
     def __init__(self, owner: Mapping[str, Any], name: str) -> None:
         if not isinstance(name, str) or not name:
@@ -48,14 +49,16 @@ class Entry:
         self.name, self._owner, self._given = name, owner, owner[name]
         self.per_rank = getattr(self._given, "per_rank", False) is True
         self.target = self._given.value if isinstance(self._given, PerRank) else self._given
-        self._raw = _get_state(self.target)
+        self._own_state = _get_state(self.target)
         if isinstance(self.target, nn.Module):
-            self.state = wrappers.unwrap_module_state(self._raw, self.target)
+            self.state = wrappers.unwrap_module_state(self._own_state, self.target)
         else:
-            self.state = self._raw if isinstance(self.target, Optimizer) else wrappers.unwrap_state(self._raw)
+            self.state = (
+                self._own_state if isinstance(self.target, Optimizer) else wrappers.unwrap_state(self._own_state)
+            )
 
     def template(self, stored: Any) -> Any:
-        """A tree with, at each path of `stored`, the tensor whose sharding that value should take."""
+        """Return a tree that has, at each path of `stored`, the live tensor whose sharding that value should take."""
         if not isinstance(self.target, Optimizer):
             return self.state
         # A fresh optimizer has no state yet, so its parameters stand in.
@@ -63,11 +66,12 @@ class Entry:
         return {"state": {key: dict.fromkeys(stored["state"][key], parameter) for key, parameter in by_id.items()}}
 
     def load(self, state: Any) -> None:
+        """Give the object a state that was read from a checkpoint."""
         target = self.target
         if isinstance(target, nn.Module):
-            state = wrappers.rewrap_module_state(state, self._raw, target)
-            if _loads_by_copying(target, self._raw, state):
-                for key, tensor in self._raw.items():
+            state = wrappers.rewrap_module_state(state, self._own_state, target)
+            if _loads_by_copying(target, self._own_state, state):
+                for key, tensor in self._own_state.items():
                     tensor.copy_(state[key].detach())
             else:
                 target.load_state_dict(state)
@@ -75,11 +79,11 @@ class Entry:
         elif isinstance(target, Optimizer):
             self._load_optimizer(state)
         else:
-            self._set(wrappers.rewrap_state(map_leaves(state, self.state, _to_device_of), self._raw))
+            self._set(wrappers.rewrap_state(map_leaves(state, self.state, _to_device_of), self._own_state))
 
     def check_filled(self, keys: Container[str]) -> None:
         """Raise if a module's tensor among `keys` is still on the meta device. torch only warns that it skipped it."""
-        if any(_is_meta(leaf) for leaf in leaves(self._raw)):
+        if any(_is_meta(leaf) for leaf in leaves(self._own_state)):
             for key, value in self.target.state_dict().items():
                 if key in keys and _is_meta(value):
                     raise ValueError(f"{key} of {self.name!r} is on the meta device. Call `to_empty` before loading.")
@@ -87,15 +91,17 @@ class Entry:
     def backup(self) -> Callable[[], None]:
         """Copy the state to host memory, and return the function that puts it back."""
         if _is_stock_optimizer(self.target):
-            return lambda: self._load_optimizer(self._raw)  # These replace their tensors rather than write to them.
-        if self._raw is self.target and not isinstance(self.target, Tensor | np.ndarray):
+            return lambda: self._load_optimizer(
+                self._own_state
+            )  # These replace their tensors rather than write to them.
+        if self._own_state is self.target and not isinstance(self.target, Tensor | np.ndarray):
             return self._backup_plain()
-        parked = map_leaves(self._raw, None, _park)
-        on_host = isinstance(self.target, nn.Module)
-        return lambda: self._set(map_leaves(parked, self._raw, lambda leaf, own: _unpark(leaf, own, on_host)))
+        saved = map_leaves(self._own_state, None, _copy_to_host)
+        on_host = isinstance(self.target, nn.Module)  # A module copies into its own tensors, from any device.
+        return lambda: self._set(map_leaves(saved, self._own_state, lambda leaf, own: _from_host(leaf, own, on_host)))
 
     def _backup_plain(self) -> Callable[[], None]:
-        """Loading a plain value swaps objects and writes to none, so the same objects go back."""
+        """Back up a plain value. Loading it replaces its items and writes to none, so they need no copy."""
         contents = copy.copy(self.target) if isinstance(self.target, dict | set | list | deque) else self.target
 
         def restore() -> None:
@@ -105,7 +111,7 @@ class Entry:
         return restore
 
     def _parameters(self, state: Any) -> dict[Any, Tensor]:
-        """The live parameter of each id that has state. Groups that do not fit are left for the optimizer to refuse."""
+        """Return the live parameter of each id in an optimizer's `state`. It will itself refuse groups that differ."""
         if not isinstance(state, Mapping) or not {"state", "param_groups"} <= state.keys():
             return {}
         ids = (key for group in state["param_groups"] for key in group["params"])
@@ -185,7 +191,10 @@ def _is_stock_optimizer(target: Any) -> bool:
 
 
 def _with_ranges(state: Any) -> Any:
-    """torch searches a group's ids once for each stored value: quadratic time in a list, and linear in a range."""
+    """Return an optimizer's state with each group's ids as a range, where they are consecutive.
+
+    torch searches those ids once for each stored value, which takes quadratic time in a list.
+    """
 
     def ranged(ids: list[Any]) -> Any:
         run = range(ids[0], ids[0] + len(ids)) if ids and isinstance(ids[0], int) else None
@@ -195,9 +204,9 @@ def _with_ranges(state: Any) -> Any:
 
 
 def _loads_by_copying(module: nn.Module, own: Any, state: Any) -> bool:
-    """Whether `load_state_dict` would do nothing but copy each tensor.
+    """Return whether `load_state_dict` would do nothing but copy each tensor.
 
-    It filters all of a module's keys once for each child, which takes quadratic time in a long `Sequential`.
+    It is then skipped, since it filters all keys once for each child, which is quadratic in a long `Sequential`.
     """
     layers = list(module.modules())
     for kind in {type(layer) for layer in layers}:
@@ -228,13 +237,13 @@ def _to_device_of(leaf: Any, own: Any) -> Any:
     return leaf.to(own.device) if isinstance(leaf, Tensor) and _has_values(own) else leaf
 
 
-def _park(leaf: Any, _: Any) -> Any:
+def _copy_to_host(leaf: Any, _: Any) -> Any:
     if _has_values(leaf):
-        return (leaf.to_local() if shards.is_sharded(leaf) else leaf).detach().to("cpu", copy=True)
+        return (leaf.to_local() if shards.is_dtensor(leaf) else leaf).detach().to("cpu", copy=True)
     return copy.copy(leaf) if isinstance(leaf, np.ndarray | set | bytearray) else leaf
 
 
-def _unpark(leaf: Any, own: Any, on_host: bool) -> Any:
-    if shards.is_sharded(own):
+def _from_host(leaf: Any, own: Any, on_host: bool) -> Any:
+    if shards.is_dtensor(own):
         return shards.from_local(leaf, own, tuple(own.shape))
     return leaf if on_host else _to_device_of(leaf, own)

@@ -1,6 +1,4 @@
-"""Where a rank's share of a DTensor lies within the whole tensor."""
-
-from __future__ import annotations
+"""Where a rank's shard of a DTensor lies within the whole tensor."""
 
 import sys
 from typing import Any, NamedTuple
@@ -9,43 +7,52 @@ import torch
 from torch import Tensor
 
 
-class Box(NamedTuple):
+class TensorRegion(NamedTuple):
+    """A rectangular block of a tensor: where it starts in each dimension, and its shape."""
+
     offset: tuple[int, ...]
     shape: tuple[int, ...]
 
-    def overlap(self, other: Box) -> Box | None:
+    def overlap(self, other: "TensorRegion") -> "TensorRegion | None":
         starts = tuple(map(max, self.offset, other.offset))
         ends = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
         shape = tuple(end - start for start, end in zip(starts, ends, strict=True))
-        return Box(starts, shape) if all(size > 0 for size in shape) else None
+        return TensorRegion(starts, shape) if all(size > 0 for size in shape) else None
 
-    def within(self, outer: Box) -> tuple[slice, ...]:
-        """The index of this box in a tensor that holds `outer`."""
+    def within(self, outer: "TensorRegion") -> tuple[slice, ...]:
+        """Return the index of this region in a tensor that holds the region `outer`."""
         return tuple(slice(a - b, a - b + size) for a, size, b in zip(*self, outer.offset, strict=True))
 
 
-def whole(shape: tuple[int, ...]) -> Box:
-    return Box((0,) * len(shape), shape)
+def whole(shape: tuple[int, ...]) -> TensorRegion:
+    return TensorRegion((0,) * len(shape), shape)
 
 
-def is_sharded(value: Any) -> bool:
+def is_dtensor(value: Any) -> bool:
     # Importing DTensor takes most of a second, and none can exist until someone else has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
-def local_box(like: Any, shape: tuple[int, ...]) -> Box:
-    """This rank's share of a tensor of `shape` that is split as DTensor `like` is, in the dimensions that agree."""
+def can_split(like: Any, shape: tuple[int, ...]) -> bool:
+    """Return whether `like` is a DTensor whose sharding a tensor of `shape` can take."""
+    return is_dtensor(like) and like.ndim == len(shape)
+
+
+def local_region(like: Any, shape: tuple[int, ...]) -> TensorRegion:
+    """Return this rank's region of a tensor of `shape`, split as `like` is in the dimensions whose sizes agree."""
+    if not can_split(like, shape):
+        return whole(shape)
     (chunk,) = like.__create_chunk_list__()  # What torch.distributed.checkpoint's planners ask a tensor.
     agree = [size == other for size, other in zip(shape, like.shape, strict=True)]
-    return Box(
+    return TensorRegion(
         tuple(int(chunk.offsets[dim]) if same else 0 for dim, same in enumerate(agree)),
         tuple(int(chunk.sizes[dim]) if same else shape[dim] for dim, same in enumerate(agree)),
     )
 
 
 def owns(tensor: Any) -> bool:
-    """Whether this rank writes its share. Of the ranks that hold the same share, the first does."""
+    """Return whether this rank writes its shard. Of the ranks that hold the same shard, the first does."""
     coordinate = tensor.device_mesh.get_coordinate()
     return coordinate is not None and all(
         at == 0 for at, placement in zip(coordinate, tensor.placements, strict=True) if placement.is_replicate()
@@ -53,7 +60,7 @@ def owns(tensor: Any) -> bool:
 
 
 def from_local(local: Tensor, like: Any, shape: tuple[int, ...]) -> Tensor:
-    """Wrap the share that `local_box` described. No rank talks to another."""
+    """Return a DTensor of `shape` around this rank's `local_region` of it. No rank talks to another."""
     from torch.distributed.tensor import DTensor, Replicate
 
     placements = [
@@ -62,3 +69,10 @@ def from_local(local: Tensor, like: Any, shape: tuple[int, ...]) -> Tensor:
     ]
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def split_like(value: Any, like: Any) -> Any:
+    """Return a whole tensor as a DTensor, if `like` is one, and any other value as it is."""
+    if not isinstance(value, Tensor) or is_dtensor(value) or not can_split(like, shape := tuple(value.shape)):
+        return value
+    return from_local(value[local_region(like, shape).within(whole(shape))].clone(), like, shape)

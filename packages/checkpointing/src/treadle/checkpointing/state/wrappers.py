@@ -1,6 +1,4 @@
-"""Take the prefixes of `torch.compile` and DDP out of keys, and put them back for whatever loads."""
-
-from __future__ import annotations
+"""Taking the prefixes of `torch.compile` and DDP out of keys for a save, and putting them back for a load."""
 
 import copy
 from collections import OrderedDict
@@ -14,7 +12,7 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def plain_key(key: str, module: nn.Module | None = None) -> str:
-    """Drop wrappers' names from a key. A child that the user called `module` stays, so this needs the module."""
+    """Return a key without wrappers' names. It takes `module` to tell DDP's "module" from a layer of that name."""
     if COMPILED not in key and "module" not in key:
         return key
     kept = []
@@ -47,15 +45,17 @@ def rewrap_module_state(state: Any, current: Any, module: nn.Module) -> Any:
 
 
 def unwrap_state(state: Any) -> Any:
-    """For objects other than modules, such as an average of a compiled model's weights."""
+    """Take `torch.compile`'s prefix out of the state of an object that is no module, such as an average of weights."""
     return _rename(state, None, lambda mapping, _: _compiled_keys(mapping))
 
 
 def rewrap_state(state: Any, current: Any) -> Any:
+    """Put that prefix back wherever `current`, the object's own state, has it."""
     return _rename(state, current, lambda _, own: {plain: key for key, plain in _compiled_keys(own).items()})
 
 
 def _compiled_keys(mapping: Mapping[Any, Any]) -> dict[str, str]:
+    """Return the plain form of each tensor's key that has the prefix, or nothing if two keys would then clash."""
     names = {
         key: plain_key(key)
         for key, value in mapping.items()

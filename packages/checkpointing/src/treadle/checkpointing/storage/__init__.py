@@ -1,0 +1,9 @@
+"""Where checkpoints live, and how each kind of place commits one safely. Nothing here imports torch.
+
+location.py  `open_storage`, the one function that picks a class for a path or a URL.
+base.py      `Storage`: what every kind must do, and which checkpoints it holds.
+local.py     a file system, which commits by renaming a folder.
+remote.py    object storage, which commits by writing the manifest.
+journal.py   changes a checkpoint's folder in place, for when it cannot be renamed.
+atomic.py    `atomic_output`, for any other file or folder that must appear whole.
+"""

@@ -1,7 +1,5 @@
 """Files and folders that appear whole or not at all. This module does not import torch."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets
@@ -33,16 +31,16 @@ def atomic_output(path: str | os.PathLike[str], *, replace_folder: bool = False)
         if not temporary.exists():
             raise FileNotFoundError(f"Nothing was written for {path}.")
         for inner in temporary.rglob("*"):
-            flush(inner)
-        flush(temporary)
+            fsync(inner)
+        fsync(temporary)
         _refuse_full_folder(target, replace_folder)
         _move(temporary, target)
-        flush(target.parent)
+        fsync(target.parent)
     finally:
         _discard(temporary)
 
 
-def flush(path: Path) -> None:
+def fsync(path: Path) -> None:
     """Put a file's bytes, or a folder's list of names, on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

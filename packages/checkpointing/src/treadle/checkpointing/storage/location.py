@@ -1,0 +1,41 @@
+"""From the path or URL that a user gives to its `Storage`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpointing.format.names import CHECKPOINT, FOLDER_NAME, MANIFEST, SNAPSHOT
+from treadle.checkpointing.storage.base import Storage
+from treadle.checkpointing.storage.local import LocalStorage
+from treadle.checkpointing.storage.remote import RemoteStorage
+
+Location = str | os.PathLike[str]
+
+
+def open_storage(location: Location, options: Mapping[str, Any] | None = None) -> Storage:
+    """Return the storage for a folder of checkpoints. This reads and writes nothing."""
+    text = os.fspath(location).removeprefix("file://")
+    if "://" in text:
+        return RemoteStorage(text, options or {})
+    if text.startswith(("s3:/", "gs:/")):
+        raise ValueError(f"{text} has lost a slash. Give a URL as a str, not a Path.")
+    return LocalStorage(Path(text).expanduser().absolute())
+
+
+def open_location(location: Location, options: Mapping[str, Any] | None = None) -> tuple[Storage, str | None]:
+    """Return the storage of a folder of checkpoints and None, or for one checkpoint its parent's and its name."""
+    storage = open_storage(location, options)
+    if storage.is_file():
+        raise NotADirectoryError(f"{os.fspath(location)} is a file, not a checkpoint or a folder of checkpoints.")
+    parent, _, name = storage.locate().rpartition("/")
+    if FOLDER_NAME.fullmatch(name) or (MANIFEST in (storage.sizes("") or ()) and not storage.named_steps(CHECKPOINT)):
+        return open_storage(parent or "/", options), name
+    return storage, None
+
+
+def list_steps(
+    folder: Location, *, snapshots: bool = False, storage_options: Mapping[str, Any] | None = None
+) -> list[int]:
+    """Return the steps of the published checkpoints (or snapshots) in `folder`, ascending. They are not verified."""
+    return open_storage(folder, storage_options).published_steps(SNAPSHOT if snapshots else CHECKPOINT)
