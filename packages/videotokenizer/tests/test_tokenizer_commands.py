@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from tokenizer_fixtures import assert_same_tokens, command, seeded, tiny
 
 from treadle.videotokenizer import Architecture, TokenFile
-from treadle.videotokenizer.commands import coding_work, heap
+from treadle.videotokenizer.commands import coding_handlers, heap
 from treadle.videotokenizer.tokens.token_file import fingerprint
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_frames, to_tensor
 
@@ -269,7 +269,7 @@ def test_a_freed_activation_goes_back_to_the_system(run, monkeypatch):
     # A new process, as a used heap has holes that would take the blocks.
     assert float(subprocess.check_output([sys.executable, "-c", FREED_BELOW_A_LIVE_BLOCK, heap.__file__])) > 0.9
     calls = []
-    monkeypatch.setattr(coding_work, "return_large_blocks", lambda: calls.append(1))
+    monkeypatch.setattr(coding_handlers, "return_large_blocks", lambda: calls.append(1))
     write_clip("in.mkv", 1)
     run("encode in.mkv -o t.safetensors")
     assert calls

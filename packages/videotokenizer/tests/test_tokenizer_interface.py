@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -11,15 +12,15 @@ from tokenizer_fixtures import assert_same_model, assert_same_tokens, error, noi
 from torch import nn
 from training_fixtures import footage, tensors, write
 
+from treadle.callbacks import progress_bar
 from treadle.videotokenizer import PRESETS, TokenFile, Tokenizer
 from treadle.videotokenizer.commands.file_coder import FileCoder
 from treadle.videotokenizer.evaluation.report import evaluate
 from treadle.videotokenizer.export import export
 from treadle.videotokenizer.loading.registry import NETWORKS
 from treadle.videotokenizer.networks.config import NetworkConfig
-from treadle.videotokenizer.networks.interface import Network
+from treadle.videotokenizer.networks.interface import Network, is_first_chunk
 from treadle.videotokenizer.networks.quantizers import LFQ
-from treadle.videotokenizer.networks.stream import is_first_chunk
 from treadle.videotokenizer.tokens.options import CodingOptions
 from treadle.videotokenizer.tokens.token_file import fingerprint
 from treadle.videotokenizer.training import TrainConfig, train
@@ -102,12 +103,13 @@ def test_it_streams_in_one_piece_in_tiles_and_in_windows(toy, options):
 
 def test_it_writes_and_decodes_token_files(toy, tmp_path):
     video, clip = probe(write(tmp_path / "in.mkv", footage())), to_tensor(footage())[None]
-    coder = FileCoder(toy, CodingOptions(), 8, lambda done, total: None)
-    coder.encode(video, coder.header(video, tmp_path / "tokens.safetensors", fingerprint(toy.network)))
+    coder = FileCoder(toy, CodingOptions(), 8)
+    bar = partial(progress_bar, "toy")
+    coder.encode(video, tmp_path / "tokens.safetensors", fingerprint(toy.network), bar)
     file = TokenFile.open(tmp_path / "tokens.safetensors")
     assert_same_tokens(file.read(), toy.encode(clip))
     assert file.fingerprint != fingerprint(Tokenizer(toy.config).network)
-    coder.decode(file, tmp_path / "out.mkv", lossless=True)
+    coder.decode(file, tmp_path / "out.mkv", bar, lossless=True)
     expected = to_frames(toy.decode(file.read(), shape=clip.shape)[0])
     assert abs(probe(tmp_path / "out.mkv").clip().astype(int) - expected).max() <= 1
 

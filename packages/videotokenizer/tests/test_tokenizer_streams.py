@@ -25,7 +25,7 @@ from tokenizer_fixtures import (
 
 from treadle.videotokenizer.kernels import switch
 from treadle.videotokenizer.networks.bottleneck import to_codes
-from treadle.videotokenizer.networks.stream import StreamState
+from treadle.videotokenizer.networks.interface import StreamState
 from treadle.videotokenizer.tokens import padding, tiles
 
 

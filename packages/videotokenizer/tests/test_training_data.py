@@ -11,7 +11,7 @@ from training_fixtures import footage, two_videos, write
 
 from treadle.trainloop import Loader
 from treadle.videotokenizer.training.config import ClipConfig
-from treadle.videotokenizer.training.data import Frames, collate, split, training_set
+from treadle.videotokenizer.training.data import FrameReader, collate, split, training_set
 from treadle.videotokenizer.training.index import build_index
 
 CLIPS = ClipConfig(frames=5, crop=16, held_out_frames=5)
@@ -22,8 +22,8 @@ def index_of(folder, max_skipped=0.5):
 
 
 def samples_of(folder, config=CLIPS, count=40):
-    spans, _ = split(index_of(folder).sources, config, config.frames)
-    data = training_set(spans, Frames(spans, config.short_side, config.cache_mb), config, config.frames)
+    ranges, _ = split(index_of(folder)[0], config, config.frames)
+    data = training_set(FrameReader(ranges, config.short_side, config.cache_mb), config, config.frames)
     random.seed(0)
     return [data[random.randrange(len(data))] for _ in range(count)]
 
@@ -32,8 +32,8 @@ def test_bad_files_are_named_once_counted_and_limited(tmp_path, caplog):
     two_videos(tmp_path)
     write(tmp_path / "short.mp4", footage()[:3])
     (tmp_path / "text.mp4").write_text("Not a video.")
-    index = index_of(tmp_path)
-    assert ([source.name for source in index.sources], index.skipped) == (["more/city.mp4", "rabbit.mkv"], 2)
+    sources, skipped = index_of(tmp_path)
+    assert ([source.name for source in sources], skipped) == (["more/city.mp4", "rabbit.mkv"], 2)
     assert (caplog.text.count("short.mp4 has 3 frames"), caplog.text.count("text.mp4")) == (1, 1)
     with pytest.raises(ValueError, match="2 of 4 files cannot be used"):
         index_of(tmp_path, max_skipped=0.1)
@@ -46,12 +46,12 @@ def test_the_index_is_reused_until_a_file_changes(tmp_path):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert index_of(tmp_path) == first
     write(path, footage()[:9])
-    assert index_of(tmp_path).sources[0].video.frames == 9
+    assert index_of(tmp_path)[0][0].video.frames == 9
 
 
 def test_clips_are_runs_of_frames_that_never_reach_those_kept_out(tmp_path):
     write(tmp_path / "a.mkv", np.arange(14, dtype=np.uint8).reshape(-1, 1, 1, 1) + np.zeros((24, 24, 3), np.uint8))
-    assert [span[1:] for span in split(index_of(tmp_path).sources, CLIPS, 5)[1]] == [(9, 14)]
+    assert [frames[1:] for frames in split(index_of(tmp_path)[0], CLIPS, 5)[1]] == [(9, 14)]
     seen = {tuple(sample.pixels[:, 0, 0, 0].tolist()) for sample in samples_of(tmp_path, count=120)}
     assert seen == {tuple(range(start, start + 5))[::way] for start in range(5) for way in (1, -1)}
 
@@ -64,8 +64,8 @@ def test_the_cache_does_not_change_a_sample(tmp_path):
 
 
 def test_workers_do_not_change_the_batches(tmp_path):
-    spans, _ = split(index_of(two_videos(tmp_path)).sources, CLIPS, 5)
-    data = training_set(spans, Frames(spans, None, 0), CLIPS, 5)
+    ranges, _ = split(index_of(two_videos(tmp_path))[0], CLIPS, 5)
+    data = training_set(FrameReader(ranges, None, 0), CLIPS, 5)
     alone, helped = (next(iter(Loader(data, 4, shuffle=True, workers=n, collate_fn=collate))) for n in (0, 1))
     assert torch.equal(alone["video"], helped["video"])
 

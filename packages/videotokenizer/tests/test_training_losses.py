@@ -11,14 +11,14 @@ from training_fixtures import clip
 from treadle.trainloop import Run
 from treadle.videotokenizer import Architecture, Tokenizer
 from treadle.videotokenizer.training import ExpandLossMask, TrainConfig
-from treadle.videotokenizer.training.config import LossConfig, Weight
+from treadle.videotokenizer.training.config import LossConfig, LossWeight
 from treadle.videotokenizer.training.losses.adversarial import PatchDiscriminator, discriminator_loss, generator_loss
-from treadle.videotokenizer.training.losses.consistency import Windows
+from treadle.videotokenizer.training.losses.consistency import OverlappingWindows
 from treadle.videotokenizer.training.losses.flow import FlowLoss, LucasKanade, _warp
 from treadle.videotokenizer.training.losses.masks import latent_mask, masked_mean
 from treadle.videotokenizer.training.losses.perceptual import VGG16Features, load_perceptual
 from treadle.videotokenizer.training.losses.pixels import rms_loss
-from treadle.videotokenizer.training.objective import Objective
+from treadle.videotokenizer.training.objective import TokenizerObjective
 
 
 def ones(video):
@@ -50,14 +50,14 @@ def vgg(tmp_path_factory):
 @pytest.fixture(scope="module")
 def losses(vgg):
     torch.manual_seed(0)
-    critic = PatchDiscriminator(channels=4, layers=2, video=True)
+    discriminator = PatchDiscriminator(channels=4, layers=2, video=True)
     return {
         "colour": lambda made, target, mask: masked_mean((made - target).abs(), mask),
         "rms": rms_loss,
         "perceptual": lambda *clips: vgg.to(clips[0].device)(*clips, gram=False)[0],
         "gram": lambda *clips: vgg.to(clips[0].device)(*clips, gram=True)[1],
         "flow": FlowLoss(),
-        "adversarial": lambda *clips: generator_loss(critic.to(clips[0].device), *clips),
+        "adversarial": lambda *clips: generator_loss(discriminator.to(clips[0].device), *clips),
     }
 
 
@@ -149,7 +149,7 @@ def test_an_estimator_may_return_a_list_as_raft_does():
 
 
 def test_consistency_falls_as_windows_come_to_agree():
-    video, windows = torch.cat([clip(frames=17), clip("city", 17)]), Windows.covering(17, frames=9, step=2)
+    video, windows = torch.cat([clip(frames=17), clip("city", 17)]), OverlappingWindows(17, frames=9, step=2)
     stacked = windows.split(video)
     torch.testing.assert_close(windows.average(stacked), video)
     # Latents that depend only on the frames that they code.
@@ -160,22 +160,24 @@ def test_consistency_falls_as_windows_come_to_agree():
     def loss(pixel_drift, latent_drift, masks=masks):
         return windows.loss(stacked + pixel_drift * drift, masks[0], latents + latent_drift * drift, masks[1], 4).item()
 
-    # Windows whose latents line up are two apart, so they have drifted twice as far.
+    # OverlappingWindows whose latents line up are two apart, so they have drifted twice as far.
     assert [loss(0.1, 0.1), loss(0.1, 0), loss(0, 0)] == pytest.approx([0.3, 0.1, 0], abs=1e-6)
     assert loss(0.1, 0.1, [0 * mask for mask in masks]) == 0
 
 
 def test_a_trained_discriminator_prefers_less_blur():
     torch.manual_seed(0)
-    target, critic = clip("city", 2), PatchDiscriminator(channels=8, layers=2, video=True)
-    optimizer, history = torch.optim.Adam(critic.parameters(), 3e-3), []
+    target, discriminator = clip("city", 2), PatchDiscriminator(channels=8, layers=2, video=True)
+    optimizer, history = torch.optim.Adam(discriminator.parameters(), 3e-3), []
     for _ in range(40):
         optimizer.zero_grad()
-        history.append(discriminator_loss(critic, blurred(target), target, ones(target)))
+        history.append(discriminator_loss(discriminator, blurred(target), target, ones(target)))
         history[-1].backward()
         optimizer.step()
     assert history[-1] < history[0] / 2
-    values = [generator_loss(critic, torch.lerp(target, blurred(target), x), target, ones(target)) for x in (1, 0.5, 0)]
+    values = [
+        generator_loss(discriminator, torch.lerp(target, blurred(target), x), target, ones(target)) for x in (1, 0.5, 0)
+    ]
     assert values[0] > values[1] > values[2]
 
 
@@ -183,7 +185,7 @@ def test_a_trained_discriminator_prefers_less_blur():
 def test_latent_losses_fall_as_stray_latents_return_and_honour_the_mask(bottleneck, term):
     torch.manual_seed(0)
     model = Tokenizer(Architecture(channels=4, bottleneck=bottleneck, latent_channels=4, codebook_size=64))
-    objective, video = Objective(LossConfig()), clip()
+    objective, video = TokenizerObjective(LossConfig()), clip()
 
     def value(stray, mask):
         def push(module, inputs, latents):
@@ -205,7 +207,7 @@ def test_the_total_counts_each_term_once_at_its_scheduled_weight():
         "losses.flow.weight=3",
         "losses.flow.start=10",
     )
-    objective = Objective(TrainConfig.from_arguments(*settings).losses)
+    objective = TokenizerObjective(TrainConfig.from_arguments(*settings).losses)
     model, video = Tokenizer(Architecture(channels=4)), clip()
     for step, weights in ((9, {"colour": 2}), (10, {"colour": 2, "flow": 3}), (20, {"colour": 0.5, "flow": 3})):
         run = Run(model)
@@ -216,7 +218,7 @@ def test_the_total_counts_each_term_once_at_its_scheduled_weight():
         assert result.loss == pytest.approx(
             result.metrics["rms"] + sum(w * result.metrics[k] for k, w in weights.items())
         )
-    assert (Weight().first_step(), Weight(0, later={7: 1}).first_step()) == (None, 7)
+    assert (LossWeight().first_step(), LossWeight(0, later={7: 1}).first_step()) == (None, 7)
 
 
 @pytest.mark.parametrize("frames", [(), (2,)])

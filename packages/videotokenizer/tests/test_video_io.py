@@ -89,7 +89,8 @@ def test_sample_clips_are_described_truly():
 
 
 def test_importing_needs_no_torch():
-    check = "import sys, treadle.videotokenizer.video; sys.exit('torch' in sys.modules)"
+    check = "from treadle.videotokenizer.video import VideoWriter, add_sound, probe\n"
+    check += "import sys; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 

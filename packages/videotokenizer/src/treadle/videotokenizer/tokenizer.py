@@ -1,4 +1,4 @@
-"""The tokenizer that users hold."""
+"""`Tokenizer`, the class that users work with."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -45,10 +45,10 @@ class Tokenizer(nn.Module):
         self._hold(network_class(config)(config))
 
     def _hold(self, network: Network) -> None:
-        """Keep `network`, and make its children this module's own.
+        """Keep `network` for the rest of this package to use, and make its children this module's own.
 
         As a child itself, it would put "network." before every key. The two share one table of children instead, so
-        that a child which is replaced or deleted here is so for the network too.
+        a child that is replaced or deleted here changes in the network too.
         """
         vars(self).update(network=network, _modules=network._modules)
         self.quantizer = network.quantizer
@@ -109,10 +109,9 @@ class Tokenizer(nn.Module):
         config = found.architecture(preset_named(preset) if isinstance(preset, str) else preset, half)
         with torch.device("meta"):  # Initialising would take time, and advance the random generator.
             model = cls(config)
-        for other, children in model.network.halves.items():
-            if half not in (None, other):
-                for child in children:
-                    delattr(model, child)
+        if half is not None:
+            for child in model.network.halves["decoder" if half == "encoder" else "encoder"]:
+                delattr(model, child)
         weights = without_other_half(found.weights, type(model.network), half)
         if mismatched := keys.mismatches(weights, model.state_dict()):
             raise ValueError(f"The weights do not fit the architecture: {keys.describe(mismatched)}.")

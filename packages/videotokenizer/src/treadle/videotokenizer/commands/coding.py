@@ -1,20 +1,18 @@
 """The options of `encode`, `decode` and `reconstruct`."""
 
-from __future__ import annotations
-
 import argparse
 from importlib import import_module
-from typing import Any
 
 from treadle.trainloop.cli import count_argument, path_argument
-from treadle.videotokenizer.commands.options import add_model_options
+from treadle.videotokenizer.commands.options import Commands, add_model_options, add_window_option
 from treadle.videotokenizer.tokens.options import CONTEXT_FRAMES
 
 _MODEL = "--model nvidia/Cosmos-Tokenize1-CV8x8x8-720p"
 _MEDIA_HELP = "a video, a still or a folder of frames; for a batch: several files, a folder, a glob or a list file"
+_VIDEO_HELP = "a video or image file, or a name without a suffix for a folder of frames; for a batch, a folder"
 
 
-def add_commands(commands: argparse._SubParsersAction[Any]) -> None:
+def add_commands(commands: Commands) -> None:
     """Add the three commands to the subparsers of a `CommandParser`."""
     encode = _command(
         commands,
@@ -34,13 +32,10 @@ def add_commands(commands: argparse._SubParsersAction[Any]) -> None:
         "turn token files back into videos or images",
         f"videotokenizer decode clip.safetensors -o clip.mp4 {_MODEL}",
         inputs="a token file; for a batch: several, or a folder of them",
-        output="a video or image file, or a name without a suffix for a folder of frames; for a batch, a folder",
+        output=_VIDEO_HELP,
     )
-    decode.add_argument(
-        "--allow-other-model",
-        action="store_true",
-        help="decode tokens that another model made, such as one with the same encoder",
-    )
+    text = "decode tokens that another model made, such as one with the same encoder"
+    decode.add_argument("--allow-other-model", action="store_true", help=text)
 
     reconstruct = _command(
         commands,
@@ -48,15 +43,13 @@ def add_commands(commands: argparse._SubParsersAction[Any]) -> None:
         "encode and decode a video, keeping its sound",
         f"videotokenizer reconstruct clip.mp4 -o compared.mp4 --side-by-side {_MODEL}",
         inputs=_MEDIA_HELP,
-        output="a video or image file, or a name without a suffix for a folder of frames; for a batch, a folder",
+        output=_VIDEO_HELP,
     )
     _add_encoding_options(reconstruct)
     reconstruct.add_argument("--side-by-side", action="store_true", help="show the input left of the result")
 
     for parser in (decode, reconstruct):
         parser.add_argument("--lossless", action="store_true", help="store exact RGB; needs a .mkv output")
-    for parser in (encode, decode, reconstruct):
-        _add_running_options(parser)
 
 
 def _rate(text: str) -> float:
@@ -71,40 +64,24 @@ def _rate(text: str) -> float:
 
 
 def _command(
-    commands: argparse._SubParsersAction[Any], name: str, summary: str, example: str, *, inputs: str, output: str
+    commands: Commands, name: str, summary: str, example: str, *, inputs: str, output: str
 ) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, example=example)
     parser.add_argument("inputs", nargs="+", type=path_argument, metavar="INPUT", help=inputs)
     parser.add_argument("-o", "--output", required=True, type=path_argument, help=output)
     add_model_options(parser)
-    parser.set_defaults(handler=lambda args: getattr(import_module(".coding_work", __package__), name)(args))
+    text = "code large frames as blended tiles of this side"
+    parser.add_argument("--tile", type=count_argument, metavar="PIXELS", help=text)
+    text = "frames per pass: fewer take less memory, for the same result (default: %(default)s)"
+    parser.add_argument("--chunk-frames", type=count_argument, default=8, metavar="N", help=text)
+    parser.add_argument("--compile", action="store_true", help="use torch.compile; meant for long jobs on a GPU")
+    parser.set_defaults(handler=lambda args: getattr(import_module(".coding_handlers", __package__), name)(args))
     return parser
 
 
 def _add_encoding_options(parser: argparse.ArgumentParser) -> None:
     past = parser.add_mutually_exclusive_group()
-    past.add_argument(
-        "--context-frames",
-        type=count_argument,
-        default=CONTEXT_FRAMES,
-        metavar="N",
-        help="how far back attention looks (default: %(default)s)",
-    )
-    past.add_argument(
-        "--window", type=count_argument, metavar="N", help="code windows of N frames apart; NVIDIA's tools use 17"
-    )
+    text = "how far back attention looks (default: %(default)s)"
+    past.add_argument("--context-frames", type=count_argument, default=CONTEXT_FRAMES, metavar="N", help=text)
+    add_window_option(past)
     parser.add_argument("--rate", type=_rate, default=25, help="frames a second of a folder of frames (default: 25)")
-
-
-def _add_running_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--tile", type=count_argument, metavar="PIXELS", help="code large frames as blended tiles of this side"
-    )
-    parser.add_argument(
-        "--chunk-frames",
-        type=count_argument,
-        default=8,
-        metavar="N",
-        help="frames per pass: fewer take less memory, for the same result (default: %(default)s)",
-    )
-    parser.add_argument("--compile", action="store_true", help="use torch.compile; meant for long jobs on a GPU")

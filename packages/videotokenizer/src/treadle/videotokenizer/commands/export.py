@@ -1,25 +1,20 @@
 """`videotokenizer export`."""
 
-from __future__ import annotations
-
 import argparse
-from typing import Any
 
 from treadle.trainloop.cli import count_argument, path_argument
-from treadle.videotokenizer.commands.options import add_source_options, dtype_of, load_model
+from treadle.videotokenizer.commands.options import Commands, add_model_options, dtype_of, load_model
 
 
-def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+def add_command(commands: Commands) -> None:
     summary = "write a model folder, and programs that run with torch alone"
     example = "videotokenizer export --model runs/a -o exported --shape 1,3,17,256,256"
     parser = commands.add_parser("export", help=summary, example=example)
-    add_source_options(parser)
+    add_model_options(parser, device="cpu")
     parser.add_argument("-o", "--output", required=True, type=path_argument, help="a new folder, or an earlier export")
     formats = ("folder", "pt2", "jit")
     parser.add_argument("--formats", nargs="+", choices=formats, default=formats, help="default: all")
     parser.add_argument("--shape", type=_shape, help="the programs' input (default: 1,3,17,256,256 or 1,3,256,256)")
-    parser.add_argument("--device", default="cpu", help="where the programs run (default: %(default)s)")
-    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="default: %(default)s")
     parser.add_argument("--no-strict", dest="strict", action="store_false", help="trace with strict=False")
     parser.set_defaults(handler=_export)
 

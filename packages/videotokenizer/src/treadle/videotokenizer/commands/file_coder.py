@@ -1,15 +1,16 @@
-"""One file through a tokenizer, in flat memory. Reading and writing overlap the network's work, on threads."""
+"""Taking one file through a tokenizer in flat memory. Threads read and write while the network works."""
 
 import hashlib
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.videotokenizer.tokenizer import Tokenizer
@@ -18,30 +19,24 @@ from treadle.videotokenizer.tokens.options import CodingOptions
 from treadle.videotokenizer.tokens.padding import ClipShape, token_shape
 from treadle.videotokenizer.tokens.token_file import TokenFile, write_tokens
 from treadle.videotokenizer.video import Video, VideoWriter, to_frames, to_tensor
+from treadle.videotokenizer.video.decoding import Pixels
 
-Frames = NDArray[np.uint8]
+# Given a file's frames in all, this opens a bar, and yields the function that counts frames as done.
+ProgressBar = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 _DIGEST_BYTES = 1 << 16
 
 
-@dataclass
 class FileCoder:
-    """Codes files with one model and one set of options.
+    """Codes files with one model and one set of options, `chunk_frames` at a time, rounded up to whole tokens."""
 
-    Attributes:
-        chunk_frames: Frames per pass, which is rounded up to whole latent frames.
-        report: Is told the frames done and the frames in all, after each chunk.
-    """
+    def __init__(self, tokenizer: Tokenizer, options: CodingOptions, chunk_frames: int) -> None:
+        self.tokenizer, self.options = tokenizer, options
+        self._latent_frames = math.ceil(chunk_frames / tokenizer.config.frames_per_token)
 
-    tokenizer: Tokenizer
-    options: CodingOptions
-    chunk_frames: int
-    report: Callable[[int, int], None]
-
-    def header(self, video: Video, path: Path, fingerprint: str) -> TokenFile:
-        """What the token file of `video` will record."""
+    def encode(self, video: Video, output: Path, fingerprint: str, bar: ProgressBar) -> None:
         steady = np.allclose(video.times_s, np.arange(video.frames) / float(video.rate), rtol=0, atol=1e-3)
-        return TokenFile(
-            path=path,
+        header = TokenFile(
+            path=output,
             fingerprint=fingerprint,
             frames=video.frames,
             height=video.height,
@@ -52,12 +47,11 @@ class FileCoder:
             source=source_digest(video.path),
             **vars(self.options),
         )
+        with bar(video.frames) as advance:
+            chunks = self._read(video, lambda frames: advance(len(frames)))
+            write_tokens(header, self.tokenizer.encode_stream(chunks, **vars(self.options)))
 
-    def encode(self, video: Video, header: TokenFile) -> None:
-        pixels = _tensors(self._reported(self._read(video), video.frames))
-        write_tokens(header, self.tokenizer.encode_stream(pixels, **vars(self.options)))
-
-    def decode(self, tokens: TokenFile, output: Path, *, lossless: bool) -> None:
+    def decode(self, tokens: TokenFile, output: Path, bar: ProgressBar, *, lossless: bool) -> None:
         shape = ClipShape(tokens.frames, tokens.height, tokens.width)
         expected = token_shape(self.tokenizer.config, shape, tokens.window)
         if tokens.shape[1:] != expected:
@@ -66,48 +60,31 @@ class FileCoder:
                 f"but this model codes a clip of {tuple(shape)} as {expected}."
             )
         # The first pass takes the frame that is coded alone as well, as it does in encoding.
-        chunks = regroup(tokens.chunks(self._latent_step), first=1 + self._latent_step, step=self._latent_step)
+        chunks = regroup(tokens.chunks(self._latent_frames), first=1 + self._latent_frames, step=self._latent_frames)
         pixels = self.tokenizer.decode_stream(
             chunks, shape=shape, context_frames=tokens.context_frames, window=tokens.window, tile=self.options.tile
         )
-        writer = VideoWriter(
-            output, rate=tokens.rate, times_s=tokens.times_s, pixel_aspect=tokens.pixel_aspect, lossless=lossless
-        )
-        _write_behind(writer, self._reported(_frames(pixels), tokens.frames))
+        _write(tokens, output, map(_as_frames, pixels), bar, lossless=lossless)
 
-    def reconstruct(self, video: Video, output: Path, *, side_by_side: bool, lossless: bool) -> None:
-        originals: deque[Frames] = deque()
+    def reconstruct(self, video: Video, output: Path, bar: ProgressBar, *, side_by_side: bool, lossless: bool) -> None:
+        originals: deque[Pixels] = deque()
 
-        def remember(frames: Frames) -> Frames:
-            originals.extend(frames if side_by_side else ())
-            return frames
-
-        def compose(frames: Frames) -> Frames:
+        def compose(pixels: Tensor) -> Pixels:
+            frames = _as_frames(pixels)
             return np.concatenate([[originals.popleft() for _ in frames], frames], axis=2) if side_by_side else frames
 
-        shape = ClipShape(video.frames, video.height, video.width)
-        tokens = self.tokenizer.encode_stream(_tensors(map(remember, self._read(video))), **vars(self.options))
+        chunks = self._read(video, lambda frames: originals.extend(frames if side_by_side else ()))
+        tokens = self.tokenizer.encode_stream(chunks, **vars(self.options))
+        shape = (video.frames, video.height, video.width)
         pixels = self.tokenizer.decode_stream(tokens, shape=shape, **vars(self.options))
-        writer = VideoWriter(
-            output,
-            rate=video.rate,
-            times_s=video.times_s,
-            pixel_aspect=video.pixel_aspect,
-            sound_from=video,
-            lossless=lossless,
-        )
-        _write_behind(writer, map(compose, self._reported(_frames(pixels), video.frames)))
+        _write(video, output, map(compose, pixels), bar, lossless=lossless, sound_from=video)
 
-    @property
-    def _latent_step(self) -> int:
-        return -(-self.chunk_frames // self.tokenizer.config.frames_per_token)
-
-    def _read(self, video: Video) -> Iterator[Frames]:
-        """The video in the chunks that the encoder takes, each read while the one before is coded."""
-        step = self._latent_step * self.tokenizer.config.frames_per_token
+    def _read(self, video: Video, on_read: Callable[[Pixels], None]) -> Iterator[Tensor]:
+        """Yield the video in the chunks that the encoder takes, each read while the one before is coded."""
+        step = self._latent_frames * self.tokenizer.config.frames_per_token
         pictures, count = video.chunks(1), 0
 
-        def take(frames: int) -> Frames | None:
+        def take(frames: int) -> Pixels | None:
             return np.concatenate(taken) if (taken := list(islice(pictures, frames))) else None
 
         with ThreadPoolExecutor(1) as thread:
@@ -116,43 +93,33 @@ class FileCoder:
                 coming = thread.submit(take, step)
                 if (count := count + len(chunk)) > video.frames:
                     break
-                yield chunk
+                on_read(chunk)
+                yield to_tensor(chunk)[None]  # Only now, as floats take four times the memory.
         if count != video.frames:
             raise ValueError(f"{video.path} is damaged: it stores {video.frames} frames, but {count} were decoded.")
 
-    def _reported(self, chunks: Iterable[Frames], total: int) -> Iterator[Frames]:
-        done = 0
-        self.report(done, total)
-        for chunk in chunks:
-            yield chunk
-            self.report(done := done + len(chunk), total)
-            del chunk  # It would stay while the next is made.
+
+def _as_frames(pixels: Tensor) -> Pixels:
+    return to_frames(pixels[0])
 
 
-def _tensors(chunks: Iterable[Frames]) -> Iterator[Tensor]:
-    """Chunks wait as bytes, and become floats, four times the size, only for their own pass."""
-    return (to_tensor(frames)[None] for frames in chunks)
-
-
-def _frames(chunks: Iterable[Tensor]) -> Iterator[Frames]:
-    return map(lambda pixels: to_frames(pixels[0]), chunks)  # noqa: C417 - a generator would keep the last chunk
-
-
-def _write_behind(writer: VideoWriter, chunks: Iterable[Frames]) -> None:
-    """Write each chunk while the next is computed."""
-    with writer, ThreadPoolExecutor(1) as thread:
+def _write(like: Video | TokenFile, output: Path, chunks: Iterable[Pixels], bar: ProgressBar, **options: Any) -> None:
+    """Write a video with the timing and pixel shape of `like`, each chunk while the next is computed."""
+    writer = VideoWriter(output, rate=like.rate, times_s=like.times_s, pixel_aspect=like.pixel_aspect, **options)
+    with bar(like.frames) as advance, writer, ThreadPoolExecutor(1) as thread:
         writing: Future[None] | None = None
         for chunk in chunks:
             if writing:
                 writing.result()
             writing = thread.submit(writer.write, chunk)
-            del chunk  # It goes as soon as it is written.
+            advance(len(chunk))
+            del chunk  # It would stay in memory while the next is computed.
         if writing:
             writing.result()
 
 
 def source_digest(path: Path) -> str:
-    """A quick digest of a file's length and its two ends. Unlike a date, it survives copying. A folder has none."""
+    """Return a quick digest of a file's length and two ends, which survives copying. A folder's is empty."""
     if not path.is_file():
         return ""
     size = path.stat().st_size

@@ -1,33 +1,36 @@
-"""The options that name a model and say where it runs."""
+"""The options that several subcommands share."""
 
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from treadle import videotokenizer
+from treadle.trainloop.cli import count_argument
 
 if TYPE_CHECKING:
     import torch
 
-    from treadle.videotokenizer.tokenizer import Tokenizer
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
 
-def add_source_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, *, device: str = "auto") -> None:
+    """Add the options that `load_model` reads."""
     add = parser.add_argument
     add("--model", required=True, metavar="M", help="a preset, hub id, model folder, run folder or file")
     add("--no-ema", dest="ema", action="store_false", help="take the raw weights, not their average")
+    add("--device", default=device, help="where the model runs: auto, cpu, cuda, cuda:N or mps (default: %(default)s)")
+    add("--precision", choices=("fp32", "bf16"), default="fp32", help="default: %(default)s")
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    """The options that `load_model` reads."""
-    add_source_options(parser)
-    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
-    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="default: %(default)s")
+def add_window_option(parser: argparse._ActionsContainer) -> None:
+    text = "code windows of N frames apart; NVIDIA's tools use 17"
+    parser.add_argument("--window", type=count_argument, metavar="N", help=text)
 
 
-def load_model(args: argparse.Namespace, device: str | torch.device | None = None) -> Tokenizer:
-    from treadle.videotokenizer.tokenizer import Tokenizer
-
-    return Tokenizer.from_pretrained(args.model, ema=args.ema, device=device or args.device, dtype=dtype_of(args))
+def load_model(args: argparse.Namespace, device: str | torch.device | None = None) -> videotokenizer.Tokenizer:
+    device = device or args.device
+    return videotokenizer.Tokenizer.from_pretrained(args.model, ema=args.ema, device=device, dtype=dtype_of(args))
 
 
 def dtype_of(args: argparse.Namespace) -> torch.dtype:

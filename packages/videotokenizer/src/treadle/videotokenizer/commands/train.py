@@ -1,16 +1,14 @@
 """`videotokenizer train`."""
 
-from __future__ import annotations
-
-import argparse
 from typing import Any
 
 from treadle.trainloop.cli import add_train_command
 from treadle.videotokenizer import training
+from treadle.videotokenizer.commands.options import Commands
 from treadle.videotokenizer.commands.table import print_table
 
 
-def add_command(commands: argparse._SubParsersAction[Any]) -> None:
+def add_command(commands: Commands) -> None:
     add_train_command(
         commands,
         training,
@@ -24,7 +22,7 @@ def add_command(commands: argparse._SubParsersAction[Any]) -> None:
     )
 
 
-def _report(config: training.TrainConfig, summary: dict[str, Any]) -> None:
+def _report(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
     if not summary["after"]:
         return
     before = summary["before"] or {"files": {}}

@@ -12,20 +12,19 @@ import torch
 from torch import Tensor
 
 SSIM_WINDOW = 11
-MAX_PSNR = 100.0
-"""What a perfect reconstruction scores, as JSON has no infinity."""
+MAX_PSNR = 100.0  # What a perfect reconstruction scores, as JSON has no infinity.
 
 Distance = Callable[[Tensor, Tensor], Tensor]
 """Takes a reconstruction and its target, both (batch, 3, frames, height, width) in [-1, 1], and gives a scalar."""
 
 
 def psnr(mean_squared_error: float) -> float:
-    """In decibels, for pixels in [0, 1]."""
+    """Return the PSNR in decibels, for pixels in [0, 1]."""
     return min(MAX_PSNR, -10 * math.log10(mean_squared_error)) if mean_squared_error else MAX_PSNR
 
 
 def ssim(a: Tensor, b: Tensor) -> Tensor:
-    """Mean SSIM (Wang et al., 2004) of (..., height, width) planes in [0, 1], over whole Gaussian windows of σ 1.5."""
+    """Return the mean SSIM (Wang et al., 2004) of (..., height, width) planes in [0, 1], with a Gaussian of σ 1.5."""
     taps = [math.exp(-((tap - SSIM_WINDOW // 2) ** 2) / (2 * 1.5**2)) for tap in range(SSIM_WINDOW)]
     # Variances are differences of large numbers, so centre the pixels first. Sums of slices keep full precision where
     # a convolution would drop to TF32.
@@ -45,16 +44,12 @@ def ssim(a: Tensor, b: Tensor) -> Tensor:
 
 
 class FileScores:
-    """The scores of one video or still. Hand it the frames in order.
-
-    Args:
-        perceptual: A distance to report under that name.
-    """
+    """The scores of one video or still, which is added in order. `perceptual` is a further distance to report."""
 
     def __init__(self, perceptual: Distance | None = None) -> None:
         self.frames = 0
         self._perceptual = perceptual
-        self._values: dict[str, list[float]] = {}
+        self._sums: dict[str, tuple[float, int]] = {}
         self._last_error: Tensor | None = None
 
     def add(self, reconstruction: Tensor, target: Tensor) -> None:
@@ -64,34 +59,31 @@ class FileScores:
             squared = error.square().mean().item()
             if math.isnan(squared):
                 squared = 1.0  # A diverged model must score the worst, not the best.
-            self._note("mse", squared)
-            self._note("frame_psnr", psnr(squared))
+            scores = {"mse": squared, "frame_psnr": psnr(squared)}
             if min(made.shape[1:]) >= SSIM_WINDOW:
-                self._note("ssim", ssim((made + 1) / 2, (wanted + 1) / 2).item())
+                scores["ssim"] = ssim((made + 1) / 2, (wanted + 1) / 2).item()
             if self._last_error is not None:
-                self._note("flicker", (error - self._last_error).abs().mean().item())
+                scores["flicker"] = (error - self._last_error).abs().mean().item()
             if self._perceptual is not None:
-                self._note("perceptual", self._perceptual(made[None, :, None], wanted[None, :, None]).item())
+                scores["perceptual"] = self._perceptual(made[None, :, None], wanted[None, :, None]).item()
+            for name, value in scores.items():
+                total, count = self._sums.get(name, (0.0, 0))
+                self._sums[name] = total + value, count + 1
             self._last_error = error
             self.frames += 1
 
     def result(self) -> dict[str, float]:
-        """Means over frames, and `psnr` from the mean squared error of all frames together.
+        """Return the means over frames, and `psnr` from the mean squared error of all frames together.
 
         `flicker` is the mean absolute difference between the reconstruction's change from one frame to the next and
         the target's. A still has none, and a picture under 11 pixels has no `ssim`.
         """
-        means = {name: total / count for name, (total, count) in self._values.items()}
+        means = {name: total / count for name, (total, count) in self._sums.items()}
         return {"psnr": psnr(means.pop("mse")), **means}
-
-    def _note(self, name: str, value: float) -> None:
-        totals = self._values.setdefault(name, [0.0, 0])
-        totals[0] += value
-        totals[1] += 1
 
 
 def mean_scores(files: Iterable[dict[str, float]]) -> dict[str, float]:
-    """Each score's mean over the files that have it. A long file counts as much as a short one."""
+    """Return each score's mean over the files that have it. A long file counts as much as a short one."""
     values: dict[str, list[float]] = {}
     for scores in files:
         for name, value in scores.items():
@@ -101,13 +93,12 @@ def mean_scores(files: Iterable[dict[str, float]]) -> dict[str, float]:
 
 @dataclass
 class TokenStats:
-    """How a model uses its latent space. Those of several files or ranks add up with `merge`."""
+    """Sums of latents and counts of indices. Those of several files or ranks add up with `merge`."""
 
     positions: int = 0
     sums: Tensor | float = 0.0
     squares: Tensor | float = 0.0
-    codes: list[Counter[int]] = field(default_factory=list)
-    """How often each index was seen, per quantizer stage."""
+    codes: list[Counter[int]] = field(default_factory=list)  # How often each index was seen, per quantizer stage.
 
     def add_latents(self, latents: Tensor) -> None:
         """Count (batch, channels, ...) latents."""
@@ -129,17 +120,15 @@ class TokenStats:
             self.codes[stage].update(counts)
 
     def mean_and_std(self) -> tuple[list[float], list[float]]:
-        """Per channel, over every position seen."""
+        """Return each channel's mean and standard deviation, over every position seen."""
         mean = torch.as_tensor(self.sums) / self.positions
         return mean.tolist(), (self.squares / self.positions - mean.square()).clamp_min(0).sqrt().tolist()
 
     def codebook(self, size: int) -> dict[str, float]:
-        """The share of the `size` codes that were seen, and exp(entropy) of their use; means over the stages."""
-        entropies = (-sum(n / total * math.log(n / total) for n in stage.values()) for stage, total in self._totals())
+        """Return the share of the `size` codes that were seen, and exp(entropy) of their use, as means over stages."""
+        totals = [(stage, stage.total()) for stage in self.codes]
+        entropies = (-sum(n / total * math.log(n / total) for n in stage.values()) for stage, total in totals)
         return {
             "codebook_usage": sum(map(len, self.codes)) / (size * len(self.codes)),
             "perplexity": sum(map(math.exp, entropies)) / len(self.codes),
         }
-
-    def _totals(self) -> list[tuple[Counter[int], int]]:
-        return [(stage, stage.total()) for stage in self.codes]

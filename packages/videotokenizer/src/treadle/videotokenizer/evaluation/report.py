@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from treadle.videotokenizer.networks.bottleneck import to_tokens
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.tokens.coding import encode_chunks
 from treadle.videotokenizer.tokens.options import CONTEXT_FRAMES, CodingOptions
+from treadle.videotokenizer.tokens.padding import ClipShape
 from treadle.videotokenizer.video import Video, probe, to_tensor
 
 log = logging.getLogger(__name__)
@@ -42,13 +43,12 @@ def evaluate(
     skipped: dict[str, str] = {}
     tokenizer.encode_stream([], window=window)  # Checks the window now, so that no file is blamed for it.
     for number, (name, path) in enumerate(files.items(), 1):
-        measured, tokens = FileScores(perceptual), TokenStats()
         try:
             video = probe(path)
             size = (video.height, video.width) if short_side is None else video.scaled(short_side)
             frames = min(video.frames, max_frames or video.frames)
-            with progress_bar(f"{number}/{len(files)} {name}", frames) as advance:
-                _score(tokenizer, video, (frames, *size), window, measured, tokens, advance)
+            label = f"{number}/{len(files)} {name}"
+            measured, tokens = _score(tokenizer, video, ClipShape(frames, *size), window, perceptual, label)
         except (ValueError, OSError) as error:
             if len(files) == 1:
                 raise
@@ -72,20 +72,15 @@ def evaluate(
 
 @torch.no_grad()
 def _score(
-    tokenizer: Tokenizer,
-    video: Video,
-    shape: tuple[int, int, int],
-    window: int | None,
-    scores: FileScores,
-    stats: TokenStats,
-    advance: Callable[[int], None],
-) -> None:
+    tokenizer: Tokenizer, video: Video, shape: ClipShape, window: int | None, perceptual: Distance | None, label: str
+) -> tuple[FileScores, TokenStats]:
     network, options = tokenizer.network, CodingOptions(CONTEXT_FRAMES, window)
+    scores, stats = FileScores(perceptual), TokenStats()
     waiting: deque[Tensor] = deque()  # Frames that have gone in and not yet come out.
 
     def pixels() -> Iterator[Tensor]:
-        left = shape[0]
-        for chunk in video.chunks(min(_CHUNK_FRAMES, left), size=shape[1:]):
+        left = shape.frames
+        for chunk in video.chunks(min(_CHUNK_FRAMES, left), size=(shape.height, shape.width)):
             clip = to_tensor(chunk[:left])
             waiting.extend(clip.unbind(1))
             yield clip[None].to(next(network.parameters()))
@@ -101,10 +96,12 @@ def _score(
                 stats.add_indices(chunk)
             yield chunk
 
-    for made in tokenizer.decode_stream(tokens(), shape=shape, window=window):
-        target = torch.stack([waiting.popleft() for _ in range(made.shape[2])], dim=1)
-        scores.add(made[0], target.to(made.device))
-        advance(made.shape[2])
+    with progress_bar(label, shape.frames) as advance:
+        for made in tokenizer.decode_stream(tokens(), shape=shape, window=window):
+            target = torch.stack([waiting.popleft() for _ in range(made.shape[2])], dim=1)
+            scores.add(made[0], target.to(made.device))
+            advance(made.shape[2])
+    return scores, stats
 
 
 def _protocol(

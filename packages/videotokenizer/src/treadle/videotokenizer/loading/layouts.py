@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from treadle.videotokenizer.networks.interface import Half
 
-MODEL_FOLDER_FILES = ("config.json", "model.safetensors")
+MODEL_FOLDER_FILES = CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 _DIFFUSERS = [
     (f"{folder}config.json", f"{folder}diffusion_pytorch_model.{suffix}")
     for folder in ("", "vae/")

@@ -14,7 +14,6 @@ from treadle.checkpointing import read_weights
 from treadle.videotokenizer.loading import keys
 from treadle.videotokenizer.loading.model_folder import parse_architecture
 from treadle.videotokenizer.loading.weights import FoundWeights, only_half
-from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 
 # Our own TorchScript exports carry their architecture as this extra file.
 ARCHITECTURE_FILE = "architecture.json"
@@ -25,17 +24,16 @@ def read(files: Sequence[Path], *, ema: bool) -> FoundWeights:
     """Read one file, or an encoder's and a decoder's together."""
     found = FoundWeights({})
     for file in files:
-        listing = read_weights(file, meta=True).tensors
-        # A training checkpoint's optimizer is twice the size of its weights.
-        tensors = read_weights(
-            file, prefix="model." if any(key.startswith("model.") for key in listing) else ""
-        ).tensors
+        # Of a training checkpoint only the model is read, as its optimizer is twice the size.
+        is_checkpoint = any(key.startswith("model.") for key in read_weights(file, meta=True).tensors)
+        tensors = read_weights(file, prefix="model." if is_checkpoint else "").tensors
         found.weights |= keys.published(tensors, ema=ema)
         corrections = _stored_levels(tensors) | _traced_groups(file)
         if clash := [name for name, value in corrections.items() if found.corrections.get(name, value) != value]:
             raise ValueError(f"{files[0]} and {file} are from different models: they disagree on {clash[0]}.")
         found.corrections |= corrections
-        found.config = _exported_architecture(file)
+        exported = next(_archive_texts(file, "extra/", ARCHITECTURE_FILE), None)
+        found.config = None if exported is None else parse_architecture(json.loads(exported), file)
     found.half = only_half(found.weights)
     return found
 
@@ -77,12 +75,6 @@ def _group_counts(statement: str) -> Iterator[int]:
         match node:
             case ast.Call(func=ast.Attribute(attr="group_norm"), args=[_, ast.Constant(value=int(groups)), *_]):
                 yield groups
-
-
-def _exported_architecture(file: Path) -> Architecture | None:
-    for text in _archive_texts(file, "extra/", ARCHITECTURE_FILE):
-        return parse_architecture(json.loads(text), file)
-    return None
 
 
 def _archive_texts(file: Path, folder: str, ending: str) -> Iterator[str]:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer.networks.interface import Network
-from treadle.videotokenizer.networks.stream import StreamState
+from treadle.videotokenizer.networks.interface import Network, StreamState
 
 
 class Reconstruction(NamedTuple):

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.videotokenizer.networks.bottleneck import to_codes, to_latents
-from treadle.videotokenizer.networks.interface import Half, Network
-from treadle.videotokenizer.networks.stream import StreamState
+from treadle.videotokenizer.networks.interface import Half, Network, StreamState
 from treadle.videotokenizer.tokens import padding
 from treadle.videotokenizer.tokens.chunks import FRAMES, regroup
 from treadle.videotokenizer.tokens.options import CodingOptions

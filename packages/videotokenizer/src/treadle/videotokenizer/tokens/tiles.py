@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer.networks.stream import StreamState
+from treadle.videotokenizer.networks.interface import StreamState
 
 
 def spans(size: int, tile: int) -> list[slice]:

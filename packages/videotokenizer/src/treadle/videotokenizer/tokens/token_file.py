@@ -1,7 +1,5 @@
 """Token files: safetensors that also record what is needed to get the video back. See docs/formats/tokens.md."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math
@@ -10,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -73,7 +71,7 @@ class TokenFile:
     source: str
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> TokenFile:
+    def open(cls, path: str | os.PathLike[str]) -> Self:
         """Read and check the header. The tokens stay on disk."""
         path = Path(path).expanduser()
         if not path.is_file():

@@ -14,6 +14,7 @@ from treadle.videotokenizer.training.index import check_skipped
 
 log = logging.getLogger(__name__)
 
+_FILES_SHOWN = 4
 _ERROR_GAIN = 4
 # TensorBoard's videos are GIFs, which are large and slow to encode.
 _VIDEO_SIDE, _VIDEO_FRAMES, _VIDEO_RATE = 96, 9, 8
@@ -43,19 +44,17 @@ class ExpandLossMask(Callback, stored_as="expand_loss_mask"):
 class ReconstructionGrid(Callback, stored_as="reconstruction_grid"):
     """Logs validation's input, reconstruction and error (times 4) side by side: a frame, and a video of the centre.
 
-    It shows the first `files` files that rank 0 validates, with the averaged weights if there are any.
+    It shows the first few files that rank 0 validates, with the averaged weights if there are any.
     """
 
     draws_random = False
-
-    def __init__(self, files: int = 4) -> None:
-        self._files, self._shown = files, 0
+    _shown = 0
 
     def on_validation_start(self, run: Run) -> None:
         self._shown = 0
 
     def on_validation_step_end(self, run: Run, batch: Batch, result: StepResult) -> None:
-        if not run.is_main or self._shown >= self._files or batch["error"][0]:
+        if not run.is_main or self._shown >= _FILES_SHOWN or batch["error"][0]:
             return
         self._shown += 1
         name, clips = batch["name"][0], (batch["video"][0], result.variants.get("ema", result).outputs.video[0])
@@ -69,7 +68,7 @@ class ReconstructionGrid(Callback, stored_as="reconstruction_grid"):
 
 
 def side_by_side(target: Tensor, reconstruction: Tensor) -> Tensor:
-    """Input, reconstruction and error in [0, 1], joined along the width of (3, frames, height, width) clips."""
+    """Join input, reconstruction and error in [0, 1] along the width of (3, frames, height, width) clips."""
     target, made = ((clip.float().clamp(-1, 1) + 1) / 2 for clip in (target, reconstruction))
     return torch.cat([target, made, ((made - target).abs() * _ERROR_GAIN).clamp_max(1)], dim=3)
 
@@ -95,13 +94,13 @@ class SkippedFiles(Callback, stored_as="skipped_files"):
 
     def on_step_end(self, run: Run, batch: Batch, result: StepResult) -> None:
         if run.step % run.log_every == 0 or run.step == run.steps:
-            self._share(run)
+            self._gather_failures(run)
             run.log({"data/skipped_files": self._skipped + len(self._named)})
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
-        self._share(run)
+        self._gather_failures(run)
 
-    def _share(self, run: Run) -> None:
+    def _gather_failures(self, run: Run) -> None:
         new, self._new = self._new, {}
         for failures in run.ranks.gather(new):
             for name, error in failures.items():

@@ -1,7 +1,7 @@
 """The keys of `videotokenizer train`. The defaults suit a laptop. Importing this does not import torch."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class ClipConfig:
 
 
 @dataclass
-class Weight:
+class LossWeight:
     """A loss weight that is constant between steps: 0 before `start`, then `weight`, then each of `later` in turn."""
 
     weight: float = 0.0
@@ -55,7 +55,7 @@ class Weight:
         return changes[max(since for since in changes if since <= step)]
 
     def first_step(self) -> int | None:
-        """When the loss is first on, if ever."""
+        """Return the first step at which the weight is not 0, if there is one."""
         return min((step for step in (self.start, *self.later) if self.at(step)), default=None)
 
 
@@ -63,15 +63,15 @@ class Weight:
 class LossConfig:
     """The weight of each term, and the terms' settings."""
 
-    colour: Weight = field(default_factory=Weight)
-    rms: Weight = field(default_factory=lambda: Weight(1.0))
-    kl: Weight = field(default_factory=lambda: Weight(1e-6))
-    quantizer: Weight = field(default_factory=lambda: Weight(1.0))
-    perceptual: Weight = field(default_factory=Weight)
-    gram: Weight = field(default_factory=Weight)
-    flow: Weight = field(default_factory=Weight)
-    consistency: Weight = field(default_factory=Weight)
-    adversarial: Weight = field(default_factory=Weight)
+    colour: LossWeight = field(default_factory=LossWeight)
+    rms: LossWeight = field(default_factory=lambda: LossWeight(1.0))
+    kl: LossWeight = field(default_factory=lambda: LossWeight(1e-6))
+    quantizer: LossWeight = field(default_factory=lambda: LossWeight(1.0))
+    perceptual: LossWeight = field(default_factory=LossWeight)
+    gram: LossWeight = field(default_factory=LossWeight)
+    flow: LossWeight = field(default_factory=LossWeight)
+    consistency: LossWeight = field(default_factory=LossWeight)
+    adversarial: LossWeight = field(default_factory=LossWeight)
     backbone: str = "timm/vgg16.tv_in1k"
     window_frames: int = 9
     window_step: int = 1
@@ -89,9 +89,8 @@ class LossConfig:
         if idle := [step for step in changes if not any(term.at(step) for term in pixel_terms)]:
             raise ConfigError(f"At step {min(idle)}, none of losses.colour, losses.rms and losses.perceptual is on.")
 
-    def weights(self) -> dict[str, Weight]:
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Weight)}
+    def weights(self) -> dict[str, LossWeight]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, LossWeight)}
 
 
 @dataclass(kw_only=True)
@@ -109,7 +108,7 @@ class TokenizerOptimizer(OptimizerConfig):
 
 
 @dataclass
-class EMAConfig:
+class TokenizerEMAConfig:
     """The average of the weights that is validated, exported, and written as the final model."""
 
     decay: float = 0.99
@@ -162,7 +161,7 @@ class TrainConfig(RunConfig):
     losses: LossConfig = field(default_factory=LossConfig)
     optimizer: TokenizerOptimizer = field(default_factory=TokenizerOptimizer)
     discriminator: DiscriminatorConfig = field(default_factory=DiscriminatorConfig)
-    ema: EMAConfig = field(default_factory=EMAConfig)
+    ema: TokenizerEMAConfig = field(default_factory=TokenizerEMAConfig)
     checkpoint_activations: bool = False
     compile_after: int = 0
     export: ExportConfig = field(default_factory=ExportConfig)

@@ -2,16 +2,16 @@
 
 import logging
 import random
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from treadle.trainloop import Mix, Ranks
+from treadle.trainloop import Ranks
 from treadle.videotokenizer.training.config import TrainConfig, architecture_of
-from treadle.videotokenizer.training.data import Clips, Frames, Span, Whole, collate, split, training_set
-from treadle.videotokenizer.training.index import Index, build_index
+from treadle.videotokenizer.training.data import FrameRange, FrameReader, collate, split, training_set
+from treadle.videotokenizer.training.index import TrainingFile, build_index
 from treadle.videotokenizer.video import sample_clips
 
 log = logging.getLogger(__name__)
@@ -20,86 +20,65 @@ _CALIBRATION_TOKENS = 8  # Along each side of a clip.
 _CALIBRATION_CLIPS = 32
 
 
-@dataclass
 class Corpus:
-    """`files` counts all that were found, and `skipped` those of them that cannot be used."""
+    """The frames of a run's `data` and `val_data`. Without the latter, some of the former is held out for validation.
 
-    config: TrainConfig
-    training: list[Span]
-    validation: list[Span]
-    files: int
-    skipped: int
+    Attributes:
+        files: How many files were found.
+        skipped: How many of them cannot be used.
+    """
 
-    @classmethod
-    def find(cls, config: TrainConfig, ranks: Ranks) -> "Corpus":
-        """Index `data` and `val_data`. Without the latter, some of the former is kept out of training."""
-        clips, frames = config.clips, _clip_frames(config)
-        index = _shared_index(config.data or str(sample_clips()), "index.json", frames, config, ranks)
-        files, skipped = len(index.sources) + index.skipped, index.skipped
+    def __init__(self, config: TrainConfig, ranks: Ranks) -> None:
+        self._config, self._model, clips = config, architecture_of(config), config.clips
+        self._frames = clips.frames if self._model.is_video else 1
+        self.files = self.skipped = 0
+        sources = self._index(config.data or str(sample_clips()), "index.json", self._frames, ranks)
         if config.val_data is None:
-            training, validation = split(index.sources, clips, frames)
+            training, validation = split(sources, clips, self._frames)
         else:
-            held_out = _shared_index(config.val_data, "val_index.json", 1, config, ranks)
-            files, skipped = files + len(held_out.sources) + held_out.skipped, skipped + held_out.skipped
-            validation = [Span(each, 0, min(each.video.frames, clips.held_out_frames)) for each in held_out.sources]
-            taken = {each.video.path.resolve() for each in held_out.sources}
-            training = [Span(s, 0, s.video.frames) for s in index.sources if s.video.path.resolve() not in taken]
+            held_out = self._index(config.val_data, "val_index.json", 1, ranks)
+            validation = [FrameRange(each, 0, min(each.video.frames, clips.held_out_frames)) for each in held_out]
+            taken = {each.video.path.resolve() for each in held_out}
+            training = [FrameRange(s, 0, s.video.frames) for s in sources if s.video.path.resolve() not in taken]
             if not training:
                 raise ValueError("Every file of data is in val_data too. Leave val_data out to keep some frames apart.")
         if ranks.is_main:
-            count = sum(span.stop - span.start for span in training)
+            count = sum(part.stop - part.start for part in training)
             log.info("Training on %d frames of %d files; validating on %d.", count, len(training), len(validation))
-        return cls(config, training, validation, files, skipped)
-
-    @property
-    def has_masks(self) -> bool:
-        return any(span.source.mask for span in self.training + self.validation)
-
-    def training_set(self) -> Clips | Mix:
-        return training_set(self.training, self._frames, self.config.clips, _clip_frames(self.config))
-
-    def validation_set(self) -> Whole:
-        return Whole(self.validation, self.config.clips)
+        self.has_masks = any(part.source.mask for part in training + validation)
+        self._reader = FrameReader(training, clips.short_side, clips.cache_mb / max(1, config.workers))
+        self.training_set = training_set(self._reader, clips, self._frames)
+        self.validation_set = FrameReader(validation, clips.short_side, cache_mb=0)
 
     def calibration_clips(self) -> Tensor:
-        """A few small training clips of whole tokens, the same for the same seed."""
-        model = architecture_of(self.config)
-        clips = replace(self.config.clips, crop=_CALIBRATION_TOKENS * model.spatial_compression)
+        """Return a few small training clips of whole tokens for the linear start, the same for the same seed."""
+        model = self._model
+        clips = replace(self._config.clips, crop=_CALIBRATION_TOKENS * model.spatial_compression)
         frames = 1 + 2 * model.frames_per_token if model.is_video else 1
-        samples = training_set(self.training, self._frames, clips, min(frames, _clip_frames(self.config)))
+        samples = training_set(self._reader, clips, min(frames, self._frames))
         state = random.getstate()
         try:
-            random.seed(self.config.seed)
+            random.seed(self._config.seed)
             count = _CALIBRATION_CLIPS * (1 if model.is_video else 3)
-            drawn = [samples[random.randrange(len(samples))] for _ in range(count)]
+            chosen = [samples[random.randrange(len(samples))] for _ in range(count)]
         finally:
             random.setstate(state)
-        if not (readable := [sample for sample in drawn if not sample.error]):
-            raise ValueError(drawn[0].error)
+        if not (readable := [sample for sample in chosen if not sample.error]):
+            raise ValueError(chosen[0].error)
         video: Tensor = collate(readable, clips.crop, frames)["video"]
         return video
 
-    @cached_property
-    def _frames(self) -> Frames:
-        clips = self.config.clips
-        return Frames(self.training, clips.short_side, clips.cache_mb / max(1, self.config.workers))
-
-
-def _clip_frames(config: TrainConfig) -> int:
-    return config.clips.frames if architecture_of(config).is_video else 1
-
-
-def _shared_index(data: str, cache_name: str, frames: int, config: TrainConfig, ranks: Ranks) -> Index:
-    """Rank 0 reads the files and tells the others what it found, or what went wrong."""
-    found: Index | ValueError | OSError | None = None
-    if ranks.is_main:
-        try:
-            cache = Path(config.run_dir) / cache_name
-            found = build_index(data, cache, min_frames=frames, max_skipped=config.clips.max_skipped)
-        except (ValueError, OSError) as error:
-            found = error
-    found = ranks.broadcast(found)
-    if isinstance(found, Exception):
-        raise found
-    assert found is not None
-    return found
+    def _index(self, data: str, cache_name: str, min_frames: int, ranks: Ranks) -> list[TrainingFile]:
+        """Return the usable files. Rank 0 reads them, and tells the others what it found, or what went wrong."""
+        found: Any = None
+        if ranks.is_main:
+            try:
+                cache = Path(self._config.run_dir) / cache_name
+                found = build_index(data, cache, min_frames=min_frames, max_skipped=self._config.clips.max_skipped)
+            except (ValueError, OSError) as error:
+                found = error
+        if isinstance(found := ranks.broadcast(found), Exception):
+            raise found
+        sources, skipped = found
+        self.files, self.skipped = self.files + len(sources) + skipped, self.skipped + skipped
+        return list(sources)

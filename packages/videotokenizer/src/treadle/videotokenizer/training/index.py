@@ -19,7 +19,7 @@ _MASK = ".mask"
 
 
 @dataclass(frozen=True)
-class Source:
+class TrainingFile:
     """A video or still, under a name that is unique in its set, with its loss mask if it has one."""
 
     name: str
@@ -27,16 +27,8 @@ class Source:
     mask: Video | None = None
 
 
-@dataclass(frozen=True)
-class Index:
-    """The usable files of a set, and how many were skipped."""
-
-    sources: list[Source]
-    skipped: int = 0
-
-
 def media_files(data: str) -> dict[str, Path]:
-    """The videos and images of a folder, glob or list file, without masks, by their path below the common folder."""
+    """Return the videos and images that `data` names, without masks, by their paths below their common folder."""
     paths = [path.absolute() for path in find_media(data) if not path.stem.lower().endswith(_MASK)]
     if not paths:
         raise ValueError(f"{data} holds masks only.")
@@ -45,16 +37,16 @@ def media_files(data: str) -> dict[str, Path]:
 
 
 def check_skipped(skipped: int, total: int, limit: float) -> None:
-    """One bad file is always let through, so that a small set is not held to a stricter standard than a large one."""
+    """Refuse a set with too many bad files. One is let through unless `limit` is 0, or a small set would fail."""
     if skipped >= total or (skipped > max(1, limit * total) if limit else skipped):
         advice = "" if skipped >= total else f", more than clips.max_skipped={limit} allows. Mend them, or raise it"
         raise ValueError(f"{skipped} of {total} files cannot be used{advice}.")
 
 
-def build_index(data: str, cache: Path, *, min_frames: int, max_skipped: float) -> Index:
-    """Probe what `data` names, or take it from `cache` where a file's size and time are unchanged.
+def build_index(data: str, cache: Path, *, min_frames: int, max_skipped: float) -> tuple[list[TrainingFile], int]:
+    """Return the usable files that `data` names, and how many were skipped. `cache` spares probing unchanged files.
 
-    A file that cannot be read, or a video of fewer than `min_frames` frames, is named in a warning and left out.
+    A file that cannot be read, or a video of fewer than `min_frames` frames, is named in a warning and skipped.
     """
     files = media_files(data)
     masks = _find_masks(list(files.values()))
@@ -68,18 +60,18 @@ def build_index(data: str, cache: Path, *, min_frames: int, max_skipped: float) 
                 raise ValueError(f"{path} has {video.frames} frames, and clips.frames is {min_frames}.")
             if mask and mask.frames not in (1, video.frames):
                 raise ValueError(f"{mask.path} has {mask.frames} frames; it needs 1, or {video.frames} like its video.")
-            sources.append(Source(name, video, mask))
+            sources.append(TrainingFile(name, video, mask))
         except ValueError as error:
             log.warning("Skipping a file: %s", error)
     skipped = len(files) - len(sources)
     check_skipped(skipped, len(files), max_skipped)
     if skipped:
         log.warning("Skipped %d of %d files in %s.", skipped, len(files), data)
-    return Index(sources, skipped)
+    return sources, skipped
 
 
 def _find_masks(paths: Sequence[Path]) -> dict[Path, Path]:
-    """`walk.mask.png` or `walk.mask.mp4` is the mask of `walk.mp4`."""
+    """Return the mask of each file that has one: `walk.mask.png` or `walk.mask.mp4` for `walk.mp4`."""
     found = {}
     for folder in {path.parent for path in paths if path.parent.is_dir()}:
         for file in sorted(folder.iterdir()):

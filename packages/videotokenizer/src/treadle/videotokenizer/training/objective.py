@@ -10,18 +10,18 @@ from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.config import LossConfig
 from treadle.videotokenizer.training.data import Batch
 from treadle.videotokenizer.training.losses.adversarial import discriminator_loss, generator_loss
-from treadle.videotokenizer.training.losses.consistency import Windows
+from treadle.videotokenizer.training.losses.consistency import OverlappingWindows
 from treadle.videotokenizer.training.losses.flow import FlowEstimator, FlowLoss
 from treadle.videotokenizer.training.losses.masks import latent_mask, masked_mean
 from treadle.videotokenizer.training.losses.perceptual import load_perceptual
 from treadle.videotokenizer.training.losses.pixels import rms_loss
 
+# The discriminator is a child of the tokenizer during training, so that it is saved and sharded with the rest.
 DISCRIMINATOR = "discriminator"
-"""The child of the tokenizer that holds it during training, so that it is saved and sharded with the rest."""
 
 
-class Objective(nn.Module):
-    """Holds the frozen loss networks. They are no part of the model, so checkpoints do not store them."""
+class TokenizerObjective(nn.Module):
+    """The step functions, with the frozen loss networks. Those are not in the model, so no checkpoint has them."""
 
     def __init__(self, config: LossConfig, flow_estimator: FlowEstimator | None = None) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Objective(nn.Module):
         self.flow = FlowLoss(flow_estimator) if config.flow.first_step() is not None else None
 
     def tokenizer_step(self, model: Tokenizer, batch: Batch, run: Run) -> StepResult:
-        """The weighted sum of the terms that are on at this step. Each is also reported by itself, unweighted."""
+        """Return the weighted sum of the terms that are on at this step. Each is also reported alone, unweighted."""
         weights = {name: weight for name, each in self.config.weights().items() if (weight := each.at(run.step))}
         target, mask = batch["video"], batch["loss_mask"]
         video, terms = self._reconstruct(model, target, mask, windowed="consistency" in weights)
@@ -71,11 +71,11 @@ class Objective(nn.Module):
     def _reconstruct(
         self, model: Tokenizer, target: Tensor, mask: Tensor, *, windowed: bool
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """One pass through the model. Returns the reconstruction, and the terms that need more than its pixels."""
+        """Run the model, and return the reconstruction and the terms that need more than its pixels."""
         config, frames = self.config, target.shape[2]
         windows = None
         if windowed and frames > config.window_frames:
-            windows = Windows.covering(frames, frames=config.window_frames, step=config.window_step)
+            windows = OverlappingWindows(frames, frames=config.window_frames, step=config.window_step)
             target, mask = windows.split(target), windows.split(mask)
         coarse = latent_mask(mask, space=model.config.spatial_compression, time=model.config.frames_per_token)
         output: Reconstruction = model(target, latent_mask=coarse)

@@ -1,10 +1,11 @@
 """The optimizers: AdamW as in the published recipe, and Muon for short runs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.trainloop import full_tensor, schedule
@@ -16,23 +17,12 @@ _ADAM_UPDATE_SIZE = 0.2  # The usual root mean square of Adam's updates, so that
 
 
 class Muon(torch.optim.Optimizer):
-    """Muon for convolution kernels, and AdamW for all other parameters, with one rate.
+    """Muon for convolution kernels, and AdamW for all other parameters, with the `defaults` that AdamW takes.
 
     A kernel's momentum is flattened to a matrix and made nearly orthogonal, so that fine detail, whose gradients are
     tiny next to those of brightness, is learnt as fast. `torch.optim.Muon` takes only 2D parameters, and computes in
     bfloat16, which most CPUs emulate slowly.
     """
-
-    def __init__(
-        self,
-        parameters: Iterable[nn.Parameter],
-        *,
-        lr: float,
-        betas: tuple[float, float],
-        eps: float,
-        weight_decay: float,
-    ) -> None:
-        super().__init__(parameters, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
@@ -62,11 +52,8 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonal(kernel: Tensor) -> Tensor:
-    """The kernel with its singular values pushed to one size. Under FSDP each rank does all and keeps its part."""
-    if hasattr(kernel, "full_tensor"):
-        from torch.distributed.tensor import DTensor, distribute_tensor
-
-        assert isinstance(kernel, DTensor)
+    """Return the kernel with its singular values evened out. Under FSDP each rank does all, and keeps its shard."""
+    if isinstance(kernel, DTensor):
         whole = _orthogonal(full_tensor(kernel))
         return distribute_tensor(whole, kernel.device_mesh, kernel.placements, src_data_rank=None)
     matrix = kernel.flatten(1)
@@ -83,16 +70,10 @@ def _orthogonal(kernel: Tensor) -> Tensor:
 def build_optimizer(
     module: nn.Module, config: TokenizerOptimizer, steps: int
 ) -> tuple[torch.optim.Optimizer, LRScheduler]:
-    """An optimizer of the module's trainable parameters, and its schedule over a run of `steps`."""
+    """Return an optimizer of the module's trainable parameters, and its schedule over a run of `steps`."""
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError("freeze leaves nothing to train.")
-    kind = Muon if config.name == "muon" else torch.optim.AdamW
-    optimizer = kind(
-        parameters,
-        lr=config.lr,
-        betas=(config.betas[0], config.betas[1]),
-        eps=config.eps,
-        weight_decay=config.weight_decay,
-    )
+    defaults: Any = {"lr": config.lr, "betas": (*config.betas,), "eps": config.eps, "weight_decay": config.weight_decay}
+    optimizer = Muon(parameters, defaults) if config.name == "muon" else torch.optim.AdamW(parameters, **defaults)
     return optimizer, schedule(optimizer, steps=steps, **config.schedule_options())

@@ -1,4 +1,4 @@
-"""Puts a training run together from the loop, the callbacks and the checkpointer."""
+"""Putting a training run together from the loop, the callbacks and the checkpointer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,9 +22,9 @@ from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.data import collate
 from treadle.videotokenizer.training.losses.adversarial import PatchDiscriminator
 from treadle.videotokenizer.training.losses.flow import FlowEstimator
-from treadle.videotokenizer.training.objective import DISCRIMINATOR, Objective
+from treadle.videotokenizer.training.objective import DISCRIMINATOR, TokenizerObjective
 from treadle.videotokenizer.training.optimizers import build_optimizer
-from treadle.videotokenizer.training.results import ExportCheckpoints, Results
+from treadle.videotokenizer.training.results import ExportCheckpoints, TokenizerResults
 
 
 def train(
@@ -53,10 +53,10 @@ def train(
             # Freezing a half is meant to keep the latent space, so it takes in that half's side of the bottleneck.
             frozen_halves = [child for half in HALVES if half in config.freeze for child in _children_of(model, half)]
             freeze(model, [*config.freeze, *frozen_halves])
-            objective = Objective(config.losses, flow_estimator).to(ranks.device)
-            results = Results(config, folder)
+            objective = TokenizerObjective(config.losses, flow_estimator).to(ranks.device)
+            results = TokenizerResults(config, folder)
             exports = [ExportCheckpoints(config, results)] if config.export.formats else []
-            corpus = Corpus.find(config, ranks)
+            corpus = Corpus(config, ranks)
             if config.init == "linear" and not (saved or config.init_from) and ranks.is_main:
                 model.network.fit_linear_start(corpus.calibration_clips())  # The trainer sends it to the other ranks.
             phases = _phases(config, model, objective)
@@ -71,15 +71,11 @@ def train(
             shard=model.network.block_type if config.strategy == "fsdp" else None,
             **config.trainer_options(),
         )
+        pad = partial(collate, crop=config.clips.crop)
         training = Loader(
-            corpus.training_set(),
-            batch_size,
-            shuffle=True,
-            drop_last=True,
-            workers=config.workers,
-            collate_fn=partial(collate, crop=config.clips.crop),
+            corpus.training_set, batch_size, shuffle=True, drop_last=True, workers=config.workers, collate_fn=pad
         )
-        validation = Loader(corpus.validation_set(), collate_fn=collate) if corpus.validation else None
+        validation = Loader(corpus.validation_set, collate_fn=collate) if len(corpus.validation_set) else None
         folder.fit(trainer, training, validation)
     return results.summary(trainer.run.step)
 
@@ -105,27 +101,27 @@ def _pretrained(config: TrainConfig) -> Tokenizer:
 
 def _children_of(model: Tokenizer, *halves: Half) -> list[str]:
     """Return the names of the children that hold the weights of these halves. A learned codebook belongs to both."""
-    has_codebook = model.quantizer is not None and any(True for _ in model.quantizer.parameters())
-    return [*(child for half in halves for child in model.network.halves[half]), *["quantizer"] * has_codebook]
+    codebook = ["quantizer"] if model.quantizer is not None and list(model.quantizer.parameters()) else []
+    return [child for half in halves for child in model.network.halves[half]] + codebook
 
 
-def _phases(config: TrainConfig, model: Tokenizer, objective: Objective) -> list[Phase]:
+def _phases(config: TrainConfig, model: Tokenizer, objective: TokenizerObjective) -> list[Phase]:
     parts = nn.ModuleList(model.children())
     optimizer, scheduler = build_optimizer(parts, config.optimizer, config.steps)
     phases = [Phase("tokenizer", parts, optimizer, objective.tokenizer_step, scheduler=scheduler)]
     if (start := config.losses.adversarial.first_step()) is not None:
         sizes = config.discriminator
-        critic = PatchDiscriminator(channels=sizes.channels, layers=sizes.layers, video=model.config.is_video)
-        model.add_module(DISCRIMINATOR, critic)
+        discriminator = PatchDiscriminator(channels=sizes.channels, layers=sizes.layers, video=model.config.is_video)
+        model.add_module(DISCRIMINATOR, discriminator)
         milestones = [max(0, step - start) for step in config.optimizer.milestones]  # Its schedule begins at `start`.
         settings = replace(config.optimizer, name="adamw", lr=sizes.lr, betas=[0.5, 0.999], milestones=milestones)
-        optimizer, scheduler = build_optimizer(critic, settings, max(0, config.steps - start))
+        optimizer, scheduler = build_optimizer(discriminator, settings, max(0, config.steps - start))
         step = objective.discriminator_step
-        phases.append(Phase(DISCRIMINATOR, critic, optimizer, step, scheduler=scheduler, start=start))
+        phases.append(Phase(DISCRIMINATOR, discriminator, optimizer, step, scheduler=scheduler, start=start))
     return phases
 
 
-def _callbacks(config: TrainConfig, model: Tokenizer, corpus: Corpus, objective: Objective) -> list[Callback]:
+def _callbacks(config: TrainConfig, model: Tokenizer, corpus: Corpus, objective: TokenizerObjective) -> list[Callback]:
     callbacks: list[Callback] = [
         SkippedFiles(corpus.files, corpus.skipped, config.clips.max_skipped),
         GradClip(config.optimizer.clip_norm or float("inf"), non_finite="raise" if config.debug else "skip"),

@@ -8,6 +8,8 @@ import torch
 
 from treadle.trainloop import Callback, Run, RunFolder, StepResult, choose_device
 from treadle.videotokenizer.evaluation.metrics import TokenStats
+from treadle.videotokenizer.export import BackgroundExporter
+from treadle.videotokenizer.export.exporting import checked_shape
 from treadle.videotokenizer.loading import model_folder
 from treadle.videotokenizer.tokens.latent_stats import LatentStats
 from treadle.videotokenizer.training.config import TrainConfig, architecture_of
@@ -15,7 +17,7 @@ from treadle.videotokenizer.training.data import Batch
 from treadle.videotokenizer.training.objective import DISCRIMINATOR
 
 
-class Results(Callback, stored_as="results"):
+class TokenizerResults(Callback, stored_as="results"):
     """Follows validation, and keeps `config.yaml`, `summary.json` and `latent_stats.json` up to date.
 
     At the end it writes the averaged weights as the model folder `model`.
@@ -30,11 +32,11 @@ class Results(Callback, stored_as="results"):
 
     @property
     def latent_stats(self) -> LatentStats | None:
-        """Of the averaged weights, on the validation data, as of the last validation."""
+        """The statistics of the averaged weights' latents at the last validation."""
         return self._state["latent_stats"] and LatentStats(**self._state["latent_stats"])
 
     def summary(self, step: int) -> dict[str, Any]:
-        """Scores before training and, with the averaged weights, at the last validation. `files` has PSNR by file."""
+        """Return the scores before training and, with the averaged weights, at the last validation."""
         return self._folder.summary(step, self._state["before"], self._state["after"])
 
     def on_fit_start(self, run: Run) -> None:
@@ -103,10 +105,7 @@ class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
 
     draws_random = False
 
-    def __init__(self, config: TrainConfig, results: Results) -> None:
-        from treadle.videotokenizer.export import BackgroundExporter
-        from treadle.videotokenizer.export.exporting import checked_shape
-
+    def __init__(self, config: TrainConfig, results: TokenizerResults) -> None:
         # A mistake shows now, not after the first checkpoint.
         checked_shape(architecture_of(config), config.export.formats, config.export.shape)
         try:
@@ -133,16 +132,8 @@ class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
 
     def _export(self, run: Run) -> None:
         weights = _averaged_weights(run)
-        self._step, options = run.step, self._config.export
+        self._step, options = run.step, dict(vars(self._config.export))  # Its keys are named as `submit`'s options.
+        options["dtype"] = {"fp32": torch.float32, "bf16": torch.bfloat16}[options.pop("precision")]
         if run.is_main:
-            self._exporter.submit(
-                architecture_of(self._config),
-                weights,
-                self._folder(run),
-                latent_stats=self._results.latent_stats,
-                formats=options.formats,
-                shape=options.shape,
-                dtype={"fp32": torch.float32, "bf16": torch.bfloat16}[options.precision],
-                device=options.device,
-                strict=options.strict,
-            )
+            model, stats = architecture_of(self._config), self._results.latent_stats
+            self._exporter.submit(model, weights, self._folder(run), latent_stats=stats, **options)

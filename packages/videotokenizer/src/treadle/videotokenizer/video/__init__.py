@@ -1,34 +1,19 @@
 """Read, write and mux video. Frames are upright 8-bit RGB arrays, shaped (frames, height, width, 3).
 
-This package imports no model code, and imports torch only inside `to_tensor`.
+files.py     which files count as media, and where the sample clips are.
+probing.py   `probe`: finds out what a file holds.
+reader.py    `Video`: reads frames in order, by index or by time.
+decoding.py  opens a file, and converts its frames.
+seeking.py   seeks, and checks where the decoder arrived.
+tensors.py   converts frames to tensors and back.
+writer.py    `VideoWriter`: writes frames as they come.
+muxing.py    `add_sound`: gives a video new sound.
+sound.py     encodes or copies the sound of an output.
+
+This package imports no model code, and only tensors.py imports torch.
 """
 
-from pathlib import Path
+import lazy_loader
 
-from treadle.videotokenizer.video.decoding import MAX_PIXELS
-from treadle.videotokenizer.video.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_media
-from treadle.videotokenizer.video.muxing import add_sound, check_add_sound
-from treadle.videotokenizer.video.probing import probe
-from treadle.videotokenizer.video.reader import Video
-from treadle.videotokenizer.video.tensors import to_frames, to_tensor
-from treadle.videotokenizer.video.writer import VideoWriter
-
-__all__ = [
-    "IMAGE_SUFFIXES",
-    "MAX_PIXELS",
-    "VIDEO_SUFFIXES",
-    "Video",
-    "VideoWriter",
-    "add_sound",
-    "check_add_sound",
-    "find_media",
-    "probe",
-    "sample_clips",
-    "to_frames",
-    "to_tensor",
-]
-
-
-def sample_clips() -> Path:
-    """The folder of the embedded clips: `rabbit.mp4` (with sound), `city.mp4` and their attribution."""
-    return Path(__file__).parent / "samples"
+# The public names are listed in __init__.pyi. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

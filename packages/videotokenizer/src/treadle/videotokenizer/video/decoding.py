@@ -14,17 +14,15 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]
-Size = tuple[int, int]
-"""Height, then width."""
-Orientation = tuple[bool, bool, bool]
-"""Whether to transpose a stored frame, then flip it top to bottom, then left to right."""
+Size = tuple[int, int]  # Height, then width.
+Orientation = tuple[bool, bool, bool]  # Whether to transpose a frame, then flip it top to bottom, then left to right.
 
 MAX_PIXELS = 8192 * 8192
 """The largest frame that is read or written."""
 
 # FFmpeg decodes a frame while it opens some files, so it must know the limit too. A "%d" in a name is not a pattern.
 _OPEN_OPTIONS = {"max_pixels": str(MAX_PIXELS), "pattern_type": "none", "protocol_whitelist": "file"}
-_TEXT_CODECS = {"ansi", "bintext", "idf", "xbin"}  # FFmpeg would draw a text file as a film of a terminal.
+_TEXT_CODECS = {"ansi", "bintext", "idf", "xbin"}  # FFmpeg would play a text file as a video of a terminal.
 _RESIZE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
@@ -56,14 +54,16 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         raise ValueError(f"{path} is cut off, damaged or not a video ({error.strerror}).") from error
 
 
-def first_frame(path: Path) -> av.VideoFrame:
+def first_frame(path: Path) -> tuple[av.VideoFrame, Orientation, Size]:
+    """Return a file's first frame, how to turn it upright, and its size once upright."""
     with open_video(path) as (container, stream):
         for frame in container.decode(stream):
-            return frame
+            orientation = _orientation(frame)
+            return frame, orientation, (frame.width, frame.height) if orientation[0] else (frame.height, frame.width)
     raise ValueError(f"{path} has no frame that can be decoded.")
 
 
-def orientation_of(frame: av.VideoFrame) -> Orientation:
+def _orientation(frame: av.VideoFrame) -> Orientation:
     """Read the display matrix, which holds a phone's rotation and a photo's EXIF orientation alike."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
@@ -73,12 +73,8 @@ def orientation_of(frame: av.VideoFrame) -> Orientation:
     return (False, d < 0, a < 0) if abs(a) >= abs(b) else (True, b < 0, c < 0)
 
 
-def upright_size(frame: av.VideoFrame, orientation: Orientation) -> Size:
-    return (frame.width, frame.height) if orientation[0] else (frame.height, frame.width)
-
-
-class Converter:
-    """Makes upright RGB of one size. It keeps the scaler's tables, which cost more to build than to use."""
+class RGBConverter:
+    """Converts frames to upright RGB of one size. It keeps the scaler's tables, which are slow to build."""
 
     def __init__(self, size: Size) -> None:
         self._size = size

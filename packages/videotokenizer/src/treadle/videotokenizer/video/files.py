@@ -13,21 +13,26 @@ VIDEO_SUFFIXES = frozenset(
 _LIST_SUFFIXES = frozenset({".txt", ".lst", ".list"})
 
 
+def sample_clips() -> Path:
+    """Return the folder of the embedded clips: `rabbit.mp4` (with sound), `city.mp4` and their attribution."""
+    return Path(__file__).parent / "samples"
+
+
 def natural_order(path: Path) -> tuple[list[int | str], Path]:
-    """A sort key under which `frame2` comes before `frame10`."""
+    """Return a sort key under which `frame2` comes before `frame10`."""
     parts = re.split(r"(\d+)", str(path).casefold())
     return [int(part) if position % 2 else part for position, part in enumerate(parts)], path
 
 
 def frame_files(folder: Path) -> list[Path]:
-    """The images directly inside `folder`, in natural order."""
+    """Return the images directly inside `folder`, in natural order."""
     return sorted(
         (p for p in folder.iterdir() if _is_media(p) and p.suffix.lower() in IMAGE_SUFFIXES), key=natural_order
     )
 
 
 def find_media(source: str | os.PathLike[str]) -> list[Path]:
-    """The videos and images that `source` names.
+    """Return the videos and images that `source` names.
 
     `source` is a folder (searched to any depth, leaving out hidden files), a glob pattern, one media file, or a UTF-8
     list file (`.txt`, `.lst`, `.list`) with one path a line, relative to that file. Listed paths are returned as
@@ -57,11 +62,11 @@ def _walk(folder: Path) -> list[Path]:
     found: list[Path] = []
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        real = Path(parent).resolve()
-        if real in seen:  # A link back to a folder already listed.
+        resolved = Path(parent).resolve()
+        if resolved in seen:  # A link back to a folder already listed.
             folders.clear()
             continue
-        seen.add(real)
+        seen.add(resolved)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         found += filter(_is_media, (Path(parent, name) for name in names))
     return found
@@ -71,8 +76,8 @@ def _read_list(path: Path) -> list[Path]:
     try:
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save the list as UTF-8.") from None
-    if any("\0" in line for line in lines):
+        lines = None
+    if lines is None or any("\0" in line for line in lines):
         raise ValueError(f"{path} is not UTF-8 text. Save the list as UTF-8.")
     # File managers and spreadsheets put quotes round the paths that they copy.
     return [path.parent / Path(line.strip('"')).expanduser() for line in lines if line and not line.startswith("#")]

@@ -11,10 +11,9 @@ import numpy as np
 from av.container import OutputContainer
 
 from treadle.videotokenizer.video.decoding import open_video
-from treadle.videotokenizer.video.output import open_output, video_format
 from treadle.videotokenizer.video.reader import Video
 from treadle.videotokenizer.video.sound import Interleaver, Packets, Samples, new_track
-from treadle.videotokenizer.video.writer import VideoWriter
+from treadle.videotokenizer.video.writer import VideoWriter, open_output, video_format
 
 _LOG = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ def add_sound(
 
 
 def _packets_before(video: Video, length_s: float) -> int:
-    """How many packets, in stored order, it takes to show the first `length_s` seconds."""
+    """Return how many packets, in stored order, it takes to show the first `length_s` seconds."""
     needed = 0
     with open_video(video.path) as (source, stream):
         for count, packet in enumerate((packet for packet in source.demux(stream) if packet.size), 1):

@@ -1,4 +1,4 @@
-"""Finding out what a file really holds. Headers lie about counts and rates, so the packets are counted."""
+"""Finding out what a file holds. Headers are often wrong about counts and rates, so the packets are counted."""
 
 import os
 from dataclasses import dataclass, field
@@ -9,14 +9,14 @@ from pathlib import Path
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from treadle.videotokenizer.video.decoding import first_frame, open_video, orientation_of, upright_size
+from treadle.videotokenizer.video.decoding import first_frame, open_video
 from treadle.videotokenizer.video.files import frame_files
 from treadle.videotokenizer.video.reader import Video
 from treadle.videotokenizer.video.seeking import Timeline
 
 _DEFAULT_RATE = Fraction(25)
 _FORMATS_WITH_A_STATED_LENGTH = {"mov", "matroska", "flv"}
-_LENGTH_SLACK_S = 0.15  # Audio padding and rounding make honest headers differ from their packets by about this.
+_LENGTH_SLACK_S = 0.15  # Audio padding and rounding make correct headers differ from their packets by about this.
 
 
 def probe(path: str | os.PathLike[str], *, folder_rate: float | Fraction = _DEFAULT_RATE) -> Video:
@@ -37,9 +37,7 @@ def probe(path: str | os.PathLike[str], *, folder_rate: float | Fraction = _DEFA
         aspect = Fraction(stream.sample_aspect_ratio or 1)
         reorders = stream.codec_context.has_b_frames
         has_sound = bool(container.streams.audio)
-    frame = first_frame(path)
-    orientation = orientation_of(frame)
-    height, width = upright_size(frame, orientation)
+    frame, orientation, (height, width) = first_frame(path)
     timeline = _timeline(packets, Fraction(tick), Fraction(stated_rate), reorders, frame.pts)
     return Video(
         path=path,
@@ -59,8 +57,7 @@ def _probe_folder(folder: Path, rate: Fraction) -> Video:
         raise ValueError(f"{folder} is a folder with no images in it.")
     if rate <= 0:
         raise ValueError(f"The frame rate must be positive, not {rate}.")
-    frame = first_frame(files[0])
-    height, width = upright_size(frame, orientation_of(frame))
+    _, _, (height, width) = first_frame(files[0])
     timeline = Timeline(1 / rate, range(len(files)), len(files), keyframes=(), labelled=False)
     return Video(folder, height, width, rate, Fraction(1), False, timeline, _names=tuple(file.name for file in files))
 
@@ -109,7 +106,7 @@ def _scan(path: Path, container: InputContainer, stream: VideoStream) -> _Packet
 
 
 def _stated_length_s(container: InputContainer, stream: VideoStream) -> float:
-    """The length in the header, or 0 for formats whose length FFmpeg only estimates."""
+    """Return the length in the header, or 0 for formats whose length FFmpeg only estimates."""
     name = container.format.name.split(",")[0]
     if name == "avi" and stream.time_base:
         return float(stream.frames * stream.time_base)
@@ -138,7 +135,7 @@ def _timeline(packets: _Packets, tick: Fraction, rate: Fraction, reorders: bool,
 
 
 def _mean_rate(timeline: Timeline, stated: Fraction) -> Fraction:
-    """The stated rate where the stamps bear it out to half a frame, else frames over duration."""
+    """Return the stated rate where the stamps bear it out to half a frame, else frames over duration."""
     duration_s = (timeline.end - timeline.stamps[0]) * timeline.tick
     frames = len(timeline.stamps)
     return stated if abs(duration_s * stated - frames) < 0.5 else (frames / duration_s).limit_denominator(1001)

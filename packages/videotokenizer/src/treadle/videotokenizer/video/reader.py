@@ -1,7 +1,5 @@
 """Reading frames: all in order, a clip by seeking, or picked by time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,27 +7,25 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import av
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle.videotokenizer.video.decoding import (
-    Converter,
     Orientation,
     Pixels,
+    RGBConverter,
     Size,
     check_size,
     first_frame,
     open_video,
-    orientation_of,
-    upright_size,
 )
 from treadle.videotokenizer.video.seeking import Timeline, frames_after_seek
 
 _SEEK_CHECK_FRAMES = 4
-_STAMP_ROUNDING_S = 1e-3  # Matroska rounds stamps to this, which must not cost a frame its turn.
+_STAMP_ROUNDING_S = 1e-3  # Matroska rounds stamps to this, so a frame that is this early still counts as on time.
 
 
 @dataclass
@@ -75,13 +71,13 @@ class Video:
         return (stamps - float(stamps[0])) * float(self._timeline.tick)
 
     def scaled(self, short_side: int) -> Size:
-        """The size with square pixels, the picture's true shape, and this short side."""
+        """Return the size with square pixels, the picture's true shape, and this short side."""
         width = self.width * self.pixel_aspect
         factor = Fraction(short_side) / min(Fraction(self.height), width)
         return round(self.height * factor), round(width * factor)
 
     def chunks(self, frames: int, *, size: Size | None = None) -> Iterator[Pixels]:
-        """Every frame once, in order, as (frames, height, width, 3) arrays; the last may be shorter."""
+        """Yield every frame once, in order, as (frames, height, width, 3) arrays; the last may be shorter."""
         if frames < 1:
             raise ValueError(f"A chunk needs at least one frame, not {frames}.")
         convert = self._converter(size)
@@ -90,7 +86,7 @@ class Video:
             yield np.stack(chunk)
 
     def clip(self, start: int = 0, frames: int | None = None, *, size: Size | None = None) -> Pixels:
-        """`frames` frames from index `start` (by default, to the end), as one (frames, height, width, 3) array.
+        """Return `frames` frames from index `start` (by default, all), as one (frames, height, width, 3) array.
 
         It seeks where that gives the same frames as decoding from the start, and decodes from the start otherwise.
         """
@@ -124,7 +120,7 @@ class Video:
         return self.sample_at([(times, size) for times, (_, size) in zip(times_s, views, strict=True)])
 
     def sample_at(self, views: Sequence[tuple[ArrayLike, Size]]) -> Iterator[tuple[int, Pixels]]:
-        """As `sample`, but each view is `(times, size)`: one picture per time, in seconds from the first frame."""
+        """Pick frames as `sample` does, for `(times, size)` views. Times are in seconds from the first frame."""
         wanted = [np.asarray(times, dtype=np.float64) for times, _ in views]
         if any(times.ndim != 1 or not (np.diff(times) >= 0).all() for times in wanted):
             raise ValueError("Each view needs a list of times in rising order.")
@@ -141,7 +137,7 @@ class Video:
                 return
 
     def to_record(self) -> dict[str, Any]:
-        """What `probe` and the seek check found, as JSON values, for an index that spares them next time."""
+        """Return what `probe` and the seek check found, as JSON values, so that an index can keep it."""
         line, stamps = self._timeline, self._timeline.stamps
         return {
             "size": [self.height, self.width],
@@ -155,7 +151,7 @@ class Video:
         }
 
     @classmethod
-    def from_record(cls, path: Path, record: dict[str, Any]) -> Video:
+    def from_record(cls, path: Path, record: dict[str, Any]) -> Self:
         """Undo `to_record`, for a file that has not changed since."""
         height, width = record["size"]
         rate, aspect, tick = map(Fraction, record["fractions"])
@@ -165,15 +161,15 @@ class Video:
         orientation, names = tuple(record["orientation"]), tuple(record["names"])
         return cls(path, height, width, rate, aspect, has_sound, timeline, orientation, names, seek_works)
 
-    def _converter(self, size: Size | None) -> Converter:
+    def _converter(self, size: Size | None) -> RGBConverter:
         height, width = size or (self.height, self.width)
         if min(height, width) < 1:
             raise ValueError(f"Frames cannot be resized to {width}x{height}.")
         check_size(self.path, height, width)
-        return Converter((height, width))
+        return RGBConverter((height, width))
 
     def _decode(self, start: int = 0) -> Iterator[tuple[av.VideoFrame, Orientation]]:
-        """Frames from index `start` on, with no seeking."""
+        """Yield the frames from index `start` on, with no seeking."""
         if self._names:
             yield from (self._read_image(self.path / name) for name in self._names[start:])
             return
@@ -185,15 +181,13 @@ class Video:
                     yield frame, self._orientation
 
     def _read_image(self, path: Path) -> tuple[av.VideoFrame, Orientation]:
-        frame = first_frame(path)
-        orientation = orientation_of(frame)
-        height, width = upright_size(frame, orientation)
+        frame, orientation, (height, width) = first_frame(path)
         if (height, width) != (self.height, self.width):
             raise ValueError(f"{path} is {width}x{height}, but the folder's first frame is {self.width}x{self.height}.")
         return frame, orientation
 
     def _timed_frames(self) -> Iterator[tuple[float, av.VideoFrame, Orientation]]:
-        """Each frame with its time from the first; then the last frame again, for all later times."""
+        """Yield each frame with its time from the first; then the last frame again, for all later times."""
         line = self._timeline
         decoded = None
         for index, decoded in enumerate(self._decode()):
@@ -204,7 +198,7 @@ class Video:
             yield math.inf, *decoded
 
     def _can_seek(self) -> bool:
-        """Compare, once, the pixels after a seek with those decoded from the start: a bad seek can raise no error."""
+        """Tell whether seeking gives the same pixels as decoding from the start. A bad seek may raise no error."""
         if self._seek_works is None:
             self._seek_works = False
             if key := next((index for index in self._timeline.keyframes if index), 0):

@@ -18,22 +18,16 @@ class Timeline:
     tick: Fraction
     stamps: Sequence[int]
     end: int
-    keyframes: Sequence[int]
-    """Indices of the frames at which decoding can start."""
-    labelled: bool
-    """Whether a decoded frame's own stamp can be believed. If not, the nth frame takes the nth stamp."""
+    keyframes: Sequence[int]  # The indices of the frames at which decoding can start.
+    labelled: bool  # Whether a decoded frame's own stamp can be believed. If not, the nth frame takes the nth stamp.
 
     def keyframe_before(self, index: int) -> int:
         position = bisect_right(self.keyframes, index)
         return self.keyframes[position - 1] if position else 0
 
 
-class SeekError(ValueError):
-    """A seek did not give the frames asked for."""
-
-
 def frames_after_seek(path: Path, timeline: Timeline, start: int, stop: int) -> Iterator[av.VideoFrame]:
-    """Frames `start` to `stop`, decoded from the keyframe before them.
+    """Yield the frames `start` to `stop`, decoded from the keyframe before them.
 
     Raises ValueError unless decoding begins at a keyframe, reports no damage and gives exactly the expected stamps.
     """
@@ -55,4 +49,4 @@ def frames_after_seek(path: Path, timeline: Timeline, start: int, stop: int) -> 
             index += 1
             if index == stop:
                 return
-    raise SeekError(f"{path}: seeking did not give frame {index}.")
+    raise ValueError(f"{path}: seeking did not give frame {index}.")

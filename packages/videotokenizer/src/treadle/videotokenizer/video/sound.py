@@ -52,7 +52,7 @@ def new_track(output: OutputContainer, samples: Samples, sample_rate: int, durat
 
 
 def kept_track(output: OutputContainer, source: InputContainer, start_s: float) -> Packets:
-    """The source's sound, moved so that `start_s` becomes 0. It is copied if the output format allows."""
+    """Return the source's sound, moved so that `start_s` becomes 0. It is copied if the output format allows."""
     old = source.streams.audio[0]
     # Other formats' packets (ADTS, or PCM in MP4) need rewriting or play badly, even where the muxer accepts them.
     same_format = output.format.name in source.format.name.split(",")
@@ -79,7 +79,7 @@ def _moved(packets: Packets, stream: AudioStream, start_s: float) -> Packets:
 
 
 def _frames_from(source: InputContainer, old: AudioStream, start_s: float) -> Iterator[av.AudioFrame]:
-    """Decoded sound from `start_s` on, stamped by sample count from where it begins."""
+    """Yield the decoded sound from `start_s` on, stamped by sample count from where it begins."""
     position = None
     for frame in source.decode(old):
         if position is None:

@@ -1,19 +1,13 @@
 """Conversion between 8-bit frames and the tensors that networks take."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+import torch
+from torch import Tensor
 
 from treadle.videotokenizer.video.decoding import Pixels
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 def to_tensor(frames: Pixels) -> Tensor:
     """Turn (T, H, W, 3) uint8 frames into a (3, T, H, W) float32 tensor in [-1, 1]."""
-    import torch
-
     return torch.from_numpy(frames.transpose(3, 0, 1, 2).astype("float32", order="C")).div_(127.5).sub_(1)
 
 

@@ -1,12 +1,11 @@
 """Writing frames as they come."""
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
-from types import TracebackType
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import av
 import numpy as np
@@ -17,11 +16,11 @@ from numpy.typing import NDArray
 
 from treadle.checkpointing import atomic_output
 from treadle.videotokenizer.video.decoding import Pixels, check_size
-from treadle.videotokenizer.video.output import open_output, video_format
 from treadle.videotokenizer.video.reader import Video
 from treadle.videotokenizer.video.sound import Interleaver, Packets, kept_track
 
-# Suffix: codec, pixel format, options.
+_FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm"}
+# Each suffix of a still has a codec, a pixel format and options.
 _JPEG = ("mjpeg", "yuvj444p", {"qmin": "2", "qmax": "2"})
 _STILLS = {
     ".png": ("png", "rgb24", {}),
@@ -36,6 +35,28 @@ _H264 = {"crf": "16", "preset": "veryfast", "rc-lookahead": "4"}
 _VP9 = {"crf": "20", "b": "0", "cpu-used": "4", "lag-in-frames": "4"}
 _VARIABLE_RATE_TICK = Fraction(1, 90_000)
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
+
+
+def video_format(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"Cannot write a video as {path.name}. End its name with {', '.join(_FORMATS)}.")
+    return _FORMATS[path.suffix.lower()]
+
+
+@contextmanager
+def open_output(path: Path, format_name: str) -> Iterator[OutputContainer]:
+    """Open an output file that appears whole or not at all."""
+    options = {"movflags": "+faststart"} if format_name in ("mp4", "mov") else {}
+    with atomic_output(path) as temporary:
+        output = av.open(str(temporary.absolute()), "w", format=format_name, container_options=options)
+        try:
+            yield output
+            output.close()
+        except av.FFmpegError as error:
+            raise OSError(f"Cannot write {path}: {error.strerror}.") from error
+        finally:
+            with suppress(av.FFmpegError):  # After a failure, the first error is the one to report.
+                output.close()
 
 
 class VideoWriter:
@@ -96,9 +117,7 @@ class VideoWriter:
             self._folder.mkdir()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> None:
         if error is not None:
             self._stack.__exit__(kind, error, trace)
             return
@@ -184,7 +203,7 @@ class VideoWriter:
 
     def _encode(self, stream: VideoStream, frame: av.VideoFrame | None) -> None:
         for packet in stream.encode(frame):
-            if len(self._times_s):  # Only the last frame's is stored: it makes the mean rate come out as `rate`.
+            if len(self._times_s):  # A file stores only the last frame's duration, which sets its mean rate.
                 rest_s = float(len(self._times_s) / self._rate) - self._times_s[-1]
                 packet.duration = round((rest_s if rest_s > 0 else 1 / self._rate) / packet.time_base)
             if self._sound:

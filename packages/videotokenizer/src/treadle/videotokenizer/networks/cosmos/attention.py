@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.videotokenizer.networks.cosmos.layers import LayerFactory, SpatialConv
-from treadle.videotokenizer.networks.stream import StreamState
+from treadle.videotokenizer.networks.interface import StreamState
 
 
 class SpatialAttention(nn.Module):

@@ -4,16 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks.cosmos.layers import (
-    ImageConv,
-    LayerFactory,
-    SpatialConv,
-    TemporalConv,
-    activate,
-    add_skip,
-    exchange_past,
-)
-from treadle.videotokenizer.networks.stream import StreamState, is_first_chunk
+from treadle.videotokenizer.networks.cosmos.layers import ImageConv, LayerFactory, SpatialConv, TemporalConv
+from treadle.videotokenizer.networks.interface import StreamState, is_first_chunk
+
+
+def activate(x: Tensor) -> Tensor:
+    """Apply SiLU, in place if gradients are off: on a CPU, new memory costs more than the arithmetic."""
+    return F.silu(x, inplace=not torch.is_grad_enabled())
+
+
+def add_skip(x: Tensor, skip: Tensor) -> Tensor:
+    """Add a skip connection to x, in place if gradients are off."""
+    return x + skip if torch.is_grad_enabled() or x.dtype != skip.dtype else x.add_(skip)
 
 
 def doubled(x: Tensor, *dims: int) -> Tensor:
@@ -52,9 +54,8 @@ class VideoDown(nn.Module):
         mean = F.avg_pool2d(x.flatten(0, 1).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
         x = self.conv1(x) + mean.unflatten(0, (x.shape[0], -1))
         if self.conv2 is not None:
-            past = exchange_past(x, self, stream, keep=1)
-            pairs = x if past is not None else torch.cat([x[:, :1], x], dim=1)
-            x = self.conv2(x, past) + pairs.unflatten(1, (-1, 2)).mean(2)
+            pairs = torch.cat([x[:, :1], x], dim=1) if is_first_chunk(stream) else x
+            x = self.conv2(x, stream) + pairs.unflatten(1, (-1, 2)).mean(2)
         y: Tensor = self.conv3(x)
         return y
 
@@ -71,27 +72,19 @@ class VideoUp(nn.Module):
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         if self.conv1 is not None:
             x = doubled(x, 1)[:, int(is_first_chunk(stream)) :]  # The frame that is coded alone stays single.
-            x = add_skip(self.conv1(x, exchange_past(x, self, stream, keep=2)), x)
+            x = add_skip(self.conv1(x, stream), x)
         x = doubled(x, 3, 2)
         y: Tensor = self.conv3(add_skip(self.conv2(x), x))
         return y
 
 
-class ImageDown(nn.Module):
-    def __init__(self, channels: int) -> None:
+class ImageResample(nn.Module):
+    """Halves a picture by a strided convolution, or with `up` doubles it by repetition and a convolution."""
+
+    def __init__(self, channels: int, *, up: bool) -> None:
         super().__init__()
-        self.conv = ImageConv(channels, channels, 3, stride=2)
+        self.up, self.conv = up, ImageConv(channels, channels, 3, stride=1 if up else 2)
 
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
-        y: Tensor = self.conv(x)
-        return y
-
-
-class ImageUp(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.conv = ImageConv(channels, channels, 3)
-
-    def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
-        y: Tensor = self.conv(doubled(x, 3, 2))
+        y: Tensor = self.conv(doubled(x, 3, 2) if self.up else x)
         return y

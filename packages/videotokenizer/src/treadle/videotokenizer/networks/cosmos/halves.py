@@ -8,10 +8,10 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, VideoAttention
-from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageDown, ImageUp, VideoDown, VideoUp
-from treadle.videotokenizer.networks.cosmos.layers import LayerFactory, activate
+from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageResample, VideoDown, VideoUp, activate
+from treadle.videotokenizer.networks.cosmos.layers import LayerFactory
 from treadle.videotokenizer.networks.cosmos.wavelets import Haar, InverseHaar
-from treadle.videotokenizer.networks.stream import StreamState, is_first_chunk
+from treadle.videotokenizer.networks.interface import StreamState, is_first_chunk
 
 
 class ResolutionLevel(nn.Module):
@@ -44,8 +44,8 @@ class CosmosHalf(nn.Module):
     conv_out: nn.Module
     checkpoint_activations = False
 
-    def stages(self) -> list[nn.Module]:
-        """Return the blocks, attention and resampling stages in running order."""
+    def stages(self) -> Iterator[nn.Module]:
+        """Yield the blocks, attention and resampling stages in running order."""
         raise NotImplementedError
 
     def run(self, x: Tensor, stream: StreamState | None) -> Tensor:
@@ -71,15 +71,15 @@ class CosmosEncoder(CosmosHalf):
             inputs, width = width, config.channels * mult
             level = ResolutionLevel(inputs, width, config.num_res_blocks, layers)
             if index < config.spatial_halvings:
-                temporal = index < config.temporal_halvings
-                level.downsample = VideoDown(width, temporal=temporal) if config.is_video else ImageDown(width)
+                time = index < config.temporal_halvings
+                level.downsample = VideoDown(width, temporal=time) if layers.video else ImageResample(width, up=False)
             self.down.append(level)
         self.mid = MiddleBlocks(width, layers)
         self.norm_out = layers.norm(width)
         self.conv_out = layers.conv(width, outputs)
 
-    def stages(self) -> list[nn.Module]:
-        return list(_stages([*self.down, self.mid]))
+    def stages(self) -> Iterator[nn.Module]:
+        return _stages([*self.down, self.mid])
 
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         return self.run(self.haar(x, is_first_chunk(stream)), stream)
@@ -104,8 +104,8 @@ class CosmosDecoder(CosmosHalf):
         self.norm_out = layers.norm(width)
         self.conv_out = layers.conv(width, self.haar.channels)
 
-    def stages(self) -> list[nn.Module]:
-        return list(_stages([self.mid, *list(self.up)[::-1]]))
+    def stages(self) -> Iterator[nn.Module]:
+        return _stages([self.mid, *list(self.up)[::-1]])
 
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         y: Tensor = self.haar(self.run(x, stream), is_first_chunk(stream))
@@ -116,6 +116,6 @@ def _upsample(config: Architecture, step: int, width: int) -> nn.Module | None:
     """Return the upsampling stage, if any, that follows the `step`-th level that the decoder runs."""
     space, time = config.spatial_halvings, config.temporal_halvings
     if not config.is_video:
-        return ImageUp(width) if step < space else None
+        return ImageResample(width, up=True) if step < space else None
     temporal = step < time if config.legacy_mode else 1 <= step <= time
     return VideoUp(width, temporal=temporal) if temporal or (step < space and space > time) else None

@@ -17,16 +17,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.videotokenizer.kernels.convolution import with_past
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, TemporalAttention, VideoAttention
-from treadle.videotokenizer.networks.cosmos.blocks import (
-    CosmosResBlock,
-    ImageDown,
-    ImageUp,
-    VideoDown,
-    VideoUp,
-    doubled,
-)
+from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageResample, VideoDown, VideoUp, doubled
 from treadle.videotokenizer.networks.cosmos.halves import CosmosDecoder, CosmosEncoder, CosmosHalf
 from treadle.videotokenizer.networks.quantizers import VQ, Quantizer
 
@@ -53,13 +47,13 @@ def fit_linear_start(
         _start_as_identity(module)
     bands = encoder.haar(video, True)
 
-    fit = _LinearFit(bands, bands, config.num_groups)
+    fit = _LinearFit(bands, config.num_groups)
     fit.set_half(encoder)
-    fit.set_conv(_first_conv(encoder.conv_out), _seen_1x1(fit.signal), plain=config.z_channels)
+    fit.set_conv(encoder.conv_out, _seen_1x1(fit.signal), plain=config.z_channels)
     # A quantizer gives every channel the same few levels, so each should fill them.
-    fit.set_conv(_first_conv(quant_conv), _seen_1x1(fit.signal), plain=config.latent_channels, even=config.is_discrete)
+    fit.set_conv(quant_conv, _seen_1x1(fit.signal), plain=config.latent_channels, even=config.is_discrete)
     if config.bottleneck == "vae":
-        _bias(_first_conv(quant_conv))[config.latent_channels :] = _LOG_VARIANCE
+        _bias(quant_conv)[config.latent_channels :] = _LOG_VARIANCE
         fit.reader = fit.reader[:, : config.latent_channels]
     if quantizer is not None:
         count = fit.signal.shape[4]
@@ -69,7 +63,7 @@ def fit_linear_start(
             book.copy_(seen[torch.randint(len(seen), (len(book),))] + 0.05 * torch.randn_like(book))
         fit.signal = quantizer(latents).codes[..., :count]
 
-    fit.set_conv(_first_conv(post_quant_conv), _seen_1x1(fit.signal), plain=config.z_channels)
+    fit.set_conv(post_quant_conv, _seen_1x1(fit.signal), plain=config.z_channels)
     fit.set_half(decoder)
     features = _seen_3x3(fit.signal)
     fit.store(_first_conv(decoder.conv_out), _least_squares(features.flatten(4), bands), features, None)
@@ -81,9 +75,9 @@ class _LinearFit:
     `signal` is the few mixtures of the pixels that have come through. `reader` reads them off the layer's channels.
     """
 
-    def __init__(self, signal: Tensor, bands: Tensor, groups: int) -> None:
-        self.signal, self._bands, self._groups = signal, bands, groups
-        self.reader = torch.eye(signal.shape[4])
+    def __init__(self, bands: Tensor, groups: int) -> None:
+        self.signal, self._bands, self._groups = bands, bands, groups
+        self.reader = torch.eye(bands.shape[4])
         self._last: Conv | None = None
 
     def set_half(self, half: CosmosHalf) -> None:
@@ -92,12 +86,12 @@ class _LinearFit:
         # The last layer outside the residual branches makes the pairs (x, −x) for the final SiLU.
         trunk = [conv for stage in stages for conv in _convs(getattr(stage, "nin_shortcut", stage))]
         self._last = trunk[-1] if trunk else _first_conv(half.conv_in)
-        self.set_conv(_first_conv(half.conv_in), _seen_1x1(self.signal))
+        self.set_conv(half.conv_in, _seen_1x1(self.signal))
         for before, stage in zip([half.conv_in, *stages], stages, strict=False):
             if isinstance(stage, CosmosResBlock):
                 self._set_norm(stage.norm1, _BRANCH_GAINS[0])
                 if not isinstance(stage.nin_shortcut, nn.Identity):
-                    self.set_conv(_first_conv(stage.nin_shortcut), _seen_1x1(self.signal))
+                    self.set_conv(stage.nin_shortcut, _seen_1x1(self.signal))
             else:
                 # Large constants would swamp the gradients of a layer with no norm before it.
                 self._add_constants(_convs(cast(CosmosResBlock, before).conv2)[-1], -_CONSTANT)
@@ -108,20 +102,18 @@ class _LinearFit:
         self._set_norm(half.norm_out, 1.0)
 
     def _resample(self, stage: nn.Module) -> None:
-        if isinstance(stage, ImageDown):
-            self.set_conv(stage.conv, _seen_2x2(self.signal))
-        elif isinstance(stage, ImageUp):
-            self.set_conv(stage.conv, _seen_3x3(doubled(self.signal, 3, 2)))
+        if isinstance(stage, ImageResample):
+            self.set_conv(stage.conv, _seen_3x3(doubled(self.signal, 3, 2)) if stage.up else _seen_2x2(self.signal))
         elif isinstance(stage, VideoDown):
             self._replace_skip(stage.conv1, _seen_2x2(self.signal), [[[0.25, 0.25, 0], [0.25, 0.25, 0], [0, 0, 0]]])
             if stage.conv2 is not None:
                 self._replace_skip(stage.conv2, _seen_over_time(self.signal, step=2), [[[0]], [[0.5]], [[0.5]]])
-            self.set_conv(_first_conv(stage.conv3), _seen_1x1(self.signal))
+            self.set_conv(stage.conv3, _seen_1x1(self.signal))
         elif isinstance(stage, VideoUp):
             if stage.conv1 is not None:
                 self._replace_skip(stage.conv1, _seen_over_time(doubled(self.signal, 1)[:, 1:]), [[[0]], [[0]], [[1]]])
             self._replace_skip(stage.conv2, _seen_3x3(doubled(self.signal, 3, 2)), [[[0, 0, 0], [0, 1, 0], [0, 0, 0]]])
-            self.set_conv(_first_conv(stage.conv3), _seen_1x1(self.signal))
+            self.set_conv(stage.conv3, _seen_1x1(self.signal))
 
     def _replace_skip(self, layer: nn.Module, features: Tensor, skip: list[list[list[float]]]) -> None:
         """Fit a layer whose output is added to a fixed filter of its input, and subtract that filter from it."""
@@ -130,12 +122,13 @@ class _LinearFit:
         conv.weight -= torch.eye(len(conv.weight))[:, :, None, None, None] * torch.tensor(skip)
 
     def set_conv(
-        self, conv: Conv, features: Tensor, *, plain: int = 0, even: bool = False, constants: bool = True
+        self, layer: nn.Module, features: Tensor, *, plain: int = 0, even: bool = False, constants: bool = True
     ) -> None:
-        """Make `conv` give the best few mixtures of `features`, which are (..., channels, frames, rows, columns).
+        """Make a layer give the best few mixtures of `features`, which are (..., channels, frames, rows, columns).
 
         They go to the channels that hold no constant, or with `plain` to that many first channels.
         """
+        conv = _first_conv(layer)
         width = len(conv.weight)
         slots = torch.eye(width)[:plain] if plain else torch.eye(width)[~self._is_constant(width)]
         if conv is self._last:
@@ -184,12 +177,12 @@ class _LinearFit:
 def _start_as_identity(module: nn.Module) -> None:
     """Zero the last layer of a residual branch, and make a convolution over time pass on its newest frame."""
     if isinstance(module, CosmosResBlock):
-        _bias(_first_conv(module.conv1)).zero_()
+        _bias(module.conv1).zero_()
         _norm(module.norm2).weight.fill_(_BRANCH_GAINS[1])
     end = module.conv2 if isinstance(module, CosmosResBlock) else getattr(module, "proj_out", None)
     if end is not None:
         _first_conv(end).weight.zero_()
-        _bias(_first_conv(end)).zero_()
+        _bias(end).zero_()
     if isinstance(module, nn.Conv3d) and module.kernel_size[0] == 3:
         module.weight.zero_()[:, :, 2, 0, 0] = torch.eye(module.out_channels)
         _bias(module).zero_()
@@ -236,7 +229,7 @@ def _seen_3x3(signal: Tensor) -> Tensor:
 
 
 def _seen_over_time(signal: Tensor, step: int = 1) -> Tensor:
-    return torch.cat([signal[:, :1], signal[:, :1], signal], dim=1).unfold(1, 3, step)[..., None, None]
+    return with_past(signal, None).unfold(1, 3, step)[..., None, None]
 
 
 def _convs(layer: nn.Module) -> list[Conv]:
@@ -247,8 +240,8 @@ def _first_conv(layer: nn.Module) -> Conv:
     return _convs(layer)[0]
 
 
-def _bias(conv: Conv) -> Tensor:
-    return conv.get_parameter("bias")
+def _bias(layer: nn.Module) -> Tensor:
+    return _first_conv(layer).get_parameter("bias")
 
 
 def _norm(layer: nn.Module) -> nn.GroupNorm:

@@ -7,9 +7,8 @@ from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock
 from treadle.videotokenizer.networks.cosmos.halves import CosmosDecoder, CosmosEncoder
 from treadle.videotokenizer.networks.cosmos.layers import LayerFactory
 from treadle.videotokenizer.networks.cosmos.linear_start import fit_linear_start
-from treadle.videotokenizer.networks.interface import Network
+from treadle.videotokenizer.networks.interface import Network, StreamState
 from treadle.videotokenizer.networks.quantizers import FSQ, LFQ, VQ, Quantizer, ResidualFSQ
-from treadle.videotokenizer.networks.stream import StreamState
 
 
 class CosmosNetwork(Network):

@@ -26,19 +26,19 @@ class PatchDiscriminator(nn.Module):
             nn.init.kaiming_normal_(conv.get_parameter("weight"), a=0.2)
 
     def forward(self, video: Tensor) -> Tensor:
-        """(batch, 3, frames, height, width) to (batch · frames, 1, height', width')."""
+        """Map (batch, 3, frames, height, width) to scores (batch · frames, 1, height', width')."""
         for conv in self.convs:
             video = F.leaky_relu(conv(F.pad(video, (0, 0, 0, 0, self.depth - 1, 0))), 0.2)
         return as_frames(self.score(video))
 
 
 def generator_loss(discriminator: nn.Module, reconstruction: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """Falls as the discriminator takes the reconstruction for real."""
+    """Return a loss that falls as the discriminator takes the reconstruction for real."""
     scores = discriminator(confine(reconstruction, target, mask))
     return masked_mean(-scores, shrink(as_frames(mask), scores))
 
 
 def discriminator_loss(discriminator: nn.Module, reconstruction: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """1 for a discriminator that cannot tell the two apart, and 0 for one that does so by a margin."""
+    """Return the hinge loss: 1 if the discriminator cannot tell the two apart, and 0 if it does by a margin."""
     real, fake = discriminator(torch.cat([target, confine(reconstruction.detach(), target, mask)])).chunk(2)
     return masked_mean(F.relu(1 - real) + F.relu(1 + fake), shrink(as_frames(mask), real)) / 2

@@ -1,7 +1,6 @@
 """The consistency loss: a frame must come out the same in every window that holds it."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,20 +9,14 @@ from torch import Tensor
 from treadle.videotokenizer.training.losses.masks import masked_mean
 
 
-@dataclass(frozen=True)
-class Windows:
+class OverlappingWindows:
     """Overlapping windows of `frames` frames, `step` apart. They are stacked along the batch, window by window."""
 
-    frames: int
-    step: int
-    count: int
-
-    @classmethod
-    def covering(cls, clip_frames: int, *, frames: int, step: int) -> "Windows":
-        return cls(frames, step, 1 + (clip_frames - frames) // step)
+    def __init__(self, clip_frames: int, *, frames: int, step: int) -> None:
+        self.frames, self.step, self.count = frames, step, 1 + (clip_frames - frames) // step
 
     def split(self, clip: Tensor) -> Tensor:
-        """(batch, channels, clip frames, ...) to (count · batch, channels, frames, ...)."""
+        """Cut (batch, channels, clip frames, ...) into (count · batch, channels, frames, ...)."""
         return torch.cat([clip.narrow(2, index * self.step, self.frames) for index in range(self.count)])
 
     def average(self, windows: Tensor) -> Tensor:
@@ -37,7 +30,7 @@ class Windows:
         return add_up(windows) / add_up(windows.new_ones(self.count, 1, self.frames, 1, 1))
 
     def loss(self, videos: Tensor, mask: Tensor, latents: Tensor, latent_mask: Tensor, frames_per_token: int) -> Tensor:
-        """L1 between neighbouring windows' reconstructions, plus L1 between latents that code the same frames.
+        """Return the L1 between neighbouring windows' pixels, plus that between latents that code the same frames.
 
         All four tensors are stacked as `split` stacks them. Latents code the same frames only in windows that lie a
         multiple of `frames_per_token` apart, and a window's first latent, which codes one frame, matches no other.

@@ -12,23 +12,17 @@ FlowEstimator = Callable[[Tensor, Tensor], Tensor | list[Tensor]]
 """Takes two (n, 3, height, width) batches in [-1, 1] and gives the (n, 2, height, width) flow in pixels, x then y, from
 the first to the second. Of a list of ever finer estimates, as RAFT gives, the last is used."""
 
+_LEVELS = 3  # Of the pyramid. Each doubles the largest motion that can be followed, from about a pixel.
+_SIDE = 7  # Of the square in which motion is taken to be uniform.
+_DAMPING = 1e-3  # Added to the squared image gradients, so that flat areas give no flow rather than noise.
+
 
 class LucasKanade(nn.Module):
-    """Coarse-to-fine Lucas-Kanade flow. It has no weights, and gradients reach both frames.
-
-    Args:
-        levels: Pyramid levels. Each doubles the largest motion that can be followed, from about a pixel.
-        window: The side of the square in which motion is taken to be uniform.
-        damping: Added to the squared image gradients, so that flat areas give no flow rather than noise.
-    """
-
-    def __init__(self, *, levels: int = 3, window: int = 7, damping: float = 1e-3) -> None:
-        super().__init__()
-        self.levels, self.window, self.damping = levels, window, damping
+    """Coarse-to-fine Lucas-Kanade flow. It has no weights, and gradients reach both frames."""
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         pyramid = [torch.stack([first.float().mean(1), second.float().mean(1)], dim=1)]
-        while len(pyramid) < self.levels and min(pyramid[-1].shape[2:]) >= 2 * self.window:
+        while len(pyramid) < _LEVELS and min(pyramid[-1].shape[2:]) >= 2 * _SIDE:
             pyramid.append(F.avg_pool2d(pyramid[-1], 2))
         flow = torch.zeros_like(pyramid[-1])
         for pair in reversed(pyramid):
@@ -38,14 +32,14 @@ class LucasKanade(nn.Module):
         return flow
 
     def _refine(self, first: Tensor, second: Tensor) -> Tensor:
-        """Solve each window's 2×2 least-squares system for the motion that is left."""
+        """Solve each square's 2×2 least-squares system for the motion that is left."""
         middle = F.pad((first + second) / 2, (1, 1, 1, 1), mode="replicate")
         dx = (middle[..., 1:-1, 2:] - middle[..., 1:-1, :-2]) / 2
         dy = (middle[..., 2:, 1:-1] - middle[..., :-2, 1:-1]) / 2
         dt = second - first
         products = torch.cat([dx * dx, dx * dy, dy * dy, dx * dt, dy * dt], dim=1)
-        xx, xy, yy, xt, yt = F.avg_pool2d(products, self.window, 1, self.window // 2).unbind(1)
-        xx, yy = xx + self.damping, yy + self.damping
+        xx, xy, yy, xt, yt = F.avg_pool2d(products, _SIDE, 1, _SIDE // 2).unbind(1)
+        xx, yy = xx + _DAMPING, yy + _DAMPING
         return torch.stack([xy * yt - yy * xt, xy * xt - xx * yt], dim=1) / (xx * yy - xy * xy)[:, None]
 
 
@@ -68,7 +62,7 @@ def _warp(image: Tensor, flow: Tensor) -> Tensor:
 
 
 class FlowLoss(nn.Module):
-    """L1 between the flows of the reconstruction and of the target, at half size and in both directions."""
+    """The L1 distance between the flows of reconstruction and target, at half size and in both directions."""
 
     def __init__(self, estimator: FlowEstimator | None = None) -> None:
         super().__init__()

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of (batch, channels, ...) values, weighted by a one-channel mask. It is 0 for an empty mask."""
+    """Return the mean of (batch, channels, ...) values, weighted by a one-channel mask. It is 0 for an empty mask."""
     return (values.float().mean(1, keepdim=True) * mask).sum() / mask.sum().clamp_min(1e-8)
 
 
@@ -16,7 +16,7 @@ def confine(reconstruction: Tensor, target: Tensor, mask: Tensor) -> Tensor:
 
 
 def as_frames(video: Tensor) -> Tensor:
-    """(batch, channels, frames, height, width) to (batch · frames, channels, height, width)."""
+    """Reshape (batch, channels, frames, height, width) to (batch · frames, channels, height, width)."""
     return video.transpose(1, 2).flatten(0, 1)
 
 
@@ -26,7 +26,7 @@ def shrink(frame_masks: Tensor, like: Tensor) -> Tensor:
 
 
 def latent_mask(mask: Tensor, *, space: int, time: int) -> Tensor:
-    """The masked share of the pixels under each latent position. The first frame has a latent frame to itself."""
+    """Average a mask over the pixels under each latent position. The first frame has a latent frame to itself."""
     mask = torch.cat([mask[:, :, :1].expand(-1, -1, time - 1, -1, -1), mask], dim=2)
     mask = F.pad(mask, (0, -mask.shape[4] % space, 0, -mask.shape[3] % space, 0, -mask.shape[2] % time))
     return F.avg_pool3d(mask, (time, space, space))

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from treadle.checkpointing import fetch_from_hub, read_weights
 from treadle.videotokenizer.training.losses.masks import as_frames, confine, masked_mean, shrink
 
-VGG16 = "timm/vgg16.tv_in1k"
 _VGG_STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
 _VGG_LAYER_WEIGHTS = (1 / 2.6, 1 / 4.8, 1 / 3.7, 1 / 5.6, 10 / 1.5)
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -38,7 +37,7 @@ class PerceptualLoss(nn.Module):
         self.requires_grad_(False).eval()
 
     def forward(self, reconstruction: Tensor, target: Tensor, mask: Tensor, *, gram: bool) -> tuple[Tensor, Tensor]:
-        """The feature term and the Gram term; the latter is 0 unless `gram`."""
+        """Return the feature term and the Gram term; the latter is 0 unless `gram`."""
         with torch.no_grad():
             wanted = self._features(target)
         made = self._features(confine(reconstruction, target, mask))
@@ -54,7 +53,7 @@ class PerceptualLoss(nn.Module):
         return feature_term, gram_term
 
     def distance(self, reconstruction: Tensor, target: Tensor) -> Tensor:
-        """The feature term with no mask, as a metric."""
+        """Return the feature term with no mask, as a metric."""
         return self.forward(reconstruction, target, torch.ones_like(target[:, :1]), gram=False)[0]
 
     def _features(self, video: Tensor) -> Sequence[Tensor]:
@@ -63,7 +62,7 @@ class PerceptualLoss(nn.Module):
 
 
 def _gram(features: Tensor, share: Tensor, clips: int) -> Tensor:
-    """(clips, channels, channels): the mean product of features over the unmasked positions of each whole clip."""
+    """Return each clip's Gram matrix: the mean product of its features over the unmasked positions."""
     rows, share = (x.float().unflatten(0, (clips, -1)).transpose(1, 2).flatten(2) for x in (features, share))
     with torch.autocast(features.device.type, enabled=False):  # The sums overflow float16.
         products: Tensor = (rows * share) @ rows.mT

@@ -6,7 +6,7 @@ _FLOOR = 1e-4  # The squared error of 46 dB. Below it the root's slope stops gro
 
 
 def rms_loss(reconstruction: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """Each clip's root-mean-square error, averaged by its unmasked pixels.
+    """Return each clip's root-mean-square error, averaged by its unmasked pixels.
 
     Within a clip this is the squared error that PSNR measures. The root keeps a few hard clips from drowning the rest.
     """
