@@ -51,8 +51,8 @@ def test_programs_run_with_torch_alone_and_repeat_themselves(tmp_path, launch, o
 
 
 def test_torchscript_takes_other_sizes(tmp_path, one_block):
-    plan = {"spatial_compression": 8, "temporal_compression": 8, "channels_mult": (1, 1), "legacy_mode": True}
-    model, pixels = seeded(replace(VIDEO, **plan)), noise("clip", (2, 3, 25, 8, 24))
+    sizes = {"spatial_compression": 8, "temporal_compression": 8, "channels_mult": (1, 1), "legacy_mode": True}
+    model, pixels = seeded(replace(VIDEO, **sizes)), noise("clip", (2, 3, 25, 8, 24))
     export(model, tmp_path, formats=["jit"], shape=(1, 3, 9, 16, 16))
     program = torch.jit.load(tmp_path / "tokenizer_ema.jit")
     for clip in (pixels, pixels[:, :, :1]):

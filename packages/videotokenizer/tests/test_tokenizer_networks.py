@@ -249,16 +249,16 @@ def test_every_accepted_architecture_restores_its_input_shape():
     ):
         if media == "image" and (legacy or time > 2):
             continue
-        plan = {"spatial_compression": space, "temporal_compression": time, "channels_mult": [1] * levels}
+        sizes = {"spatial_compression": space, "temporal_compression": time, "channels_mult": [1] * levels}
         try:
-            config = Architecture(media=media, patch_size=2, channels=2, legacy_mode=legacy, **plan)
+            config = Architecture(media=media, patch_size=2, channels=2, legacy_mode=legacy, **sizes)
         except ValueError:
             continue
         model, accepted = Tokenizer(config), accepted + 1
         shape = (1, 3, 1 + config.frames_per_token, space, 2 * space)
         tokens = model.encode(torch.zeros(shape))
         assert (tokens.shape[2:], model.decode(tokens).shape) == ((2, 1, 2), shape), config
-    assert accepted == 11 + 30  # Image and video plans that meet the constraints, counted from the formulas.
+    assert accepted == 11 + 30  # Image and video architectures that meet the constraints, counted from the formulas.
 
 
 @pytest.mark.parametrize(

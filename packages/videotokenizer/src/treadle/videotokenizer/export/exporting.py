@@ -67,17 +67,14 @@ def checked_shape(config: NetworkConfig, formats: Collection[str], shape: Sequen
     if shape is None:
         side = max(256, space)
         return (1, 3, 1 + max(16, time), side, side) if config.is_video else (1, 3, side, side)
+    shape = tuple(shape)
     if len(shape) not in (4, 5) or shape[1] != 3 or min(shape) < 1:
-        raise ValueError(
-            f"shape is {tuple(shape)}; give (batch, 3, frames, height, width) or (batch, 3, height, width)."
-        )
+        raise ValueError(f"shape is {shape}; give (batch, 3, frames, height, width) or (batch, 3, height, width).")
     if shape[-1] % space or shape[-2] % space or (len(shape) == 5 and (shape[2] - 1) % time):
-        raise ValueError(
-            f"shape is {tuple(shape)}; this model needs 1 + {time}k frames, and multiples of {space} pixels."
-        )
+        raise ValueError(f"shape is {shape}; this model needs 1 + {time}k frames, and multiples of {space} pixels.")
     if shape[-1] * shape[-2] > MAX_PIXELS:
-        raise ValueError(f"shape is {tuple(shape)}; a frame may have {MAX_PIXELS} pixels at most.")
-    return tuple(shape)
+        raise ValueError(f"shape is {shape}; a frame may have {MAX_PIXELS} pixels at most.")
+    return shape
 
 
 def check_replaceable(folder: Path, formats: Collection[str]) -> None:

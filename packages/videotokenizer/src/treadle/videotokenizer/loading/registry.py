@@ -1,12 +1,10 @@
 """The networks that a tokenizer can hold."""
 
-from typing import Any
-
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.network import CosmosNetwork
 from treadle.videotokenizer.networks.interface import Network
 
-NETWORKS: dict[type[Any], type[Network]] = {Architecture: CosmosNetwork}
+NETWORKS: dict[type, type[Network]] = {Architecture: CosmosNetwork}
 
 
 def network_class(config: object) -> type[Network]:

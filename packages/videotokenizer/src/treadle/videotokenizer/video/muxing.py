@@ -91,11 +91,11 @@ def _can_copy(video: Video, format_name: str) -> bool:
 
 
 def _encode_again(video: Video, path: Path, samples: Samples, sample_rate: int, length_s: float) -> None:
-    class Writer(VideoWriter):
+    class WriterWithSound(VideoWriter):
         def _sound_track(self, output: OutputContainer) -> Packets:
             return new_track(output, samples, sample_rate, length_s)
 
     _LOG.warning("The picture of %s cannot be copied into a %s file, so it is encoded again.", video.path, path.suffix)
-    with Writer(path, rate=video.rate, times_s=video.times_s, pixel_aspect=video.pixel_aspect) as writer:
+    with WriterWithSound(path, rate=video.rate, times_s=video.times_s, pixel_aspect=video.pixel_aspect) as writer:
         for frames in islice(video.chunks(1), int((video.times_s < length_s).sum())):
             writer.write(frames)

@@ -29,6 +29,8 @@ def doubled(x: Tensor, *dims: int) -> Tensor:
 
 
 class CosmosResBlock(nn.Module):
+    """A residual block: twice a norm, SiLU and a convolution, added to the input."""
+
     def __init__(self, inputs: int, outputs: int, layers: LayerFactory) -> None:
         super().__init__()
         self.norm1, self.conv1 = layers.norm(inputs), layers.conv(inputs, outputs)

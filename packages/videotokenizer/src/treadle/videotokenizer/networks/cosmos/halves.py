@@ -23,6 +23,8 @@ class ResolutionLevel(nn.Module):
 
 
 class MiddleBlocks(nn.Module):
+    """The attention at the lowest resolution, between two residual blocks."""
+
     def __init__(self, width: int, layers: LayerFactory) -> None:
         super().__init__()
         self.block_1 = CosmosResBlock(width, width, layers)
