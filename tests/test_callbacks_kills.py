@@ -14,7 +14,7 @@ from treadle import callbacks as c
 from treadle.checkpointing import Checkpointer, list_steps, read_checkpoint
 from treadle.trainloop import Callback, Loader, Media, Preempted, Trainer
 
-ENGINES = {"alone": (1, {}), "ddp": (2, {}), "fsdp": (2, {"strategy": "fsdp", "shard": nn.Linear})}
+STRATEGIES = {"alone": (1, {}), "ddp": (2, {}), "fsdp": (2, {"strategy": "fsdp", "shard": nn.Linear})}
 STEPS, POISONED = 20, 10
 
 
@@ -105,9 +105,9 @@ def whole_run_then_one_out_of_time_and_killed(folder, options):
     train(folder / "broken", options, ("on_step_end", (0, 11)))  # In the middle of the spike.
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_killed_again_and_again_it_ends_as_the_unbroken_run(launch, tmp_path, engine):
-    (ranks, options), folder = ENGINES[engine], tmp_path / "broken"
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_killed_again_and_again_it_ends_as_the_unbroken_run(launch, tmp_path, strategy):
+    (ranks, options), folder = STRATEGIES[strategy], tmp_path / "broken"
     job = launch(whole_run_then_one_out_of_time_and_killed, tmp_path, options, ranks=ranks)
     assert -signal.SIGKILL in job.wait(), job.stderr()
     # Just after the rollback; and past the compile step, between a validation and its checkpoint.
@@ -122,7 +122,7 @@ def test_killed_again_and_again_it_ends_as_the_unbroken_run(launch, tmp_path, en
     assert rest == expected_rest
     assert (rest["state"]["run"]["step"], rest["state"]["run"]["rollbacks"]) == (STEPS, 1)
     assert [step for step, _ in rest["pictures"]] == [1, 3, 6, 9, 12, 15, 18]
-    if engine == "fsdp":  # The sharded averages also load into one process.
+    if strategy == "fsdp":  # The sharded averages also load into one process.
         averages += launch(train, folder, {}).results()
     for average in averages:
         torch.testing.assert_close(average, {**tensors["model"], **tensors["ema"]["weights"]}, rtol=0, atol=0)

@@ -18,7 +18,7 @@ from treadle.checkpointing import list_steps
 from treadle.trainloop import Loader
 
 KILLS = int(os.environ.get("TREADLE_KILLS", "4"))
-ENGINES = {"alone": (1, {}), "ddp": (3, {}), "fsdp": (2, {"strategy": "fsdp", "shard": nn.Linear})}
+STRATEGIES = {"alone": (1, {}), "ddp": (3, {}), "fsdp": (2, {"strategy": "fsdp", "shard": nn.Linear})}
 
 
 def ended(pid):
@@ -50,9 +50,9 @@ def live(folder, steps, options, doom=None):
 
 
 @pytest.mark.timeout(120 + 60 * KILLS)
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_run_killed_at_random_moments_ends_on_the_same_bits(engine, launch, tmp_path):
-    (ranks, options), steps, chance = ENGINES[engine], 8 * KILLS + 4, random.Random(engine)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_run_killed_at_random_moments_ends_on_the_same_bits(strategy, launch, tmp_path):
+    (ranks, options), steps, chance = STRATEGIES[strategy], 8 * KILLS + 4, random.Random(strategy)
     unbroken = launch(live, tmp_path / "unbroken", steps, options, ranks=ranks).results()
     resumed_from, step = set(), 0
     for kill in range(KILLS):

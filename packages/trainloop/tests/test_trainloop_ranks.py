@@ -1,4 +1,4 @@
-"""Several real processes against one. Each scenario runs on every rank, under each engine."""
+"""Several real processes against one. Each scenario runs on every rank, under each strategy."""
 
 import dataclasses
 import itertools
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from trainloop_parts import assert_same_bits, by_hand, hooks, network, pairs, regress, sgd, weights
 
-from treadle.trainloop import Loader, Phase, Ranks, StepResult, Trainer, full_tensor
+from treadle.trainloop import Loader, Phase, Ranks, StepResult, Trainer, distributed, full_tensor
 
-ENGINES = {"ddp": {}, "fsdp": {"strategy": "fsdp"}, "fsdp-blocks": {"strategy": "fsdp", "shard": nn.Linear}}
+STRATEGIES = {"ddp": {}, "fsdp": {"strategy": "fsdp"}, "fsdp-blocks": {"strategy": "fsdp", "shard": nn.Linear}}
 
 
 def rank():
@@ -217,7 +217,7 @@ def gradients_are_synced_once_per_update(options):
     assert counts[0] == counts[1] > 0
 
 
-def run_all(engine, device):
+def run_all(strategy, device):
     scenarios = [
         uneven_epochs,
         lists_of_unequal_length,
@@ -235,15 +235,15 @@ def run_all(engine, device):
         gradients_are_synced_once_per_update,
     ]
     for scenario in scenarios:
-        scenario({**ENGINES[engine], "device": device, "timeout_s": 120})
+        scenario({**STRATEGIES[strategy], "device": device, "timeout_s": 120})
     return len(scenarios)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_two_ranks_equal_one_process(engine, device, launch):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_two_ranks_equal_one_process(strategy, device, launch):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    job = launch(run_all, engine, device.type, ranks=2)
+    job = launch(run_all, strategy, device.type, ranks=2)
     assert job.results() == [14, 14]
     assert "Step 2 is skipped: the loss is not finite" in job.stderr(0)
     assert "find_unused_parameters" not in job.stderr()
@@ -300,3 +300,28 @@ def gather_every_length():
 
 def test_uneven_and_empty_shards_are_gathered_whole(launch):
     launch(gather_every_length, ranks=3).results()
+
+
+def train_in_pairs():
+    """Ranks 0 and 1 share their batches, as ranks that split a model's tensors would, and so do ranks 2 and 3."""
+    Ranks("cpu")
+    groups = [torch.distributed.new_group(members) for members in ([0, 2], [1, 3])]
+    distributed.ranks.data_parallel_over_all_ranks = lambda: distributed.ranks.DataParallel(
+        rank() // 2, 2, groups[rank() % 2]
+    )
+    return train_with_dropout()
+
+
+def train_with_dropout():
+    model = nn.Sequential(network(), nn.Dropout(0.5))
+    run = Trainer(model, sgd(model), regress, accumulate=2, device="cpu").fit(
+        Loader(pairs(13), 2, shuffle=True), Loader(pairs(5), 2), epochs=2
+    )
+    return weights(model), run.steps, run.samples, run.logged["train/loss"], run.logged["val/loss"]
+
+
+def test_data_and_seeds_follow_the_data_parallel_rank_and_not_the_process(launch):
+    expected, _ = launch(train_with_dropout, ranks=2).results()
+    for result in launch(train_in_pairs, ranks=4).results():
+        assert_same_bits(result[:3], expected[:3])
+        assert result[3:] == pytest.approx(expected[3:], rel=1e-12)

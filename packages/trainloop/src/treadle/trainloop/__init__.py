@@ -1,4 +1,20 @@
-"""A PyTorch training loop that can be killed at any instant and resumes bit for bit."""
+"""A PyTorch training loop that can be killed at any instant and resumes bit for bit.
+
+trainer.py     `Trainer`: puts the parts of a run together.
+loop.py        one call of `fit`: resume, then steps, with rollbacks, validation and saves between them.
+update.py      one step, from its batches to the optimizer's update.
+step.py        the user's step function: what it returns, and how it is called.
+evaluation.py  validation and prediction.
+run.py         `Run`: what a callback sees, and what it may ask for.
+callback.py    `Callback`: the hooks. hooks.py calls them.
+metrics.py     what is logged: running means, and pictures, sounds and text.
+weights.py     switches the model to other weights, such as an average.
+data/          turns a dataset into batches on the device.
+optimization/  accumulation, mixed precision, the decision to skip an update, and learning rates.
+distributed/   ranks, DDP and FSDP.
+resume/        what a checkpoint holds, and when one is saved.
+cli.py         the parser and the error handling of a command; config.py has its config. commands/ lies behind both.
+"""
 
 import lazy_loader
 

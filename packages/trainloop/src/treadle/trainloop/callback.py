@@ -1,47 +1,26 @@
 """The hooks of a run."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from torch import Tensor
 from torch.optim import Optimizer
 
+from treadle.trainloop.hooks import CallbackBase
+from treadle.trainloop.metrics import Media
+from treadle.trainloop.run import Run
 from treadle.trainloop.step import StepResult
 
-if TYPE_CHECKING:
-    from treadle.trainloop.run import Run
 
-
-@dataclass(frozen=True)
-class Media:
-    """Something to log that is not a number.
-
-    | kind | data |
-    |---|---|
-    | image | [C, H, W], or [N, C, H, W] for a grid; floats in [0, 1], or uint8 |
-    | video | [C, T, H, W], or [N, C, T, H, W] for a grid; likewise; `rate` in frames a second |
-    | audio | [samples] or [channels, samples] in [-1, 1]; `rate` in samples a second |
-    | spectrogram | [bands, frames] on a log scale, lowest band first |
-    | histogram | any shape |
-    | text | a string |
-    """
-
-    kind: Literal["image", "video", "audio", "spectrogram", "histogram", "text"]
-    data: Tensor | str
-    _: KW_ONLY
-    rate: float | None = None
-
-
-class Callback:
+class Callback(CallbackBase):
     """Optional work in a run. Override the hooks that you need; they are listed in firing order.
 
-    Every hook runs on the training thread of every rank. Hooks run on a fork of the global random generators, so what
-    they draw never changes training. The exceptions are `on_batch` and `before_update`, which are part of the step.
+    Every hook runs on the training thread of every rank. Hooks run on a fork of the global random generators, so their
+    random numbers never change training. The exceptions are `on_batch` and `before_update`, which are part of the step.
 
     Attributes:
-        draws_random: Set it to False, if no hook draws outside `Run.evaluating`, to save the fork at each step.
+        draws_random: Set it to False, to spare each step the fork, if no hook makes random numbers outside
+            `Run.evaluating`.
         per_rank: Set it to True if `state_dict` differs between ranks. Otherwise rank 0's is stored for all.
     """
 
@@ -63,80 +42,63 @@ class Callback:
         kind = type(self)
         return vars(kind).get("_stored_as") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower()
 
-    def setup(self, run: "Run") -> None:
-        """Once per run, with the model placed and sharded, before any checkpoint loads: check settings, allocate."""
+    def setup(self, run: Run) -> None:
+        """Check settings and allocate. It is called once, with the model on its device, before a checkpoint loads."""
 
-    def on_restore(self, run: "Run") -> None:
+    def on_restore(self, run: Run) -> None:
         """A checkpoint was loaded, on a resume or a rollback. `run.step` is its step."""
 
-    def on_fit_start(self, run: "Run") -> None:
+    def on_fit_start(self, run: Run) -> None:
         """Training starts, or goes on from `run.step` if `run.resumed`."""
 
-    def on_step_start(self, run: "Run") -> None:
+    def on_step_start(self, run: Run) -> None:
         """`run.step` steps are done and another begins."""
 
-    def on_batch(self, run: "Run", batch: Any) -> None:
+    def on_batch(self, run: Run, batch: Any) -> None:
         """A training or validation batch is on the device and has not been used yet. It may be changed in place."""
 
-    def before_update(self, run: "Run", optimizer: Optimizer) -> None:
+    def before_update(self, run: Run, optimizer: Optimizer) -> None:
         """The gradients of `run.phase` are accumulated, synced and unscaled. See `Run.check_finite`."""
 
-    def on_step_end(self, run: "Run", batch: Any, result: StepResult) -> None:
+    def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         """`run.step` has advanced, also if `run.skipped`. Gets the step's last batch and the first phase's result."""
 
-    def on_log(self, run: "Run", scalars: Mapping[str, float]) -> None:
-        """Numbers for step `run.step`. The loop's own are the same on every rank."""
+    def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
+        """Numbers were logged for step `run.step`. The loop's own are the same on every rank."""
 
-    def on_media(self, run: "Run", name: str, media: Media) -> None:
+    def on_media(self, run: Run, name: str, media: Media) -> None:
         """This rank called `Run.log_media`."""
 
-    def on_epoch_end(self, run: "Run") -> None:
+    def on_epoch_end(self, run: Run) -> None:
         """`run.epoch` has advanced."""
 
-    def on_validation_start(self, run: "Run") -> None:
+    def on_validation_start(self, run: Run) -> None:
         """A validation pass begins."""
 
-    def on_validation_step_end(self, run: "Run", batch: Any, result: StepResult) -> None:
+    def on_validation_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         """This rank validated a batch. Ranks may get unequal numbers of these, so do not communicate here."""
 
-    def on_validation_end(self, run: "Run", metrics: Mapping[str, float]) -> None:
-        """Gets the means over all ranks, such as `val/loss` and `val_ema/loss`. It precedes the step's checkpoint."""
+    def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """A validation pass has ended, before the step's checkpoint. `metrics` are means over all ranks."""
 
-    def on_checkpoint_start(self, run: "Run") -> None:
+    def on_checkpoint_start(self, run: Run) -> None:
         """The state is about to be copied: flush what must not fall behind it."""
 
-    def on_checkpoint_saved(self, run: "Run", step: int) -> None:
+    def on_checkpoint_saved(self, run: Run, step: int) -> None:
         """The checkpoint of `step` is durable. Ranks may learn it at different steps, so do not communicate here."""
 
-    def on_fit_end(self, run: "Run") -> None:
+    def on_fit_end(self, run: Run) -> None:
         """Training reached its budget or was stopped for good, and its last checkpoint is durable."""
 
-    def teardown(self, run: "Run") -> None:
+    def teardown(self, run: Run) -> None:
         """`fit` is leaving, for any reason: release files and threads. Another rank may be dead."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What this callback needs in order to go on after a resume."""
+        """Return what this callback needs in order to go on after a resume."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` returned."""
 
-
-def overrides(callbacks: Sequence[Callback], hook: str) -> list[Callback]:
-    """The callbacks that do something in a hook."""
-    default: Callable[..., Any] = getattr(Callback, hook)
-    return [each for each in callbacks if getattr(getattr(each, hook), "__func__", None) is not default]
-
-
-def unique_names(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Each callback under the name of its checkpoint entry."""
-    named: dict[str, Callback] = {}
-    for callback in callbacks:
-        if not isinstance(callback, Callback):
-            raise TypeError(f"{callback!r} is not an instance of a Callback.")
-        name, count = callback.name, 1
-        while name in named:
-            count += 1
-            name = f"{callback.name}_{count}"
-        named[name] = callback
-    return named
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Callback, method)

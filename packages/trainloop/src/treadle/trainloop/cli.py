@@ -36,7 +36,7 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument("--version", action=_Version, const=distribution, nargs=0, help="show the version and exit")
 
     def add_commands(self) -> "argparse._SubParsersAction[Any]":
-        """Subparsers, one of which must be chosen."""
+        """Return the list of subcommands, one of which must be chosen. Add each with its `add_parser`."""
         distribution = self._distribution
 
         class Subparser(CommandParser):
@@ -51,7 +51,7 @@ class CommandParser(argparse.ArgumentParser):
 
 class _Commands(argparse._SubParsersAction):  # type: ignore[type-arg]
     def add_parser(self, name: str, **options: Any) -> Any:
-        """A command's line in the list of commands is also its description, unless it has a longer one."""
+        """Add a subcommand. Its `help` is also its description, unless it has a longer one."""
         if summary := options.get("help"):
             options.setdefault("description", f"{summary[0].upper()}{summary[1:]}.")
         return super().add_parser(name, **options)
@@ -66,14 +66,14 @@ class _Version(argparse.Action):
 
 
 def count_argument(text: str) -> int:
-    """An option's `type=` for a whole number of 1 or more."""
+    """Parse a whole number of 1 or more, as an option's `type=`."""
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
 
 
 def path_argument(text: str) -> Path:
-    """An option's `type=` for a path. The shell leaves the `~` of `--output=~/a` as it is."""
+    """Parse a path, as an option's `type=`. It expands `~`, since the shell leaves that of `--output=~/a` as it is."""
     return Path(text).expanduser()
 
 
@@ -111,7 +111,7 @@ def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None = No
 
 
 class _Stderr(logging.Handler):
-    """Looks up sys.stderr for each line, since a progress bar replaces it while it is shown."""
+    """Prints log records. It looks up sys.stderr each time, since a progress bar replaces that while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(record.getMessage(), file=sys.stderr)

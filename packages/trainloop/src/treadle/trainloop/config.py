@@ -14,7 +14,6 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from treadle.trainloop.commands.atomic import write_atomically
 from treadle.trainloop.commands.config_text import ConfigError, checked, parse_file, parse_override
 
 __all__ = [
@@ -83,7 +82,7 @@ class RunConfig:
                 raise ConfigError(f"compile is {self.compile!r}, which is no backend. Try compile=inductor, or null.")
 
     def batch_size(self) -> int:
-        """The share of `global_batch` that one rank takes at a time."""
+        """Return the share of `global_batch` that one rank takes at a time."""
         ranks = int(os.environ.get("WORLD_SIZE", "1"))
         if self.global_batch % (ranks * self.accumulate):
             raise ConfigError(
@@ -93,7 +92,7 @@ class RunConfig:
         return self.global_batch // (ranks * self.accumulate)
 
     def trainer_options(self) -> dict[str, Any]:
-        """The keyword arguments of `Trainer` that these keys settle."""
+        """Return the keyword arguments of `Trainer` that these keys decide."""
         keys = ("accumulate", "seed", "device", "precision", "strategy", "deterministic", "validate_every")
         options = {key: getattr(self, key) for key in (*keys, "checkpoint_every")}
         return {**options, "log_every": 1 if self.debug else self.log_every}
@@ -129,7 +128,9 @@ class OptimizerConfig:
             raise ConfigError(f"optimizer.milestones is {self.milestones}; none may be negative.")
 
     def resumed(self, saved: Self, *more: str) -> Self:
-        """These settings, but for those that a checkpoint restores with the optimizer, so that a run's record is true.
+        """Return the settings that a resumed run really uses, and warn if they are not these.
+
+        A checkpoint restores the learning rate and the like with the optimizer, whatever the config says.
 
         Args:
             saved: The settings that the checkpoint was trained with.
@@ -142,7 +143,7 @@ class OptimizerConfig:
         return dataclasses.replace(self, **kept)
 
     def schedule_options(self) -> dict[str, Any]:
-        """The keyword arguments of `schedule` that these keys settle."""
+        """Return the keyword arguments of `schedule` that these keys decide."""
         return {key: getattr(self, key) for key in ("decay", "warmup", "power", "milestones", "gamma")}
 
 
@@ -181,18 +182,32 @@ def from_mapping(schema: type[T], values: Mapping[str, Any]) -> T:
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    """The plain values in a file that `save_config` wrote."""
+    """Return the plain values in a file that `save_config` wrote."""
     return _without_version(parse_file(Path(path), Any), Path(path))
 
 
 def to_yaml(config: Any) -> str:
-    """Every key of a dataclass with its value, as YAML that `load_config` reads back."""
+    """Return every key of a dataclass with its value, as YAML that `load_config` reads back."""
     return yaml.safe_dump({_VERSION_KEY: _VERSION, **dataclasses.asdict(config)}, sort_keys=False, allow_unicode=True)
 
 
 def save_config(config: Any, path: str | Path) -> None:
     """Write `to_yaml(config)`. The file appears whole or not at all."""
     write_atomically(Path(path), to_yaml(config))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Write `text` beside `path`, and move it there once it is on disk. Missing folders are made."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with temporary.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _find(argument: str, ready: Path | None) -> Path:

@@ -1,82 +1,97 @@
-"""Passes that do not train: validation and prediction."""
+"""Passes over data that do not train: validation and prediction."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from treadle.trainloop import generators
-from treadle.trainloop.batches import batch_size, map_tensors
-from treadle.trainloop.feed import Feed
+from treadle.trainloop.data.batch import LoadedBatch, map_tensors
+from treadle.trainloop.data.feed import Feed
+from treadle.trainloop.distributed.strategy import Strategy
 from treadle.trainloop.metrics import Metrics
-from treadle.trainloop.run import Run, eval_mode
-from treadle.trainloop.step import StepResult, as_result
+from treadle.trainloop.resume import generators
+from treadle.trainloop.resume.preemption import Preemption
+from treadle.trainloop.run import Run
+from treadle.trainloop.step import BoundStep, StepResult, add_to_means, as_result
+from treadle.trainloop.weights import eval_mode
 
 
-def validate(
-    run: Run,
-    feed: Feed,
-    step: Callable[[Any], Any],
-    limit: int | None,
-    give_up: Callable[[], bool] = lambda: False,
-) -> dict[str, float] | None:
-    """The means over every sample, for the model's weights and each variant. None if any rank gave up part-way."""
-    variants: list[str | None] = [None, *run.weight_variants]
-    means = {variant: Metrics(run.ranks) for variant in variants}
-    with _apart_from_training(run), _collecting(run, means[None]), closing(feed.one_pass()) as draws:
-        run.fire("on_validation_start")
-        index = -1
-        for index, draw in enumerate(itertools.islice(draws, limit)):
-            if run.ranks.maximum([give_up()])[0]:
+@dataclass(frozen=True)
+class Validator:
+    """Validates on one set of data, with at most `limit` batches on each rank."""
+
+    run: Run
+    strategy: Strategy
+    feed: Feed
+    step: BoundStep
+    limit: int | None
+
+    def validate(self, preemption: Preemption | None = None) -> dict[str, float] | None:
+        """Return the means over every sample, for the model's weights and for each variant of them.
+
+        Returns None if any rank is preempted on the way.
+        """
+        run = self.run
+        variants: list[str | None] = [None, *run.weight_variants]
+        means = {variant: Metrics(run.ranks) for variant in variants}
+        with _apart_from_training(run), _collecting(run, means[None]), closing(self.feed.first_epoch()) as batches:
+            run.fire("on_validation_start")
+            index = -1
+            for index, batch in enumerate(itertools.islice(batches, self.limit)):
+                if run.ranks.maximum([preemption is not None and preemption.signalled])[0]:
+                    return None
+                if not batch.is_padding:
+                    _seed(run, "batch", index)
+                    run.fire("on_batch", batch.data)
+                results = {variant: self._score(batch, index, variant, means[variant]) for variant in variants}
+                if not batch.is_padding and (plain := results.pop(None)) is not None:
+                    plain.variants = {str(variant): each for variant, each in results.items() if each is not None}
+                    run.fire("on_validation_step_end", batch.data, plain)
+        if index < 0:
+            raise ValueError("The validation data gave no batches. It is empty, or an iterator that was read before.")
+        return {
+            f"{'val' if variant is None else f'val_{variant}'}/{name}": value
+            for variant in variants
+            for name, value in means[variant].compute().items()
+        }
+
+    def _score(self, batch: LoadedBatch, index: int, variant: str | None, means: Metrics) -> StepResult | None:
+        """Run the step on one batch with one variant of the weights, and count its result in `means`."""
+        run = self.run
+        if batch.is_padding:
+            means = Metrics(run.ranks)  # What padding adds is thrown away.
+        with _collecting(run, means), run.weight_switch.callable_with(variant, run.weight_variants):
+            if batch.is_padding and not self.strategy.model_communicates:
                 return None
-            if draw.real:
-                _seed(run, "batch", index)
-                run.fire("on_batch", draw.batch)
-            results = {}
-            for variant in variants:
-                with _collecting(run, means[variant] if draw.real else Metrics(run.ranks)), _weights(run, variant):
-                    if draw.real or run._engine.lockstep:
-                        _seed(run, "step", index)
-                        result = as_result(step(draw.batch))
-                        if result is not None:
-                            results[variant] = _counted(run, result, draw.batch)
-            if draw.real and (plain := results.pop(None, None)) is not None:
-                plain.variants = {str(variant): result for variant, result in results.items()}
-                run.fire("on_validation_step_end", draw.batch, plain)
-    if index < 0:
-        raise ValueError("The validation data gave no batches. It is empty, or an iterator that was read before.")
-    return {
-        f"{'val' if variant is None else f'val_{variant}'}/{name}": value
-        for variant in variants
-        for name, value in means[variant].compute().items()
-    }
+            _seed(run, "step", index)
+            if (result := as_result(self.step.call(batch.data))) is not None:
+                add_to_means(means, result, batch.data)
+            return result
 
 
-def predict(run: Run, feed: Feed, step: Callable[[Any], Any], limit: int | None, weights: str | None) -> list[Any]:
-    """What `step` returns for each of this rank's batches, on the CPU."""
+def predict(
+    run: Run, strategy: Strategy, feed: Feed, step: BoundStep, limit: int | None, weights: str | None
+) -> list[Any]:
+    """Return what `step` gives for each of this rank's batches, on the CPU."""
     outputs = []
-    with _apart_from_training(run), run.evaluating(weights), closing(feed.one_pass()) as draws:
-        for index, draw in enumerate(itertools.islice(draws, limit)):
-            if draw.real or run._engine.lockstep:
-                _seed(run, "step", index)
-                output = step(draw.batch)
-                if draw.real:
-                    outputs.append(map_tensors(lambda item: item.to("cpu"), output))
+    with _apart_from_training(run), run.evaluating(weights), closing(feed.first_epoch()) as batches:
+        for index, batch in enumerate(itertools.islice(batches, limit)):
+            if batch.is_padding and not strategy.model_communicates:
+                continue
+            _seed(run, "step", index)
+            output = step.call(batch.data)
+            if not batch.is_padding:
+                outputs.append(map_tensors(lambda item: item.to("cpu"), output))
     return outputs
 
 
-def _counted(run: Run, result: StepResult, batch: Any) -> StepResult:
-    weight = batch_size(batch) if result.weight is None else result.weight
-    for name, value in {"loss": result.loss, **(result.metrics or {})}.items():
-        run.metrics.add(name, value, weight=weight)
-    return result
-
-
 def _seed(run: Run, purpose: str, index: int) -> None:
-    # The step is not part of the seed: the same weights get the same score, and the variants the same noise.
-    generators.seed_all(generators.derive(run.seed, "validation", purpose, run.rank, index), run.device)
+    # The step count is not part of the seed: the same weights get the same score, and the variants the same noise.
+    seed = generators.derive_seed(run.seed, "validation", purpose, run.ranks.data_parallel.rank, index)
+    generators.seed_all(seed, run.device)
 
 
 @contextmanager
@@ -86,13 +101,8 @@ def _apart_from_training(run: Run) -> Iterator[None]:
 
 
 @contextmanager
-def _weights(run: Run, variant: str | None) -> Iterator[None]:
-    with run._holding(variant), run._engine.gathered():
-        yield
-
-
-@contextmanager
 def _collecting(run: Run, metrics: Metrics) -> Iterator[None]:
+    """Send what a step function or a callback adds to `run.metrics` into `metrics` instead."""
     before, run.metrics = run.metrics, metrics
     try:
         yield

@@ -1,15 +1,16 @@
-"""Weighted means that stay on the device until they are reported."""
+"""What a run logs: weighted means that stay on the device until they are reported, and `Media`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from treadle.trainloop.ranks import Ranks
+from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.distributed.tensors import widen
 
-Totals = dict[str, tuple[float, float]]
+Sums = dict[str, tuple[float, float]]
 """Per name, the sum of value × weight and the sum of weights."""
 
 
@@ -28,18 +29,33 @@ class Binned:
     high: float = 1.0
 
 
-def widest_float(device: torch.device) -> torch.dtype:
-    """Sums over millions of samples need float64, which MPS lacks."""
-    return torch.float32 if device.type == "mps" else torch.float64
+@dataclass(frozen=True)
+class Media:
+    """Something to log that is not a number.
+
+    | kind | data |
+    |---|---|
+    | image | [C, H, W], or [N, C, H, W] for a grid; floats in [0, 1], or uint8 |
+    | video | [C, T, H, W], or [N, C, T, H, W] for a grid; likewise; `rate` in frames a second |
+    | audio | [samples] or [channels, samples] in [-1, 1]; `rate` in samples a second |
+    | spectrogram | [bands, frames] on a log scale, lowest band first |
+    | histogram | any shape |
+    | text | a string |
+    """
+
+    kind: Literal["image", "video", "audio", "spectrogram", "histogram", "text"]
+    data: Tensor | str
+    _: KW_ONLY
+    rate: float | None = None
 
 
-def widen(value: Tensor) -> Tensor:
-    """Detach, and make fit for summing."""
-    return value.detach().to(widest_float(value.device))
+def as_scalar(value: float | Tensor) -> float | Tensor:
+    """Return a one-element tensor as a scalar that is ready for summing, and a number as it is."""
+    return widen(value).reshape(()) if isinstance(value, Tensor) else value
 
 
 def weighted(value: float | Tensor, weight: float | Tensor) -> float | Tensor:
-    """Their product. The mean over a batch with nothing in it is NaN, and must count for nothing."""
+    """Return value × weight, or 0 if the weight is: the mean of an empty batch is NaN, and must not count."""
     if isinstance(weight, Tensor):
         return torch.where(weight != 0, value * weight, 0.0)
     return value * weight if weight else 0.0
@@ -52,27 +68,23 @@ class Metrics:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._means: dict[str, list[Any]] = {}
+        self._means: dict[str, tuple[Any, Any]] = {}
         self._bins: dict[tuple[str, int, float, float], Tensor] = {}
 
     def add(self, name: str, value: float | Tensor | Binned, *, weight: float | Tensor = 1.0) -> None:
         """Count a scalar `weight` times in the mean called `name`. In a `Binned`, each sample counts once."""
-        if type(value) is float and type(weight) is float and weight and name in self._means:
-            totals = self._means[name]  # The loop's own metrics come this way, at every step.
-            totals[0], totals[1] = totals[0] + value * weight, totals[1] + weight
-            return
-        if isinstance(value, Binned):
+        if isinstance(value, float) and isinstance(weight, float):  # The loop's own metrics, at every step.
+            product: float | Tensor = value * weight if weight else 0.0
+        elif isinstance(value, Binned):
             self._add_binned(name, value)
             return
-        if isinstance(value, Tensor):
-            if value.numel() != 1:
+        else:
+            if isinstance(value, Tensor) and value.numel() != 1:
                 raise ValueError(f"The metric {name!r} has shape {tuple(value.shape)}; reduce it to a scalar.")
-            value = widen(value).reshape(())
-        if isinstance(weight, Tensor):
-            weight = widen(weight).reshape(())
-        totals = self._means.setdefault(name, [0.0, 0.0])
-        totals[0] = totals[0] + weighted(value, weight)
-        totals[1] = totals[1] + weight
+            weight = as_scalar(weight)
+            product = weighted(as_scalar(value), weight)
+        total, total_weight = self._means.get(name, (0.0, 0.0))
+        self._means[name] = total + product, total_weight + weight
 
     def _add_binned(self, name: str, binned: Binned) -> None:
         values, by = widen(binned.values).flatten(), widen(binned.by).flatten()
@@ -86,8 +98,8 @@ class Metrics:
         self._bins[key] = self._bins[key] + totals if key in self._bins else totals
 
     def compute(self) -> dict[str, float]:
-        """The means over all ranks. Every rank must call it, though they need not have added the same names."""
-        totals = _merge(self._ranks.gather(self._totals()))
+        """Return the means over all ranks. Every rank must call it, but they need not have added the same names."""
+        totals = _merge(self._ranks.gather(self._sums()))
         return {name: total / weight for name, (total, weight) in totals.items() if weight}
 
     def clear(self) -> None:
@@ -95,9 +107,9 @@ class Metrics:
         self._means.clear()
         self._bins.clear()
 
-    def _totals(self) -> Totals:
+    def _sums(self) -> Sums:
         tensors = [part for totals in self._means.values() for part in totals if isinstance(part, Tensor)]
-        numbers = iter(to_host([*tensors, *self._bins.values()]))
+        numbers = iter(_to_host([*tensors, *self._bins.values()]))
 
         def read(part: float | Tensor) -> float:
             return next(numbers) if isinstance(part, Tensor) else float(part)
@@ -111,39 +123,45 @@ class Metrics:
         return _merge([means, bins])
 
     def state_dict(self) -> dict[str, Any]:
-        """The half-filled means."""
-        return {"means": {name: tuple(totals) for name, totals in self._means.items()}, "bins": [*self._bins.items()]}
+        """Return the sums that have not been reported yet."""
+        return {"means": dict(self._means), "bins": [*self._bins.items()]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` returned."""
         self.clear()
-        self._absorb(state)
+        self._add_state(state)
 
     def load_rank_states(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Share out what another number of ranks had added, so that each value still counts once."""
         self.clear()
         for state in states[self._ranks.rank :: self._ranks.world_size]:
-            self._absorb(state)
+            self._add_state(state)
 
-    def _absorb(self, state: Mapping[str, Any]) -> None:
+    def _add_state(self, state: Mapping[str, Any]) -> None:
         for name, parts in state["means"].items():
-            totals = self._means.setdefault(name, [0.0, 0.0])
-            for index, part in enumerate(parts):
-                totals[index] = totals[index] + (part.to(self._ranks.device) if isinstance(part, Tensor) else part)
+            total, weight = (part.to(self._ranks.device) if isinstance(part, Tensor) else part for part in parts)
+            before = self._means.get(name, (0.0, 0.0))
+            self._means[name] = before[0] + total, before[1] + weight
         for key, bins in state["bins"]:
             self._bins[key] = self._bins.get(key, 0.0) + bins.to(self._ranks.device)
 
 
-def to_host(tensors: Sequence[Tensor]) -> list[float]:
-    """All elements in order, for one sync with the device."""
+def to_numbers(scalars: Sequence[float | Tensor]) -> list[float]:
+    """Return scalars as Python numbers. The tensors among them are read together, in one sync with the device."""
+    numbers = iter(_to_host([widen(each) for each in scalars if isinstance(each, Tensor)]))
+    return [next(numbers) if isinstance(each, Tensor) else each for each in scalars]
+
+
+def _to_host(tensors: Sequence[Tensor]) -> list[float]:
+    """Return all the tensors' elements in order, after one sync with the device."""
     if not tensors:
         return []
     like = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
     return torch.cat([tensor.flatten().to(like, non_blocking=True) for tensor in tensors]).tolist()
 
 
-def _merge(parts: Iterable[Totals]) -> Totals:
-    merged: Totals = {}
+def _merge(parts: Iterable[Sums]) -> Sums:
+    merged: Sums = {}
     for part in parts:
         for name, (total, weight) in part.items():
             before = merged.get(name, (0.0, 0.0))

@@ -1,8 +1,8 @@
-"""The state of a run, as callbacks and step functions see it."""
+"""`Run`: the state of a run as callbacks and step functions see it, and what they may ask for."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -10,17 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.trainloop import generators
-from treadle.trainloop.batches import batch_size
-from treadle.trainloop.callback import Callback, Media, overrides, unique_names
-from treadle.trainloop.checks import Checks
-from treadle.trainloop.engines import Engine
-from treadle.trainloop.metrics import Metrics
-from treadle.trainloop.ranks import Ranks
-from treadle.trainloop.step import StepResult
-
-_PART_OF_THE_STEP = ("on_batch", "before_update")
-_COUNTERS = ("step", "epoch", "samples", "rollbacks")
+from treadle.trainloop.data.batch import batch_size
+from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.distributed.strategy import Strategy
+from treadle.trainloop.hooks import CallbackBase, Hooks
+from treadle.trainloop.metrics import Media, Metrics
+from treadle.trainloop.optimization.skipping import FiniteChecks, reason_to_skip
+from treadle.trainloop.resume import generators, names
+from treadle.trainloop.step import StepResult, add_to_means
+from treadle.trainloop.weights import WeightSwitch, eval_mode
 
 
 class Requests(NamedTuple):
@@ -72,7 +70,7 @@ class Run:
         resumed: Whether steps or logs came before this call of `fit`.
         rollbacks: How many there were. A rollback does not undo the count.
         can_checkpoint: Whether `request_checkpoint` and `request_rollback` have a checkpointer to act on.
-        rollback_reach: How many bad steps the checkpoints that are kept on schedule are sure to reach behind.
+        rollback_reach: How many bad steps a rollback is sure to get behind, given how many checkpoints are kept.
         can_validate: Whether validation runs at intervals during training.
         closing_validation: Whether the latest validation was made only because the run ended. Ignore it in what
             steers training, as the run may be extended.
@@ -85,7 +83,7 @@ class Run:
         model: nn.Module,
         optimizer: Optimizer | None = None,
         *,
-        callbacks: Sequence[Callback] = (),
+        callbacks: Sequence[CallbackBase] = (),
         steps: int | None = None,
         log_every: int = 50,
         seed: int = 0,
@@ -97,7 +95,6 @@ class Run:
             raise ValueError(f"log_every is {log_every}; it must be at least 1.")
         self.model = model
         self.optimizers: dict[str, Optimizer] = {} if optimizer is None else {"main": optimizer}
-        self.callbacks = unique_names(callbacks)
         self.log_every, self.seed = log_every, seed
 
         self.ranks = ranks or Ranks(next((parameter.device for parameter in model.parameters()), "cpu"))
@@ -116,13 +113,14 @@ class Run:
         self.logged: dict[str, float] = {}
         self.weight_variants: dict[str, Callable[[], AbstractContextManager[Any]]] = {}
 
-        self._engine = Engine(model, self.ranks)
-        self._hooks: dict[str, tuple[list[Callable[..., None]], bool]] = {}
-        self._checks = Checks(self.ranks)
+        self._hooks = Hooks(callbacks, self.device)
+        self.callbacks = self._hooks.callbacks
         self._requests = NO_REQUESTS
-        self._logged_at: dict[str, int] = {}
-        self._held: str | None = None
-        self._is_set_up = False
+
+        # These carry a callback's calls to the parts of the trainer that act on them. They are not for users.
+        self.finite_checks = FiniteChecks(self.ranks)
+        self.weight_switch = WeightSwitch(Strategy(model))
+        self.logged_at: dict[str, int] = {}
 
     # For callbacks and step functions.
 
@@ -130,7 +128,7 @@ class Run:
         """Hand numbers to the loggers now, as they are. For means over steps and ranks, use `metrics.add`."""
         scalars = {name: float(value) for name, value in scalars.items()}
         self.logged.update(scalars)
-        self._logged_at.update(dict.fromkeys(scalars, self.step))
+        self.logged_at.update(dict.fromkeys(scalars, self.step))
         self.fire("on_log", scalars)
 
     def log_media(self, name: str, media: Media) -> None:
@@ -161,7 +159,7 @@ class Run:
         It is read in the step's one sync with the device. `then` gets its mean over the ranks, and may raise. It is
         not called after an fp16 overflow, which the scaler handles.
         """
-        self._checks.pending.append((value, then))
+        self.finite_checks.pending.append((value, then))
 
     @contextmanager
     def evaluating(self, weights: str | None = None) -> Iterator[None]:
@@ -170,24 +168,23 @@ class Run:
         `weights` names one of `weight_variants`, such as "ema". Under FSDP every rank must enter, and all must call
         the blocks named by `shard=` alike.
         """
+        seed = generators.derive_seed(self.seed, "evaluating", self.ranks.data_parallel.rank, self.step)
         with (
-            generators.forked(self.device, generators.derive(self.seed, "evaluating", self.rank, self.step)),
+            generators.forked(self.device, seed),
             eval_mode(self.model),
             torch.no_grad(),
-            self._holding(weights),
-            self._engine.gathered(),
+            self.weight_switch.callable_with(weights, self.weight_variants),
         ):
             yield
 
     def full_weights(self, weights: str | None = None) -> dict[str, Tensor]:
-        """A CPU copy of the model's whole state dict, or of a variant's. Under FSDP every rank must call it."""
-        with self._engine.scattered(), self._holding(weights):
-            return self._engine.full_weights()
+        """Return a CPU copy of the model's whole state dict, or a variant's. Under FSDP every rank must call it."""
+        return self.weight_switch.copy_of(weights, self.weight_variants)
 
     # For the loop that drives the run.
 
     def __enter__(self) -> Self:
-        self._set_up()
+        self.fire("setup")
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -197,10 +194,8 @@ class Run:
                 stack.callback(callback.teardown, self)
 
     def entries(self) -> dict[str, Any]:
-        """What to checkpoint beside the model and optimizer: the counters, the metrics and each stateful callback."""
-        stateful = overrides(list(self.callbacks.values()), "state_dict")
-        callbacks = {name: each for name, each in self.callbacks.items() if any(each is one for one in stateful)}
-        return {"run": self, "metrics": self.metrics, **callbacks}
+        """Return what to checkpoint beside the model and optimizer: the counters, the metrics and callbacks' state."""
+        return {names.RUN: self, names.METRICS: self.metrics, **self._hooks.overriding("state_dict")}
 
     def start(self) -> None:
         """Begin training, after any checkpoint is loaded."""
@@ -223,18 +218,15 @@ class Run:
     def approve_update(self, loss: Tensor) -> bool:
         """Call after `backward`, on every rank. Step the optimizer only if it returns True."""
         self.fire("before_update", self.optimizers[self.phase])
-        (self.loss,) = self._checks.read([], loss)
-        self.skipped = not (self._checks.judge() and math.isfinite(self.loss))
+        _, (self.loss,), checked = self.finite_checks.read(to_average=[loss])
+        self.skipped = reason_to_skip(self.loss, checked) is not None
         return not self.skipped
 
     def end_step(self, batch: Any, result: StepResult) -> None:
         """Call after the optimizer has stepped, or has been skipped."""
-        size = batch_size(batch)
-        self.samples += size * self.world_size
         if not self.skipped:
-            for name, value in {"loss": result.loss, **(result.metrics or {})}.items():
-                self.metrics.add(name, value, weight=size if result.weight is None else result.weight)
-        self._advance(batch, result)
+            add_to_means(self.metrics, result, batch)
+        count_step(self, batch_size(batch) * self.ranks.data_parallel.size, batch, result)
 
     def end_validation(self, metrics: Mapping[str, float]) -> None:
         """Call on every rank, with the means over all of them, under names such as "val/loss". They are logged too."""
@@ -243,7 +235,7 @@ class Run:
         self.fire("on_validation_end", metrics)
 
     def take_requests(self) -> Requests:
-        """What any rank has requested since the last call. Every rank must call it."""
+        """Return what any rank has requested since the last call. Every rank must call it."""
         requests, self._requests = self._requests, NO_REQUESTS
         if self.world_size == 1:
             return requests
@@ -252,7 +244,7 @@ class Run:
 
     def finish(self) -> None:
         """Call after the last step."""
-        self._report()
+        report_means(self)
         self.fire("on_fit_end")
 
     def fire(self, hook: str, *arguments: Any) -> None:
@@ -260,80 +252,37 @@ class Run:
 
         A hand-written loop needs it only for the hooks that the methods above leave out, such as `on_epoch_end`.
         """
-        if not self.callbacks:
-            return
-        if hook not in self._hooks:
-            callbacks = overrides(list(self.callbacks.values()), hook)
-            fork = hook not in _PART_OF_THE_STEP and any(callback.draws_random for callback in callbacks)
-            self._hooks[hook] = [getattr(callback, hook) for callback in callbacks], fork
-        methods, fork = self._hooks[hook]
-        if methods:
-            with generators.forked(self.device) if fork else nullcontext():
-                for method in methods:
-                    method(self, *arguments)
+        if self.callbacks:
+            self._hooks.call(hook, self, *arguments)
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters."""
-        return {name: getattr(self, name) for name in _COUNTERS}
+        """Return the counters."""
+        return {name: getattr(self, name) for name in names.RUN_COUNTERS}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` returned."""
-        for name in _COUNTERS:
+        for name in names.RUN_COUNTERS:
             setattr(self, name, state[name])
 
-    # For the rest of this package.
 
-    def _set_up(self) -> None:
-        """Call each callback's `setup`, the first time only."""
-        if not self._is_set_up:
-            self.fire("setup")
-            self._is_set_up = True
-
-    @contextmanager
-    def _holding(self, weights: str | None) -> Iterator[None]:
-        """The model holds a variant's weights, or with None whichever it holds already."""
-        if weights is None or weights == self._held:
-            yield
-            return
-        if weights not in self.weight_variants:
-            raise ValueError(f"This run has no weights called {weights!r}; it has {list(self.weight_variants)}.")
-        if self._held is not None:
-            raise ValueError(f"The model cannot take the weights {weights!r} while it holds {self._held!r}.")
-        self._held = weights
-        try:
-            with self._engine.scattered(), self.weight_variants[weights]():
-                yield
-        finally:
-            self._held = None
-
-    def _advance(self, batch: Any, result: StepResult) -> None:
-        self.step += 1
-        self.fire("on_step_end", batch, result)
-        if self.step % self.log_every == 0:
-            self._report()
-            self.metrics.clear()
-
-    def _report(self) -> None:
-        if not (means := self.metrics.compute()):
-            return
-        scalars = {f"train/{name}": value for name, value in means.items()}
-        for phase, optimizer in self.optimizers.items():
-            prefix = "lr" if len(self.optimizers) == 1 else f"lr/{phase}"
-            for index, group in enumerate(optimizer.param_groups):
-                name = prefix if len(optimizer.param_groups) == 1 else f"{prefix}/{group.get('name', index)}"
-                scalars[name] = group["lr"]
-        self.log(scalars)
+def count_step(run: Run, samples: int, batch: Any = None, result: StepResult | None = None) -> None:
+    """End a step, the `Trainer`'s or a hand-written loop's: count it, tell the callbacks, and log if that is due."""
+    run.step += 1
+    run.samples += samples
+    run.fire("on_step_end", batch, result)
+    if run.step % run.log_every == 0:
+        report_means(run)
+        run.metrics.clear()
 
 
-@contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode, and afterwards give each submodule back the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        # Parents come first, so each child has the last word. Some modules do work in train(), so it is called.
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
+def report_means(run: Run) -> None:
+    """Log the training means since the last report, with the learning rates of the next step."""
+    if not (means := run.metrics.compute()):
+        return
+    scalars = {f"train/{name}": value for name, value in means.items()}
+    for phase, optimizer in run.optimizers.items():
+        prefix = "lr" if len(run.optimizers) == 1 else f"lr/{phase}"
+        for index, group in enumerate(optimizer.param_groups):
+            name = prefix if len(optimizer.param_groups) == 1 else f"{prefix}/{group.get('name', index)}"
+            scalars[name] = group["lr"]
+    run.log(scalars)

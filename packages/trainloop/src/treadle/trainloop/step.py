@@ -1,20 +1,17 @@
-"""What a step function returns, and the phases that a step is made of."""
+"""The user's step function: what it returns, the phases that a step is made of, and how it is called."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from treadle.trainloop.metrics import Binned
-
-if TYPE_CHECKING:
-    from treadle.trainloop.run import Run
+from treadle.trainloop.data.batch import LoadedBatch, batch_size
+from treadle.trainloop.metrics import Binned, Metrics, as_scalar
 
 
 @dataclass(slots=True)
@@ -44,7 +41,7 @@ StepFunction = Callable[..., Tensor | StepResult | None]
 
 @dataclass(frozen=True)
 class Phase:
-    """One optimizer's share of a step.
+    """The part of a step that one optimizer makes. A GAN has two: the generator's and the discriminator's.
 
     Attributes:
         name: Names the phase in logs and checkpoints.
@@ -72,20 +69,78 @@ class Phase:
             raise ValueError(f"scheduler_every is {self.scheduler_every!r}; choose 'step' or 'epoch'.")
 
 
-def takes_run(function: Callable[..., Any]) -> bool:
-    """Whether a step has a third argument for the `Run`. One with a default counts only if it is named `run`."""
-    parameters = list(inspect.signature(function).parameters.values())
-    if len(parameters) < 3 or parameters[2].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
-        return False
-    return parameters[2].default is inspect.Parameter.empty or parameters[2].name == "run"
+class BatchOutput:
+    """What the forward pass of one training batch gave. It is no dataclass, so that DDP and FSDP do not look inside.
+
+    Attributes:
+        result: What the step function returned. It is None for padding too.
+        loss: Where the backward pass starts, or None if the batch needs none.
+        weight: How much the batch counts. Padding has none.
+    """
+
+    result: StepResult | None = None
+    loss: Tensor | None = None
+    weight: float | Tensor = 0
+    samples = 0
+    returned_none = False
+
+
+class BoundStep:
+    """A user's step function, tied to its model and its run, under autocast to `dtype` and compiled if asked."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        model: nn.Module,
+        run: object,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        compile: bool | Mapping[str, Any] = False,
+    ) -> None:
+        self._model, self._device, self._dtype = model, device, dtype
+        self._more_arguments = (run,) if _takes_run(function) else ()
+        if compile is not False:
+            # torch turns to dynamic shapes once it has seen two, so the graph in use would depend on the last restart.
+            options: dict[str, Any] = {"dynamic": False, **({} if compile is True else compile)}
+            function = torch.compile(function, **options)
+        self._function = function
+
+    def call(self, data: Any) -> Any:
+        """Return whatever the function returns for a batch."""
+        if self._dtype is None:
+            return self._function(self._model, data, *self._more_arguments)
+        with torch.autocast(self._device.type, self._dtype):
+            return self._function(self._model, data, *self._more_arguments)
+
+    def forward(self, batch: LoadedBatch, model_communicates: bool) -> BatchOutput:
+        """Make the forward pass of a training batch. Padding is run only if other ranks wait inside the model."""
+        output = BatchOutput()
+        if batch.is_padding and not model_communicates:
+            return output
+        result = as_result(self.call(batch.data))
+        if result is None and model_communicates:
+            raise ValueError(
+                "A step cannot return None here, because the other ranks wait for this one inside the model (FSDP or "
+                "synced batch norm). Run the model, and return a NaN loss to skip the update."
+            )
+        if result is None:
+            output.samples, output.returned_none = batch_size(batch.data), True
+        elif batch.is_padding:
+            output.loss = result.loss
+        else:
+            output.result, output.samples = result, batch_size(batch.data)
+            output.weight = weight = output.samples if result.weight is None else as_scalar(result.weight)
+            # A batch of no weight may have a mean of 0/0, so it gets no backward pass, unless other ranks wait for
+            # one or reading the weight would wait for a GPU.
+            if model_communicates or (isinstance(weight, Tensor) and not weight.is_cpu) or weight != 0:
+                output.loss = result.loss
+        return output
 
 
 def as_result(returned: object) -> StepResult | None:
-    """Check what a step returned."""
+    """Check what a step function returned, and give it the form of a `StepResult` with a scalar loss."""
     if returned is None:
         return None
-    if type(returned) is Tensor and not returned.ndim:
-        return StepResult(returned)
     result = StepResult(returned) if isinstance(returned, Tensor) else returned
     if not isinstance(result, StepResult) or not isinstance(result.loss, Tensor):
         raise TypeError(f"A step must return a loss tensor, a StepResult or None, not {type(returned).__name__}.")
@@ -96,21 +151,16 @@ def as_result(returned: object) -> StepResult | None:
     return result
 
 
-def bind(
-    function: Callable[..., Any], run: "Run", dtype: torch.dtype | None, compile: bool | Mapping[str, Any] = False
-) -> Callable[[Any], Any]:
-    """Turn a user's function into one of the batch alone, under autocast to `dtype` and compiled, if asked."""
-    model, wants_run = run.model, takes_run(function)
-    if compile is not False:
-        # torch turns to dynamic shapes once it has seen two, so the graph in use would depend on the last restart.
-        options: dict[str, Any] = {"dynamic": False, **({} if compile is True else compile)}
-        function = torch.compile(function, **options)
-    bound: Callable[[Any], Any] = (lambda batch: function(model, batch, run)) if wants_run else partial(function, model)
-    if dtype is None:
-        return bound
+def add_to_means(means: Metrics, result: StepResult, batch: Any) -> None:
+    """Count a batch's loss and metrics in running means, by the batch's weight."""
+    weight = batch_size(batch) if result.weight is None else result.weight
+    for name, value in {"loss": result.loss, **(result.metrics or {})}.items():
+        means.add(name, value, weight=weight)
 
-    def cast(batch: Any) -> Any:
-        with torch.autocast(run.device.type, dtype):
-            return bound(batch)
 
-    return cast
+def _takes_run(function: Callable[..., Any]) -> bool:
+    """Tell whether a step has a third argument for the `Run`. One with a default counts only if it is named `run`."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if len(parameters) < 3 or parameters[2].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        return False
+    return parameters[2].default is inspect.Parameter.empty or parameters[2].name == "run"

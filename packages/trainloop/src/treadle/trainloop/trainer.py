@@ -11,17 +11,22 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from treadle.trainloop import evaluation, failures
+from treadle.trainloop import evaluation
 from treadle.trainloop.callback import Callback
-from treadle.trainloop.feed import Feed
-from treadle.trainloop.loop import Loop, Plan
-from treadle.trainloop.placement import Shard, deterministic_kernels, mixed_precision, place
-from treadle.trainloop.ranks import Ranks
+from treadle.trainloop.data.feed import Feed
+from treadle.trainloop.distributed import failures
+from treadle.trainloop.distributed.placement import Shard, place_model
+from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.loop import Loop, LoopOptions
+from treadle.trainloop.optimization.precision import LossScaling, deterministic_kernels, mixed_precision
+from treadle.trainloop.resume.preemption import Preemption
+from treadle.trainloop.resume.saver import CheckpointerProtocol, Saver
+from treadle.trainloop.resume.settings import Settings
+from treadle.trainloop.resume.state import TrainerState
 from treadle.trainloop.run import Run
-from treadle.trainloop.saving import Checkpoints, Saver
-from treadle.trainloop.state import TrainingState
-from treadle.trainloop.step import Phase, StepFunction, bind
-from treadle.trainloop.update import Updater
+from treadle.trainloop.step import BoundStep, Phase, StepFunction
+from treadle.trainloop.update import PhaseState, Updater
+from treadle.trainloop.weights import WeightSwitch
 
 
 class Trainer:
@@ -57,7 +62,7 @@ class Trainer:
         run: The `Run` that callbacks see.
     """
 
-    _phases: Sequence[Phase] | None = None
+    _phases: Sequence[Phase] | None = None  # `from_phases` sets it before it calls `__init__`.
 
     def __init__(
         self,
@@ -70,7 +75,7 @@ class Trainer:
         monitor: str = "val/loss",
         validation_step: StepFunction | None = None,
         callbacks: Sequence[Callback] = (),
-        checkpointer: Checkpoints | None = None,
+        checkpointer: CheckpointerProtocol | None = None,
         checkpoint_every: int | None = None,
         checkpoint_every_s: float | None = 900.0,
         extra: Mapping[str, Any] | None = None,
@@ -95,7 +100,7 @@ class Trainer:
         phases = self._phases or [
             Phase("main", model, optimizer, step, scheduler=scheduler, scheduler_every=scheduler_every, monitor=monitor)
         ]
-        self._plan = Plan(accumulate, validate_every, validate_first, validation_batches)
+        self._options = LoopOptions(accumulate, validate_every, validate_first, validation_batches)
         if checkpointer is None and checkpoint_every is not None:
             raise ValueError("checkpoint_every needs a checkpointer to save to: pass checkpointer=Checkpointer(...).")
         if device == "auto":
@@ -108,25 +113,26 @@ class Trainer:
         run.optimizers = {phase.name: phase.optimizer for phase in phases}
         run.can_checkpoint = checkpointer is not None
         self._dtype, scaler = mixed_precision(precision, scaler, run.device)
-        run._engine = place(model, phases, ranks, strategy, shard, sync_batchnorm)
+        self._strategy = place_model(model, phases, ranks, strategy, shard, sync_batchnorm)
+        run.weight_switch = WeightSwitch(self._strategy)
         self._kernels = deterministic_kernels if deterministic else nullcontext
-        self._validation_step = bind(validation_step or step, run, self._dtype, compile_validation)
+        self._validation_step = self._bind(validation_step or step, compile_validation)
 
-        updaters = [
-            Updater(phase, bind(phase.step, run, self._dtype, compile), run, scaler, max_skips) for phase in phases
-        ]
-        self._state = TrainingState(
-            run, updaters, scaler, extra or {}, {"accumulate": accumulate, "precision": precision}
-        )
+        phase_states = [PhaseState(phase, self._bind(phase.step, compile), run) for phase in phases]
+        scaling = None if scaler is None else LossScaling(scaler, run.device)
+        self._updater = Updater(run, self._strategy, phase_states, scaling, max_skips)
+        self._state = TrainerState(run, phase_states, Settings(phases, accumulate, precision))
+        entries = self._state.entries(scaler, extra or {})
         self._saver = None
         if checkpointer is not None:
-            self._saver = Saver(checkpointer, run, self._state.entries, checkpoint_every, checkpoint_every_s)
+            self._saver = Saver(checkpointer, run, entries, checkpoint_every, checkpoint_every_s)
+        self._preemption = Preemption()
 
     @classmethod
     def from_phases(cls, model: nn.Module, phases: Sequence[Phase], **options: Any) -> Self:
-        """A trainer whose step runs several phases in order, each on the same batches. Options are the constructor's.
+        """Make a trainer whose step runs several phases in order, each on the same batches.
 
-        The first phase's step is the default `validation_step`.
+        The options are the constructor's. The first phase's step is the default `validation_step`.
         """
         if not phases:
             raise ValueError("A run needs at least one phase.")
@@ -160,21 +166,20 @@ class Trainer:
         if min(steps or 0, epochs or 0) < 0:
             raise ValueError(f"A budget cannot be negative: steps is {steps} and epochs is {epochs}.")
         with self._session():
-            held_out = None if validation is None else self._feed(validation)
-
-            def validate(give_up: Callable[[], bool]) -> dict[str, float] | None:
-                assert held_out is not None
-                limit = self._plan.validation_batches
-                return evaluation.validate(self.run, held_out, self._validation_step, limit, give_up)
-
+            validator = None
+            if validation is not None:
+                validator = self._validator(validation, self._options.validation_batches)
             loop = Loop(
+                self.run,
                 self._state,
-                self._plan,
-                self._saver,
-                self._feed(data),
-                None if held_out is None else validate,
-                steps,
-                epochs,
+                self._options,
+                feed=self._feed(data),
+                updater=self._updater,
+                validator=validator,
+                saver=self._saver,
+                preemption=self._preemption,
+                steps=steps,
+                epochs=epochs,
             )
             loop.fit(new_data)
         return self.run
@@ -184,15 +189,15 @@ class Trainer:
         if self._saver is None:
             raise ValueError("This trainer has no checkpointer to restore from.")
         with self._session():
-            self.run._set_up()
+            self.run.fire("setup")
             return self.run.step if self._saver.load() else None
 
     def validate(self, data: Iterable[Any], *, batches: int | None = None) -> dict[str, float]:
-        """The means of the validation step over all of `data`, with the weights as they are. Nothing is logged."""
+        """Return the means of the validation step over `data`, with the weights as they are. Nothing is logged."""
         run = self.run
         with self._session():
-            run._set_up()
-            metrics = evaluation.validate(run, self._feed(data), self._validation_step, batches)
+            run.fire("setup")
+            metrics = self._validator(data, batches).validate()
             assert metrics is not None
             run.fire("on_validation_end", metrics)
         return metrics
@@ -205,20 +210,27 @@ class Trainer:
         batches: int | None = None,
         weights: str | None = None,
     ) -> list[Any]:
-        """What `step(model, batch)` returns for each of this rank's batches, on the CPU. By default, `model(batch)`.
+        """Return what `step(model, batch)` gives for each of this rank's batches, on the CPU.
 
-        Over all ranks, each sample of a `Loader` is in exactly one batch. `weights` names a variant, such as "ema".
+        The default step is `model(batch)`. Over all ranks, each sample of a `Loader` is in exactly one batch. `weights`
+        names a variant, such as "ema".
         """
         run = self.run
         with self._session():
-            run._set_up()
-            bound = bind(step or (lambda model, batch: model(batch)), run, self._dtype)
-            return evaluation.predict(run, self._feed(data), bound, batches, weights)
+            run.fire("setup")
+            bound = self._bind(step or (lambda model, batch: model(batch)))
+            return evaluation.predict(run, self._strategy, self._feed(data), bound, batches, weights)
+
+    def _bind(self, step: Callable[..., Any], compile: bool | Mapping[str, Any] = False) -> BoundStep:
+        return BoundStep(step, self.run.model, self.run, self.run.device, self._dtype, compile)
+
+    def _validator(self, data: Iterable[Any], limit: int | None) -> evaluation.Validator:
+        return evaluation.Validator(self.run, self._strategy, self._feed(data), self._validation_step, limit)
 
     def _feed(self, data: Iterable[Any]) -> Feed:
         return Feed(data, self.run.ranks, self.run.seed)
 
     @contextmanager
     def _session(self) -> Iterator[None]:
-        with failures.shared(), self._kernels():
+        with failures.reported_to_all_ranks(), self._kernels():
             yield

@@ -3,5 +3,4 @@
 config_text.py  reads the YAML files and `key=value` arguments that people type.
 train.py        the `train` subcommand.
 run_folder.py   `RunFolder`: claims the folder of a run, checks that a resume is safe, and writes the results.
-atomic.py       writes a text file whole or not at all.
 """

@@ -1,4 +1,4 @@
-"""Reads what people type into a config, with each key's type deciding what its text means."""
+"""Reading what people type into a config. Each key's type decides what its text means."""
 
 import dataclasses
 import difflib
@@ -23,7 +23,7 @@ class ConfigError(ValueError):
 
 
 def parse_file(path: Path, schema: Any) -> dict[str, Any]:
-    """The nested values in a YAML file."""
+    """Return the nested values in a YAML file."""
     if path.stat().st_size > _MAX_BYTES:
         raise ConfigError(f"{path} is larger than {_MAX_BYTES:,} bytes, the limit for a config.")
     values = _parse(path.read_bytes(), schema, str(path))
@@ -33,13 +33,13 @@ def parse_file(path: Path, schema: Any) -> dict[str, Any]:
 
 
 def parse_override(argument: str, schema: Any) -> dict[str, Any]:
-    """The nested values that `a.b=text` stands for."""
+    """Return the nested values that `a.b=text` stands for."""
     key, _, text = argument.partition("=")
     hint = schema
     for part in key.split("."):
         hint = _child(hint, part)
     value: Any
-    if _bare(hint) is str:
+    if _without_none(hint) is str:
         value = None if text == "null" and hint is not str else text
     elif _is_sequence(hint) and not text.startswith("[") and text != "null":
         value = [item.strip() for item in text.split(",") if item.strip()]
@@ -51,7 +51,7 @@ def parse_override(argument: str, schema: Any) -> dict[str, Any]:
 
 
 def checked(value: Any, schema: Any) -> Any:
-    """The values ready for OmegaConf: every key is in the schema, and no text reads as an interpolation."""
+    """Check that every key is in the schema, and escape text that OmegaConf would read as an interpolation."""
 
     def walk(value: Any, hint: Any, path: str) -> Any:
         if isinstance(value, Mapping):
@@ -68,8 +68,8 @@ def checked(value: Any, schema: Any) -> Any:
             raise ConfigError(f"{path[:-1]} has no value. Give it one, or leave the key out.")
         if value == MISSING:
             raise ConfigError(f"{path[:-1]} is {MISSING}; give it a value.")
-        if _bare(hint) in _NODES and value is not None:
-            node, kind = _NODES[_bare(hint)]
+        if _without_none(hint) in _NODES and value is not None:
+            node, kind = _NODES[_without_none(hint)]
             try:
                 return node(0).validate_and_convert(value)
             except ValidationError:
@@ -99,7 +99,7 @@ def _parse(text: str | bytes, hint: Any, source: str) -> Any:
                 values[name] = convert(item, _child(hint, name))
             return values
         # YAML would read 010 as 8 and `no` as False. Where the type is known, OmegaConf converts the text instead.
-        as_typed = _bare(hint) in (str, int, float, bool) and node.value not in (".inf", "-.inf")
+        as_typed = _without_none(hint) in (str, int, float, bool) and node.value not in (".inf", "-.inf")
         if node.tag.endswith(":null") or not (as_typed or node.tag.endswith((":timestamp", ":value"))):
             return yaml.SafeLoader("").construct_object(node)
         return node.value
@@ -116,8 +116,8 @@ def _parse(text: str | bytes, hint: Any, source: str) -> Any:
         raise ConfigError(f"{source} is nested too deeply, or refers to itself.") from None
 
 
-def _bare(hint: Any) -> Any:
-    """`X` for `X | None`."""
+def _without_none(hint: Any) -> Any:
+    """Return `X` for the type `X | None`, and a type that is no union as it is."""
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
         options = [option for option in typing.get_args(hint) if option is not type(None)]
         return options[0] if len(options) == 1 else Any
@@ -125,11 +125,11 @@ def _bare(hint: Any) -> Any:
 
 
 def _is_sequence(hint: Any) -> bool:
-    return typing.get_origin(_bare(hint)) in (list, tuple)
+    return typing.get_origin(_without_none(hint)) in (list, tuple)
 
 
 def _fields(hint: Any) -> dict[str, Any] | None:
-    if not dataclasses.is_dataclass(schema := _bare(hint)):
+    if not dataclasses.is_dataclass(schema := _without_none(hint)):
         return None
     hints = typing.get_type_hints(schema)
     return {field.name: hints[field.name] for field in dataclasses.fields(schema)}
@@ -138,8 +138,8 @@ def _fields(hint: Any) -> dict[str, Any] | None:
 def _child(hint: Any, key: str | int) -> Any:
     if (fields := _fields(hint)) is not None:
         return fields.get(str(key), Any)
-    arguments = [argument for argument in typing.get_args(_bare(hint)) if argument is not Ellipsis]
-    if typing.get_origin(_bare(hint)) is dict:
+    arguments = [argument for argument in typing.get_args(_without_none(hint)) if argument is not Ellipsis]
+    if typing.get_origin(_without_none(hint)) is dict:
         return arguments[1]
     return arguments[0] if _is_sequence(hint) and len(set(arguments)) == 1 else Any
 
@@ -151,7 +151,7 @@ def _all_keys(hint: Any, path: str = "") -> Iterator[str]:
 
 
 def _nearest(path: str, key: object, schema: Any) -> str:
-    """The valid key most like a wrong one, which may be misspelt or in the wrong section."""
+    """Return the valid key most like a wrong one, which may be misspelt or in the wrong section."""
     name = str(key).lower()
 
     def likeness(valid: str) -> tuple[float, float]:

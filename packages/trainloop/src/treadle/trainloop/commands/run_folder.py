@@ -9,9 +9,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from treadle.trainloop.commands.atomic import write_atomically
-from treadle.trainloop.config import RunConfig, from_mapping, read_config, save_config
-from treadle.trainloop.saving import Checkpoints
+from treadle.trainloop.config import RunConfig, from_mapping, read_config, save_config, write_atomically
+from treadle.trainloop.resume.saver import CheckpointerProtocol
 from treadle.trainloop.trainer import Trainer
 
 log = logging.getLogger("treadle.trainloop")
@@ -37,7 +36,7 @@ class RunFolder(Generic[Config]):
         checkpointer: The one to give the `Trainer`.
     """
 
-    def __init__(self, config: Config, checkpointer_class: Callable[..., Checkpoints]) -> None:
+    def __init__(self, config: Config, checkpointer_class: Callable[..., CheckpointerProtocol]) -> None:
         self._config = config
         self.path = Path(config.run_dir).expanduser()
         self.checkpointer = checkpointer_class(self.path / CHECKPOINTS_FOLDER, keep_last=config.keep_last)

@@ -12,8 +12,11 @@ import torch
 CPU = torch.device("cpu")
 
 
-def derive(*key: int | str) -> int:
-    """A 64-bit seed that depends on every part of the key, and is the same on every machine."""
+def derive_seed(*key: int | str) -> int:
+    """Return a 64-bit seed that depends on every part of the key, and is the same on every machine.
+
+    The keys decide the samples and the noise of a resumed run, so the words in them must never change.
+    """
     return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest(), "little")
 
 
@@ -28,7 +31,7 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    """The state of every generator."""
+    """Return the state of every generator."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -50,7 +53,7 @@ def restore(state: Mapping[str, Any], device: torch.device = CPU) -> None:
 
 @contextmanager
 def forked(device: torch.device = CPU, seed: int | None = None) -> Iterator[None]:
-    """Undo whatever is drawn inside."""
+    """Put every generator back afterwards, so that random numbers made inside affect nothing outside."""
     state = capture(device)
     try:
         if seed is not None:
@@ -61,30 +64,30 @@ def forked(device: torch.device = CPU, seed: int | None = None) -> Iterator[None
 
 
 class GlobalGenerators:
-    """One rank's generators as a checkpoint entry. What is loaded takes effect at `activate`."""
+    """The checkpoint entry that holds this rank's generators. A loaded state takes effect at `activate`."""
 
     per_rank = True
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._parked: Mapping[str, Any] | None = None
+        self._pending: Mapping[str, Any] | None = None
 
     def activate(self, seed: int) -> None:
-        """Go on from the state that was loaded or parked. Generators with none start from `seed`."""
+        """Go on from the state that was loaded or remembered. Generators with none start from `seed`."""
         seed_all(seed, self._device)
-        if self._parked is not None:
-            restore(self._parked, self._device)
+        if self._pending is not None:
+            restore(self._pending, self._device)
 
-    def park(self) -> None:
-        """Remember the state, so that what is drawn between two calls of `fit` does not matter."""
-        self._parked = capture(self._device)
+    def remember(self) -> None:
+        """Keep the state for `activate`, so that random numbers made between two calls of `fit` do not matter."""
+        self._pending = capture(self._device)
 
     def state_dict(self) -> dict[str, Any]:
         return capture(self._device)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._parked = state
+        self._pending = state
 
     def load_rank_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """With another number of ranks the old streams mean nothing."""
-        self._parked = None
+        """Go on with another number of ranks. The old states belong to no rank now, so each is seeded anew."""
+        self._pending = None

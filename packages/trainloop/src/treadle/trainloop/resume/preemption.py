@@ -22,7 +22,7 @@ class Preempted(SystemExit):
 
 
 class Preemption:
-    """While entered, notes the signals instead of dying of them. Python allows that on the main thread only.
+    """A context that catches the preemption signals and sets `signalled`. That works on the main thread only.
 
     `signalled` stays set until it is acted on, so a signal in the last step of one `fit` stops the next.
     """
@@ -33,7 +33,7 @@ class Preemption:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
+            self._previous = {number: signal.signal(number, self._catch) for number in SIGNALS}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -41,7 +41,7 @@ class Preemption:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._previous = {}
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _catch(self, number: int, frame: FrameType | None) -> None:
         self.signalled = True
         if number == signal.SIGINT:
             # The second Ctrl-C goes to the kernel, which ends even a process that is stuck in native code.

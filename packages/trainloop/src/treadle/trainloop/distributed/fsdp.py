@@ -1,80 +1,80 @@
-"""FSDP2: shards the user's model in place, and points the user's optimizers at the shards."""
+"""FSDP2: each rank holds a shard of the model, of its gradients and of the optimizer's state."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import distribute_tensor
 from torch.optim import Optimizer
 
-from treadle.trainloop.batches import map_tensors
-from treadle.trainloop.batchnorm import is_synced
-from treadle.trainloop.engines import Caller, Engine, Forward, broadcast, stored_buffers
-from treadle.trainloop.ranks import Ranks
-from treadle.trainloop.step import Phase
+from treadle.trainloop.data.batch import LoadedBatch, map_tensors
+from treadle.trainloop.distributed.batch_norm import has_synced_batch_norm
+from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.distributed.strategy import StepModule, Strategy, forward_through
+from treadle.trainloop.distributed.tensors import broadcast, is_dtensor
+from treadle.trainloop.step import BatchOutput, BoundStep, Phase
 
 
-class Sharded(Engine):
-    """Each block is gathered for its own forward and backward; all other parameters for the whole step."""
+class FSDPStrategy(Strategy):
+    """Gathers each of `blocks` for its own forward and backward pass, and all other parameters for the whole step."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks, phases: Sequence[Phase], blocks: Sequence[nn.Module]) -> None:
-        super().__init__(model, ranks)
-        self._gathered = False
-        self.lockstep = bool(blocks) or is_synced(model)
-        self._buffers = stored_buffers(model)
+    def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks, blocks: Sequence[nn.Module]) -> None:
+        super().__init__(model, phases)
+        self.model_communicates = bool(blocks) or has_synced_batch_norm(model)
+        self._is_unsharded = False
         broadcast([*model.parameters(), *model.buffers()])
 
         names = {parameter: name for name, parameter in model.named_parameters()}
         mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
         for block in reversed(blocks):  # Children before their parents.
             _shard(block, mesh)
-        self._caller = Caller(model)
-        self._root = _shard(self._caller, mesh)
+        self._step_module = StepModule(model, self.model_communicates)
+        self._root = _shard(self._step_module, mesh)
         shards = dict(model.named_parameters())
         for optimizer in {phase.optimizer for phase in phases}:
             _rebind(optimizer, lambda parameter: shards[names[parameter]])
 
         # FSDP takes the first module that it sees called for the root, and a callback might call a block first.
         with torch.no_grad():
-            self._caller(lambda: torch.zeros(()))
+            self._step_module()
         self._reshard()
 
-    def backward(self, phase: Phase, forward: Forward, sync: bool) -> None:
-        self._root.set_requires_gradient_sync(sync)
-        self._caller(forward).backward()
+    def forward(self, phase: Phase, step: BoundStep, batch: LoadedBatch, *, sync_gradients: bool) -> BatchOutput:
+        self._root.set_requires_gradient_sync(sync_gradients)
+        return forward_through(self._step_module, step, batch)
 
-    def freeze_others(self, phase: Phase) -> Sequence[Tensor]:
+    def training_only(self, phase: Phase) -> AbstractContextManager[None]:
         # FSDP keeps its own record of what trains. The other phases' gradients are computed, and then dropped.
-        return ()
+        return nullcontext()
 
-    def share_buffers(self) -> None:
-        broadcast(self._buffers())
+    def sync_buffers(self) -> None:
+        broadcast(self.buffers())
 
-    def gathered(self) -> AbstractContextManager[None]:
-        return self._switched(True)
+    def unsharded(self) -> AbstractContextManager[None]:
+        return self._switched(unsharded=True)
 
-    def scattered(self) -> AbstractContextManager[None]:
-        return self._switched(False)
+    def sharded(self) -> AbstractContextManager[None]:
+        return self._switched(unsharded=False)
 
     @contextmanager
-    def _switched(self, gathered: bool) -> Iterator[None]:
-        if gathered == self._gathered:
+    def _switched(self, *, unsharded: bool) -> Iterator[None]:
+        if unsharded == self._is_unsharded:
             yield
             return
-        enter, leave = (self._root.unshard, self._reshard) if gathered else (self._reshard, self._root.unshard)
+        enter, leave = (self._root.unshard, self._reshard) if unsharded else (self._reshard, self._root.unshard)
         enter()
-        self._gathered = gathered
+        self._is_unsharded = unsharded
         try:
             yield
         finally:
-            self._gathered = not gathered
+            self._is_unsharded = not unsharded
             leave()
 
     def _reshard(self) -> None:
-        for module in self._caller.modules():
+        for module in self._step_module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
@@ -88,7 +88,7 @@ def _shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
         (owner, name)
         for owner in module.modules()
         for name, parameter in owner.named_parameters(recurse=False)
-        if not isinstance(parameter, DTensor)
+        if not is_dtensor(parameter)
     ]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator,unused-ignore]
@@ -118,14 +118,17 @@ def _shard(module: nn.Module, mesh: DeviceMesh) -> FSDPModule:
 
 
 def _rebind(optimizer: Optimizer, shard_of: Callable[[nn.Parameter], nn.Parameter]) -> None:
+    """Point an optimizer at the sharded parameters, and shard any state that it has already."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
             new = group["params"][index] = shard_of(old)
             if old in optimizer.state:
-                optimizer.state[new] = {key: _like(value, new) for key, value in optimizer.state.pop(old).items()}
+                optimizer.state[new] = {
+                    key: _sharded_like(value, new) for key, value in optimizer.state.pop(old).items()
+                }
 
 
-def _like(value: object, parameter: Tensor) -> object:
-    if isinstance(value, Tensor) and isinstance(parameter, DTensor) and value.shape == parameter.shape:
+def _sharded_like(value: object, parameter: Tensor) -> object:
+    if isinstance(value, Tensor) and is_dtensor(parameter) and value.shape == parameter.shape:
         return distribute_tensor(value.to(parameter.device), parameter.device_mesh, parameter.placements)
     return value

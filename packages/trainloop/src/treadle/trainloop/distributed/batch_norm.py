@@ -8,19 +8,21 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
-def serve_on_cpu(model: nn.Module) -> None:
+def enable_on_cpu(model: nn.Module) -> None:
     """Make the model's `SyncBatchNorm` layers work over gloo. Their parameters and keys stay as they are."""
     for module in model.modules():
         if type(module) is nn.SyncBatchNorm:
             module.__class__ = _CpuSyncBatchNorm  # type: ignore[assignment]
 
 
-def is_synced(model: nn.Module) -> bool:
-    """Whether any of the model's batch norms waits for the other ranks."""
+def has_synced_batch_norm(model: nn.Module) -> bool:
+    """Tell whether any of the model's batch norms waits for the other ranks."""
     return any(isinstance(module, nn.SyncBatchNorm | _CpuSyncBatchNorm) for module in model.modules())
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """An all-reduce that gradients flow back through."""
+
     @staticmethod
     def forward(context: Any, values: Tensor, group: Any) -> Tensor:
         context.group = group
@@ -50,7 +52,7 @@ class _CpuSyncBatchNorm(_BatchNorm):  # Not a SyncBatchNorm, because DDP refuses
         total, squares, count = _SumOverRanks.apply(local, self.process_group)  # type: ignore[no-untyped-call,unused-ignore]
         mean = total / count
         variance = (squares / count - mean.square()).clamp(min=0)
-        self._track(mean.detach(), variance.detach() * count.detach() / (count.detach() - 1))
+        self._update_running_stats(mean.detach(), variance.detach() * count.detach() / (count.detach() - 1))
 
         shape = (-1,) + (1,) * (input.ndim - 2)
         output: Tensor = ((input - mean.view(shape)) * (variance + self.eps).rsqrt().view(shape)).to(input.dtype)
@@ -58,7 +60,7 @@ class _CpuSyncBatchNorm(_BatchNorm):  # Not a SyncBatchNorm, because DDP refuses
             output = output * self.weight.view(shape)
         return output if self.bias is None else output + self.bias.view(shape)
 
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
+    def _update_running_stats(self, mean: Tensor, variance: Tensor) -> None:
         if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
             return
         self.num_batches_tracked += 1

@@ -11,7 +11,7 @@ from torch import nn
 def parameter_groups(
     model: nn.Module, *, weight_decay: float, rates: Mapping[str, float] | None = None
 ) -> list[dict[str, Any]]:
-    """Groups of the trainable parameters, for an optimizer. Norms, biases and other vectors get no weight decay.
+    """Group the trainable parameters for an optimizer. Norms, biases and other vectors get no weight decay.
 
     Args:
         rates: Learning rates by the name of a module or parameter, or a pattern such as "blocks.*.attention". The

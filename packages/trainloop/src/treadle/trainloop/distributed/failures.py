@@ -15,7 +15,10 @@ _GRACE_S = 5.0
 
 
 class _Watcher(threading.Thread):
-    """A rank that waits inside NCCL for a dead peer cannot be interrupted, so a thread has to end the process."""
+    """A thread that ends this process when another rank has failed or torchrun is gone.
+
+    It has to be a thread, since a rank that waits inside NCCL for a dead peer cannot be interrupted.
+    """
 
     def __init__(self, store: Any, rank: int) -> None:
         super().__init__(name="treadle-failures", daemon=True)
@@ -63,8 +66,8 @@ def stop_watching() -> bool:
 
 
 @contextmanager
-def shared() -> Iterator[None]:
-    """Tell the other ranks of an exception. If it only follows from theirs, raise with that cause instead."""
+def reported_to_all_ranks() -> Iterator[None]:
+    """Tell the other ranks of an exception. If it is only the result of another rank's, name that one instead."""
     try:
         yield
     except Exception as error:

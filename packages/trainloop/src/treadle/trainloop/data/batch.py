@@ -1,16 +1,58 @@
-"""Looks into batches of any nesting: tuples, lists, mappings and dataclasses of tensors."""
+"""A batch on its way from the data to a step, and functions that look inside batches of any nesting."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Generator, Mapping, MutableMapping
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from treadle.trainloop.resume.names import POSITION_KEYS
+
+
+class Position(NamedTuple):
+    """How far the data has been read.
+
+    Attributes:
+        offset: How far into the epoch: the samples of all ranks for a map-style `Loader`, else this rank's batches.
+        state: The data's own `state_dict`, if it has one.
+        ended: Whether this rank's share of the epoch is used up.
+    """
+
+    epoch: int = 0
+    offset: int = 0
+    state: Any = None
+    ended: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(zip(POSITION_KEYS, self, strict=True))
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        return cls(*(saved.get(key, default) for key, default in zip(POSITION_KEYS, cls(), strict=True)))
+
+
+class LoadedBatch:
+    """A user's batch, and what the loop knows about it. It is no dataclass, so that FSDP does not look inside.
+
+    Attributes:
+        data: What the step function gets.
+        position: Where reading goes on after this batch.
+        is_padding: Whether it only fills a gap, on a rank whose share ran out before the others'. It has no weight.
+        ends_epoch: Whether it is the last of its epoch.
+    """
+
+    def __init__(self, data: Any, position: Position, is_padding: bool = False, ends_epoch: bool = False) -> None:
+        self.data, self.position = data, position
+        self.is_padding, self.ends_epoch = is_padding, ends_epoch
+
+
+Batches = Generator[LoadedBatch, None, None]
+
 
 def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
-    """A batch of the same types with `function` applied to each tensor, and to each other object that has `.to`."""
+    """Rebuild a batch with `function` applied to each tensor, and to each other object that has `.to`."""
     if isinstance(batch, Tensor):
         return function(batch)
     if type(batch) in (tuple, list):
@@ -35,9 +77,9 @@ def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def batch_size(batch: Any) -> int:
-    """The length of the first tensor that has one. With no such tensor, a list's length, or else 1."""
+    """Return the length of a batch's first tensor that has one. With no such tensor, a list's length, or else 1."""
     if type(batch) in (tuple, list) and batch and type(batch[0]) is Tensor and batch[0].ndim:
-        return batch[0].size(0)
+        return batch[0].size(0)  # The usual (inputs, targets). Searching costs a tenth of the loop's own time.
     if (length := _first_length(batch)) is not None:
         return length
     return len(batch) if isinstance(batch, list) else 1

@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the small agreements that they make."""
+"""Joining the other processes of a job, and exchanging small values with them."""
 
 import atexit
 import os
@@ -6,17 +6,39 @@ import time
 import uuid
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from treadle.trainloop import failures
+from treadle.trainloop.distributed import failures
 
 T = TypeVar("T")
 
 _control_groups: dict[Any, Any] = {}
+
+
+class DataParallel(NamedTuple):
+    """This process's place among the ranks that train on different batches.
+
+    Under DDP and FSDP those are all the ranks. Ranks that split one model's tensors between them would share their
+    batches, and so a data-parallel rank. Code that divides, seeds or sums over the data uses this, not `Ranks.rank`.
+
+    Attributes:
+        rank: Which share of the data this process gets, from 0.
+        size: How many shares there are.
+        group: A process group with one rank for each share. None is the group of all ranks.
+    """
+
+    rank: int
+    size: int
+    group: Any = None
+
+
+def data_parallel_over_all_ranks() -> DataParallel:
+    """Return the layout in which each process has a share of the data of its own."""
+    return DataParallel(dist.get_rank(), dist.get_world_size()) if _joined() else DataParallel(0, 1)
 
 
 class Ranks:
@@ -44,6 +66,7 @@ class Ranks:
             _join(self.device, timeout)
         self.rank: int = dist.get_rank() if _joined() else 0
         self.world_size: int = dist.get_world_size() if _joined() else 1
+        self.data_parallel = data_parallel_over_all_ranks()
         if self.world_size > 1:
             key = (dist.group.WORLD, timeout)
             if key not in _control_groups:
@@ -60,7 +83,7 @@ class Ranks:
         self.maximum([0])
 
     def maximum(self, values: Sequence[int]) -> list[int]:
-        """The largest that any rank has, for each of the values."""
+        """Return, for each of the values, the largest that any rank has."""
         if self.world_size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
@@ -68,14 +91,14 @@ class Ranks:
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Return every rank's value, in rank order."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, self._group)
         return values
 
     def broadcast(self, value: T, *, source: int = 0) -> T:
-        """The value of rank `source`."""
+        """Return the value of rank `source`."""
         values = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(values, source, self._group)
@@ -116,7 +139,7 @@ def _join(device: torch.device, timeout: timedelta) -> None:
 
 
 def _name_this_attempt(store: Any, rank: int, world_size: int, timeout: timedelta) -> str:
-    """A fresh name that the living ranks agree on.
+    """Agree with the other ranks on a name for this start of the job, which no earlier start has used.
 
     torchrun's store outlives a restart, and with it the addresses of the ranks that died. Its restart count will not
     do for a name, since it differs between nodes. So each rank asks under a name of its own, which no old answer fits.

@@ -1,0 +1,153 @@
+"""`Feed`: any kind of data as one stream of batches on the device, with equally many on every rank."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Sequence, Sized
+from contextlib import closing, suppress
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset
+
+from treadle.trainloop.data.batch import Batches, LoadedBatch, Position, map_tensors
+from treadle.trainloop.data.device import to_device
+from treadle.trainloop.data.iterables import copy_state, has_state, iterable_epoch, list_epoch
+from treadle.trainloop.data.loader import Loader, load_batches
+from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.resume import generators, names
+
+
+class Feed:
+    """The data that was given to `fit`, `validate` or `predict`, as the trainer reads it.
+
+    A `Loader` over a map-style dataset is divided among the ranks, and its position means the same for any number of
+    them. Any other data is taken to be this rank's own share.
+    """
+
+    def __init__(self, data: Iterable[Any], ranks: Ranks, seed: int) -> None:
+        if isinstance(data, Tensor) or (isinstance(data, Dataset) and not isinstance(data, IterableDataset)):
+            raise TypeError(f"Expected batches but got a {type(data).__name__}. Pass Loader(dataset, batch_size=...).")
+        if not isinstance(data, Iterable):
+            raise TypeError(f"Expected a Loader or another iterable of batches, not {type(data).__name__}.")
+        self._data: Any = data
+        self._ranks = ranks
+        self._seed = data.seed if isinstance(data, Loader) and data.seed is not None else seed
+        self._order = data.sample_order if isinstance(data, Loader) else None
+        self.batch_size: int | None = getattr(data, "batch_size", None)
+        self._first = Position(state=copy_state(data.dataset) if isinstance(data, Loader) and data.per_rank else None)
+
+    def batches_per_epoch(self) -> int | None:
+        """Return the number of batches on the rank that has most, or None if any rank does not know its own."""
+        if self._order is not None:
+            return self._order.batches_per_epoch(self._data.batch_size, self._data.drop_last, self._ranks.data_parallel)
+        length = -1
+        with suppress(TypeError):
+            length = len(self._data) if isinstance(self._data, Sized) else -1
+        most, unknown = self._ranks.maximum([length, length < 0])
+        return None if unknown else most
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings that must stay the same for a position to keep its meaning."""
+        if self._order is not None:
+            return {names.DATA_KIND: names.MAP_STYLE_LOADER, names.DATA_SEED: self._seed, **self._order.settings()}
+        return {
+            names.DATA_KIND: names.ITERABLE_LOADER if isinstance(self._data, Loader) else names.OTHER_ITERABLE,
+            names.DATA_SEED: self._seed,
+            names.DATA_LENGTH: self.batches_per_epoch(),
+            names.BATCH_SIZE: self.batch_size,
+            names.NUMBER_OF_RANKS: self._ranks.data_parallel.size,
+        }
+
+    def resume_warning(self) -> str | None:
+        """Return what may keep a resume on this data from being exact, or None if nothing does."""
+        data, name = self._data, type(self._data).__name__
+        if isinstance(data, Loader):
+            if self._order is not None or has_state(data.dataset):
+                return None
+            return "The dataset has no state_dict, so a resume reads its epoch again, and needs it to repeat itself."
+        if has_state(data):
+            if not getattr(data, "num_workers", 0):
+                return None
+            return (
+                f"The {name} resumes in order, but what its workers draw at random will differ. Loader restores that."
+            )
+        if isinstance(data, Sequence):
+            return (
+                f"A {name} of batches is neither shuffled nor shared out among ranks, and resumes exactly only if it "
+                "is built the same each time. Loader has none of these limits."
+            )
+        return (
+            f"A {name} has no position to save, so a resume reads its epoch again up to that point. That is exact only "
+            "if it draws from the global generators and has no persistent workers. It is not shared out among ranks. "
+            "Loader has none of these limits."
+        )
+
+    def first_epoch(self) -> Batches:
+        """Return the batches of the first epoch, for validation and prediction."""
+        sampler = getattr(self._data, "sampler", None)
+        if isinstance(sampler, DistributedSampler) and sampler.total_size != len(sampler.dataset):  # type: ignore[arg-type]
+            warnings.warn(
+                "DistributedSampler repeats or drops samples to even out the ranks, which biases the result. "
+                "Loader counts each sample once.",
+                stacklevel=2,
+            )
+        batches = self._own_epoch(self._first) if self._order is None else self._load(self._first, epochs=1)
+        return to_device(batches, self._ranks.device)
+
+    def from_position(self, start: Position) -> Batches:
+        """Return the batches from `start` on, epoch after epoch, for training."""
+        batches = self._own_epochs(start) if self._order is None else self._load(start, epochs=None)
+        return to_device(batches, self._ranks.device)
+
+    def _load(self, start: Position, epochs: int | None) -> Batches:
+        pin = self._ranks.device.type == "cuda"
+        return load_batches(self._data, start, epochs, self._seed, self._ranks.data_parallel, pin)
+
+    def _own_epochs(self, start: Position) -> Batches:
+        """Yield this rank's own share, epoch after epoch, and mark the last batch of each."""
+        while True:
+            # Only an epoch's end tells which batch was its last, so each is held until the next has come.
+            held = None
+            with closing(self._own_epoch(start)) as batches:
+                for batch in batches:
+                    if held is not None:
+                        yield held
+                    held = batch
+            if held is not None:
+                held.ends_epoch = True
+                start = held.position = held.position._replace(ended=True)
+                yield held
+            elif not start.ended and not self._ranks.maximum([start.offset])[0]:
+                raise ValueError(
+                    f"The training data gave no batches in epoch {start.epoch}. It is empty, or is an iterator, "
+                    "which can be read only once."
+                )
+            start = Position(start.epoch + 1, 0, start.state if isinstance(self._data, Loader) else None)
+
+    def _own_epoch(self, start: Position) -> Batches:
+        """Return the rest of one epoch of this rank's own share."""
+        data_parallel = self._ranks.data_parallel
+        if isinstance(self._data, Loader):
+            batches = self._load(start, epochs=1)
+        elif isinstance(self._data, list | tuple):
+            batches = list_epoch(self._data, start)
+        else:
+            seed = generators.derive_seed(self._seed, "foreign", data_parallel.rank, start.epoch)
+            batches = iterable_epoch(self._data, start, seed)
+        return batches if data_parallel.size == 1 else self._padded(batches, start)
+
+    def _padded(self, batches: Batches, position: Position) -> Batches:
+        """Go on until every rank's share has run out. A rank whose share has gets another rank's batch as padding."""
+        ranks = self._ranks
+        with closing(batches):
+            for batch in itertools.chain(batches, itertools.repeat(None)):
+                source, any_ran_out = ranks.maximum([-1 if batch is None else ranks.rank, batch is None])
+                if source < 0:
+                    return
+                if any_ran_out:
+                    own = None if batch is None else map_tensors(lambda item: item.to("cpu"), batch.data)
+                    padding = ranks.broadcast(own, source=source)
+                    batch = batch or LoadedBatch(padding, position, is_padding=True)
+                assert batch is not None
+                position = batch.position
+                yield batch

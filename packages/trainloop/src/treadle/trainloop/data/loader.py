@@ -1,0 +1,133 @@
+"""A data loader whose order and randomness depend on the seed and the position alone."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from treadle.trainloop.data.batch import Batches, LoadedBatch, Position
+from treadle.trainloop.data.iterables import StreamEpoch
+from treadle.trainloop.data.order import SampleOrder
+from treadle.trainloop.data.workers import like_a_worker, read_in_workers
+from treadle.trainloop.distributed.ranks import DataParallel, data_parallel_over_all_ranks
+from treadle.trainloop.resume import generators
+
+
+class Loader:
+    """Batches from a dataset, shared out among the ranks, resumable at any position.
+
+    While a sample is read, Python's, NumPy's and torch's generators are seeded by the seed, the epoch and the sample's
+    position. So augmentations need nothing special, and the number of workers or ranks does not change them.
+
+    An iterable dataset is taken as this rank's own share. It resumes through its `state_dict` and `load_state_dict`,
+    and is read by one worker at most, which keeps its order the same for any `workers`.
+
+    Args:
+        dataset: Anything with `len` and indexing, a `Mix`, or an iterable of samples.
+        batch_size: Per rank.
+        weights: One per sample. An epoch is then `len(dataset)` samples, chosen with replacement.
+        drop_last: Leave out an epoch's last samples if they do not fill a batch on every rank.
+        seed: By default the trainer's, or 0 without one.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = False,
+        workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        weights: Sequence[float] | None = None,
+        drop_last: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        if batch_size < 1 or workers < 0:
+            raise ValueError(f"batch_size must be at least 1 and workers at least 0, not {batch_size} and {workers}.")
+        self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
+        self.drop_last, self.seed = drop_last, seed
+        self.collate_fn = collate_fn or default_collate
+        indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        self.sample_order: SampleOrder | None = None
+        if indexable and not isinstance(dataset, IterableDataset):
+            self.sample_order = SampleOrder(dataset, shuffle, weights)
+        elif not hasattr(dataset, "__iter__"):
+            raise TypeError(f"A dataset needs __len__ and __getitem__, or __iter__; got {type(dataset).__name__}.")
+        elif shuffle or weights is not None:
+            raise ValueError("An iterable dataset sets its own order, so it takes neither shuffle nor weights.")
+        self._position = Position()
+
+    def __len__(self) -> int:
+        """Return the number of batches in an epoch."""
+        if self.sample_order is None:
+            raise TypeError("A Loader over an iterable dataset has no length.")
+        return self.sample_order.batches_per_epoch(self.batch_size, self.drop_last, data_parallel_over_all_ranks())
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the rest of the epoch, for a hand-written loop. Without `drop_last`, ranks may differ by a batch."""
+        if self._position.ended:
+            self._position = Position(self._position.epoch + 1, 0, self._position.state)
+        epoch = self._position.epoch
+        with closing(load_batches(self, self._position, 1, self.seed or 0, data_parallel_over_all_ranks())) as batches:
+            for batch in batches:
+                self._position = batch.position
+                if not batch.is_padding:
+                    yield batch.data
+        self._position = Position(epoch + 1, 0, self._position.state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch that was handed out, for a hand-written loop."""
+        return self._position.to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+        self._position = Position.from_dict(state)
+
+    @property
+    def per_rank(self) -> bool:
+        """Whether `state_dict` differs between ranks, as it does for an iterable dataset."""
+        return self.sample_order is None
+
+
+def load_batches(
+    loader: Loader, start: Position, epochs: int | None, seed: int, data_parallel: DataParallel, pin: bool = False
+) -> Batches:
+    """Yield this rank's batches from `start` on.
+
+    A map-style dataset is read for `epochs` epochs, or for ever, by one set of workers. An iterable one is read to the
+    end of its epoch.
+    """
+    if (order := loader.sample_order) is None:
+        seed = generators.derive_seed(seed, "stream", data_parallel.rank)
+        stream = StreamEpoch(loader.dataset, loader.batch_size, loader.drop_last, loader.collate_fn, start, seed)
+        for data, position in read_in_workers(stream, None, 1, pin) if loader.workers else stream:
+            yield LoadedBatch(data, position)
+        return
+    # The workers read ahead, so they get a copy of the indices.
+    indices, to_read = itertools.tee(
+        order.batches(start, epochs, seed, loader.batch_size, loader.drop_last, data_parallel)
+    )
+    reader, keys = _BatchReader(order.samples, loader.collate_fn), (batch.samples for batch in to_read)
+    read = read_in_workers(reader, keys, loader.workers, pin) if loader.workers else map(reader.read_here, keys)
+    for data, batch in zip(read, indices, strict=True):
+        yield LoadedBatch(data, batch.position, batch.is_padding, batch.ends_epoch)
+
+
+class _BatchReader(Dataset[Any]):
+    """Reads and collates a whole batch of a map-style dataset, with the generators seeded for each sample."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self._dataset, self._collate = dataset, collate
+
+    def __getitem__(self, indices_and_seeds: list[tuple[int, int]]) -> Any:
+        samples = []
+        for index, seed in indices_and_seeds:
+            generators.seed_all(seed)
+            samples.append(self._dataset[index])
+        return self._collate(samples)
+
+    def read_here(self, indices_and_seeds: list[tuple[int, int]]) -> Any:
+        with like_a_worker():
+            return self[indices_and_seeds]

@@ -1,0 +1,77 @@
+"""DDP: each rank holds the whole model, and the backward pass averages the gradients."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from treadle.trainloop.data.batch import LoadedBatch
+from treadle.trainloop.distributed.batch_norm import has_synced_batch_norm
+from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.distributed.strategy import StepModule, Strategy, forward_through
+from treadle.trainloop.distributed.tensors import broadcast
+from treadle.trainloop.step import BatchOutput, BoundStep, Phase
+
+
+class DDPStrategy(Strategy):
+    """Wraps each phase in a `DistributedDataParallel` of its own."""
+
+    def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks) -> None:
+        super().__init__(model, phases)
+        self.model_communicates = has_synced_batch_norm(model)
+        self._group = ranks.data_parallel.group
+        self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel]] = {}
+        broadcast([*model.parameters(), *model.buffers()])
+        with warnings.catch_warnings(action="ignore"):
+            _TriggerUnusedParametersWarning.apply(ranks.device)  # type: ignore[no-untyped-call,unused-ignore]
+
+    def forward(self, phase: Phase, step: BoundStep, batch: LoadedBatch, *, sync_gradients: bool) -> BatchOutput:
+        wrapper = self._wrapper(phase)
+        wrapper.require_backward_grad_sync = sync_gradients  # This is what `no_sync` sets.
+        return forward_through(wrapper, step, batch)
+
+    def backward(self, loss: Tensor) -> None:
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            if "mark a variable ready only once" in str(error):
+                error.add_note("Under DDP, activation checkpointing needs use_reentrant=False.")
+            raise
+
+    def sync_buffers(self) -> None:
+        broadcast(self.buffers())
+
+    def _wrapper(self, phase: Phase) -> DistributedDataParallel:
+        # A wrapper syncs the parameters that trained when it was made, so unfreezing one calls for a new wrapper.
+        trains = [parameter.requires_grad for parameter in phase.module.parameters()]
+        if phase.name not in self._wrappers or self._wrappers[phase.name][0] != trains:
+            self._wrappers.pop(phase.name, None)
+            # Without find_unused_parameters DDP regroups its buckets after its first step. That changes the order
+            # of the sums over three or more ranks, so the first step after a resume would round differently.
+            wrapper = DistributedDataParallel(
+                StepModule(phase.module, self.model_communicates),
+                process_group=self._group,
+                find_unused_parameters=True,
+                init_sync=False,
+            )
+            wrapper.broadcast_buffers = False  # DDP would send them before a step; `sync_buffers` does it after.
+            self._wrappers[phase.name] = trains, wrapper
+        return self._wrappers[phase.name][1]
+
+
+class _TriggerUnusedParametersWarning(torch.autograd.Function):
+    """Makes DDP give a warning where it can be silenced, since DDP gives it only once in a process.
+
+    The warning advises turning off `find_unused_parameters`, which our users cannot and must not do. It comes from C++
+    and passes Python's filters, except inside a custom autograd function such as this one.
+    """
+
+    @staticmethod
+    def forward(context: Any, device: torch.device) -> None:
+        parameter = nn.Parameter(torch.zeros(1, device=device))
+        with torch.enable_grad():
+            module = StepModule(nn.ParameterList([parameter]))
+            DistributedDataParallel(module, find_unused_parameters=True, init_sync=False)()

@@ -1,0 +1,107 @@
+"""How the forward and backward passes run. This is the strategy of one process, which DDP and FSDP extend."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from treadle.trainloop.data.batch import LoadedBatch
+from treadle.trainloop.distributed.tensors import is_dtensor
+from treadle.trainloop.step import BatchOutput, BoundStep, Phase
+
+_NOTHING = nullcontext()
+
+
+class Strategy:
+    """Runs the model in one process. A hand-written loop's has no `phases`, and is used only to switch weights.
+
+    Attributes:
+        model_communicates: Whether the model's forward pass talks to other ranks, as FSDP's blocks and synced batch
+            norm do. A rank with no batch of its own must then run the model on padding, or the others would hang.
+    """
+
+    model_communicates = False
+
+    def __init__(self, model: nn.Module, phases: Sequence[Phase] = ()) -> None:
+        self.model = model
+        self._has_several_phases = len(phases) > 1
+        saved = set(model.state_dict()) if phases else set()
+        # Buffers are looked up by name each time, since a module may replace its own at any step.
+        self._buffer_names = [
+            (module, name)
+            for prefix, module in model.named_modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if (f"{prefix}.{name}" if prefix else name) in saved
+        ]
+
+    def forward(self, phase: Phase, step: BoundStep, batch: LoadedBatch, *, sync_gradients: bool) -> BatchOutput:
+        """Run a step function on one batch. With `sync_gradients`, its backward pass averages them over the ranks."""
+        return step.forward(batch, self.model_communicates)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradients of the last forward pass."""
+        torch.autograd.backward(loss)
+
+    def training_only(self, phase: Phase) -> AbstractContextManager[None]:
+        """Return a context in which the backward pass is spared the parameters of the other phases."""
+        return _others_frozen(self.model, phase) if self._has_several_phases else _NOTHING
+
+    def buffers(self) -> list[Tensor]:
+        """Return the buffers that are in the model's state dict."""
+        return [getattr(module, name) for module, name in self._buffer_names]
+
+    def copy_buffers(self) -> list[Tensor]:
+        """Return a copy of `buffers`, for `restore_buffers`."""
+        return [buffer.clone() for buffer in self.buffers()] if self._buffer_names else []
+
+    def restore_buffers(self, copies: Sequence[Tensor]) -> None:
+        for buffer, copy in zip(self.buffers(), copies, strict=True):
+            buffer.copy_(copy)
+
+    def sync_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, which are the ones that a checkpoint holds."""
+
+    def unsharded(self) -> AbstractContextManager[None]:
+        """Return a context in which the model can be called outside a step."""
+        return _NOTHING
+
+    def sharded(self) -> AbstractContextManager[None]:
+        """Return a context that undoes any `unsharded` around it, so that the model's parameters can be changed."""
+        return _NOTHING
+
+
+class StepModule(nn.Module):
+    """A module whose forward pass is a step function's. DDP and FSDP wrap it, so the step gets the user's own model."""
+
+    def __init__(self, module: nn.Module, model_communicates: bool = False) -> None:
+        super().__init__()
+        self.module, self._model_communicates = module, model_communicates
+
+    def forward(self, step: BoundStep | None = None, batch: LoadedBatch | None = None) -> tuple[Tensor, BatchOutput]:
+        """Return the loss where DDP and FSDP can see it, and the batch's output. With no arguments, run nothing."""
+        output = BatchOutput() if step is None or batch is None else step.forward(batch, self._model_communicates)
+        if output.loss is not None:
+            return output.loss, output
+        # The other ranks wait for this one's gradients, so there must be a backward pass. It starts from no elements.
+        trainable = (each for each in self.module.parameters() if each.requires_grad and not is_dtensor(each))
+        return next(trainable, torch.zeros(0)).flatten()[:0].sum(), output
+
+
+def forward_through(wrapper: nn.Module, step: BoundStep, batch: LoadedBatch) -> BatchOutput:
+    """Call a wrapped `StepModule`. The backward pass must start from the loss that the wrapper hands back."""
+    loss, output = wrapper(step, batch)
+    output.loss = loss
+    return cast(BatchOutput, output)
+
+
+@contextmanager
+def _others_frozen(model: nn.Module, phase: Phase) -> Iterator[None]:
+    own = {parameter for group in phase.optimizer.param_groups for parameter in group["params"]}
+    frozen = [each.requires_grad_(False) for each in model.parameters() if each.requires_grad and each not in own]
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(True)

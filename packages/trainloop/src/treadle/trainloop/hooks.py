@@ -1,0 +1,68 @@
+"""Calling the callbacks' hooks."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from treadle.trainloop.resume import generators
+
+# What these hooks do at random is part of training, as an augmentation is. All others run on a fork of the generators.
+_PART_OF_THE_STEP = ("on_batch", "before_update")
+
+
+class CallbackBase:
+    """What `Hooks` needs of a `Callback`, which fills it in.
+
+    It stands apart so that run.py need not import callback.py, whose hooks take a `Run`.
+    """
+
+    draws_random: bool
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    def _overrides(self, method: str) -> bool:
+        raise NotImplementedError
+
+
+class Hooks:
+    """The callbacks of one run.
+
+    Attributes:
+        callbacks: Each under the name of its checkpoint entry. A second callback of one name gets `_2`.
+    """
+
+    def __init__(self, callbacks: Sequence[CallbackBase], device: torch.device) -> None:
+        self._device = device
+        self._listeners: dict[str, tuple[list[Callable[..., None]], bool]] = {}
+        self.callbacks: dict[str, Any] = {}
+        for callback in callbacks:
+            if not isinstance(callback, CallbackBase):
+                raise TypeError(f"{callback!r} is not an instance of a Callback.")
+            name, count = callback.name, 1
+            while name in self.callbacks:
+                count += 1
+                name = f"{callback.name}_{count}"
+            self.callbacks[name] = callback
+
+    def overriding(self, method: str) -> dict[str, Any]:
+        """Return the callbacks that have their own version of a method of `Callback`."""
+        return {name: callback for name, callback in self.callbacks.items() if callback._overrides(method)}
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        """Call a hook on each callback that overrides it. `setup` is called the first time only."""
+        if hook not in self._listeners:
+            callbacks = self.overriding(hook).values()
+            fork = hook not in _PART_OF_THE_STEP and any(callback.draws_random for callback in callbacks)
+            self._listeners[hook] = [getattr(callback, hook) for callback in callbacks], fork
+        methods, fork = self._listeners[hook]
+        if not methods:
+            return
+        with generators.forked(self._device) if fork else nullcontext():
+            for method in methods:
+                method(*arguments)
+        if hook == "setup":
+            methods.clear()

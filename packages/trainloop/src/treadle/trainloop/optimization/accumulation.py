@@ -1,0 +1,112 @@
+"""Gradient accumulation: making a step's update equal that of one batch with all its samples, on all ranks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.distributed.tensors import local_shard, widen, widest_float
+from treadle.trainloop.metrics import weighted
+from treadle.trainloop.step import BatchOutput
+
+
+@dataclass
+class Totals:
+    """What the batches of a step add up to, on all ranks. Each is a number, or a tensor that is still on the device.
+
+    Attributes:
+        loss: The weighted mean.
+        returned_none: For how many batches the step function returned None.
+        empty_batches: How many had a weight of 0 while other batches might have more.
+    """
+
+    loss: Any
+    weight: Any
+    samples: Any
+    returned_none: Any
+    empty_batches: Any
+
+
+class Accumulator:
+    """Weights the batches of one phase.
+
+    Each loss should count by its share of the step's total weight, but that total is known only after the last
+    backward pass. So the total of the previous update stands in for it. That keeps gradients near their final size, as
+    fp16 needs, and is all it takes when the total repeats. When it does not, `finish` rescales the gradients.
+
+    Attributes:
+        usual_weight: One rank's share of the previous update's total weight. It is None before the first batch.
+    """
+
+    def __init__(self, optimizer: Optimizer, ranks: Ranks) -> None:
+        self._optimizer, self._ranks = optimizer, ranks
+        self.usual_weight: float | None = None
+
+    def weighted_loss(self, output: BatchOutput, batches: int) -> Tensor | None:
+        """Return what to differentiate for one of a step's `batches` batches, or None if it adds no gradient."""
+        if self.usual_weight is None:
+            weights = self._ranks.gather(float(output.weight))
+            estimate = sum(weights) / len(weights) * batches
+            self.usual_weight = estimate if 0 < estimate < math.inf else 1.0
+        if output.loss is None or batches * self._ranks.data_parallel.size == 1:
+            return output.loss
+        return output.loss * (output.weight / self.usual_weight)
+
+    def finish(self, outputs: Sequence[BatchOutput]) -> Totals:
+        """Add up the step's batches over all ranks, and make the gradients those of the mean. It waits for no GPU."""
+        data_parallel = self._ranks.data_parallel
+        if len(outputs) * data_parallel.size == 1:
+            (only,) = outputs
+            loss = math.nan if only.result is None else only.result.loss
+            return Totals(loss, only.weight, only.samples, only.returned_none, 0)
+        scored = [(output.result.loss, output.weight) for output in outputs if output.result is not None]
+        sums: list[Any] = [
+            sum(weighted(widen(loss), weight) for loss, weight in scored),
+            sum(weight for _, weight in scored),
+            sum(output.samples for output in outputs),
+            sum(output.returned_none for output in outputs),
+            sum(weight == 0 for _, weight in scored),
+        ]
+        if data_parallel.size > 1:
+            stacked = torch.stack([self._on_device(each) for each in sums])
+            dist.all_reduce(stacked, group=data_parallel.group)
+            sums = list(stacked)
+        totals = Totals(*sums)
+        self._rescale_gradients(totals.weight)
+        totals.loss = self._on_device(totals.loss) / totals.weight
+        return totals
+
+    def _rescale_gradients(self, weight: float | Tensor) -> None:
+        """Correct the gradients for the difference between the step's total weight and the one that was assumed."""
+        if not (gradients := local_gradients(self._optimizer)):
+            return
+        assert self.usual_weight is not None
+        assumed = self.usual_weight * self._ranks.data_parallel.size
+        if isinstance(weight, Tensor) and not weight.is_cpu:  # Comparing the two would wait for the device.
+            torch._foreach_mul_(gradients, (assumed / weight).float())
+        elif (total := float(weight)) and total != assumed:
+            torch._foreach_mul_(gradients, assumed / total)
+
+    def _on_device(self, value: float | Tensor) -> Tensor:
+        device = self._ranks.device
+        if isinstance(value, Tensor):
+            return value.to(device, widest_float(device), non_blocking=True)
+        return torch.full((), value, dtype=widest_float(device), device=device)
+
+
+def local_gradients(optimizer: Optimizer) -> list[Tensor]:
+    """Return the gradients of an optimizer's parameters. Of a sharded one, that is this rank's shard."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return [local_shard(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def largest_gradient(optimizer: Optimizer) -> Tensor:
+    """Return the largest absolute value in this rank's gradients. It is not finite if any of them is not."""
+    dense = [each.coalesce().values() if each.is_sparse else each for each in local_gradients(optimizer)]
+    return torch.nn.utils.get_total_norm([each for each in dense if each.numel()], math.inf)

@@ -1,0 +1,74 @@
+"""How the arithmetic is done: the precision, fp16's loss scaling, and deterministic kernels."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from treadle.trainloop.optimization.accumulation import largest_gradient, local_gradients
+
+
+def mixed_precision(
+    precision: str, scaler: GradScaler | None, device: torch.device
+) -> tuple[torch.dtype | None, GradScaler | None]:
+    """Return the type to autocast to and the loss scaler, or None for each that the precision does not need."""
+    if precision not in ("fp32", "bf16", "fp16"):
+        raise ValueError(f"precision is {precision!r}; choose 'fp32', 'bf16' or 'fp16'.")
+    if scaler is not None and precision != "fp16":
+        raise ValueError(f"A scaler is for precision='fp16'; {precision} needs none.")
+    if precision == "fp32":
+        return None, None
+    if precision == "bf16":
+        return torch.bfloat16, None
+    scaler = scaler or GradScaler(device.type)
+    return torch.float16, scaler if scaler.is_enabled() else None
+
+
+class LossScaling:
+    """Drives fp16's `GradScaler` without its `step`, which would wait for the device and skip on one rank alone."""
+
+    def __init__(self, scaler: GradScaler, device: torch.device) -> None:
+        self._scaler, self._device = scaler, device
+        self._has_unscaled = False
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss)
+
+    def unscale(self, optimizer: Optimizer) -> Tensor:
+        """Bring the gradients back to their true size, and return the largest, which is not finite on an overflow."""
+        if local_gradients(optimizer):
+            # A scaler sets itself up in its first scale(), which a rank that had no batch may not have called.
+            self._scaler.scale(torch.zeros((), device=self._device))
+            self._scaler.unscale_(optimizer)
+            self._has_unscaled = True
+        return largest_gradient(optimizer)
+
+    def update(self) -> None:
+        """Adjust the scale at the end of a step, unless the step had no gradients."""
+        if self._has_unscaled:
+            self._scaler.update()
+        self._has_unscaled = False
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Choose deterministic kernels. An operation that has none raises, unless the user has asked torch only to warn.
+
+    Only warning is not the default, because attention then keeps its faster backward pass, which does not repeat.
+    """
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    enabled, warn_only = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    torch.use_deterministic_algorithms(True, warn_only=enabled and warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark

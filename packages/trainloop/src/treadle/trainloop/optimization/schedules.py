@@ -1,0 +1,135 @@
+"""Learning rates: `schedule` shapes them, and `Schedulers` advances each phase's scheduler at the right time."""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau, SequentialLR
+
+from treadle.trainloop.step import Phase
+
+
+def schedule(
+    optimizer: Optimizer,
+    decay: str = "constant",
+    *,
+    warmup: int = 0,
+    steps: int | None = None,
+    floor: float = 0.0,
+    power: float = 1.0,
+    milestones: Sequence[int] = (),
+    gamma: float = 0.1,
+) -> LambdaLR:
+    """Return a scheduler that warms every group's learning rate up, and then lets it decay.
+
+    Step `i < warmup`, counted from 0, has `(i + 1) / (warmup + 1)` of the rate. A checkpoint holds only the position in
+    the schedule. When that is loaded, after the optimizer, the rates follow the arguments that are given now.
+
+    Args:
+        decay: What follows the warm-up: "constant", "polynomial", "cosine" or "step".
+        steps: Where "polynomial" and "cosine" arrive at `floor`, warm-up included.
+        floor: The share of the rate that is left from then on.
+        power: Of "polynomial"; 1 is linear.
+        milestones: The steps, warm-up included, from which "step" multiplies the rate by another `gamma`.
+    """
+    if decay not in ("constant", "polynomial", "cosine", "step"):
+        raise ValueError(f"decay is {decay!r}; choose constant, polynomial, cosine or step.")
+    if decay in ("polynomial", "cosine") and steps is None:
+        raise ValueError(f"A {decay} schedule needs steps=, the length of the run.")
+    if decay == "step" and not milestones:
+        raise ValueError("A step schedule needs milestones=, the steps at which the rate falls.")
+    if warmup < 0:
+        raise ValueError(f"warmup is {warmup}; it cannot be negative.")
+    drops = sorted(milestones)
+
+    def factor(step: int) -> float:
+        if step < warmup:
+            return (step + 1) / (warmup + 1)
+        if decay == "step":
+            return gamma ** bisect.bisect_right(drops, step)
+        if decay == "constant" or steps is None:
+            return 1.0
+        done = min((step - warmup) / max(steps - warmup, 1), 1.0)
+        left = (1 + math.cos(math.pi * done)) / 2 if decay == "cosine" else math.pow(1 - done, power)
+        return floor + (1 - floor) * left
+
+    return _Schedule(optimizer, factor)
+
+
+class _Schedule(LambdaLR):
+    """A `LambdaLR` that sets the rates again when it is loaded."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        _refresh_rates(self)
+
+
+class Schedulers:
+    """The schedulers of a run. Each stands still until its phase starts.
+
+    Attributes:
+        follow_validation: Whether any of them is a `ReduceLROnPlateau`.
+    """
+
+    def __init__(self, phases: Sequence[Phase]) -> None:
+        self._phases = [phase for phase in phases if phase.scheduler is not None]
+        self.follow_validation = any(isinstance(phase.scheduler, ReduceLROnPlateau) for phase in phases)
+
+    def after_step(self, step: int) -> None:
+        """Advance those that follow steps. `step` is the step count before the step that was just made."""
+        for phase in self._phases:
+            if phase.scheduler_every == "step" and step >= phase.start:
+                _advance(phase)
+
+    def after_epoch(self, step: int) -> None:
+        """Advance those that follow epochs."""
+        for phase in self._phases:
+            if phase.scheduler_every == "epoch" and step > phase.start:
+                _advance(phase)
+
+    def after_validation(self, step: int, metrics: Mapping[str, float], *, advance: bool) -> None:
+        """Give each `ReduceLROnPlateau` its metric. Without `advance`, only check that the metric is there."""
+        for phase in self._phases:
+            if not isinstance(phase.scheduler, ReduceLROnPlateau):
+                continue
+            if phase.monitor not in metrics:
+                raise ValueError(f"The scheduler follows {phase.monitor!r}, but validation gives {list(metrics)}.")
+            if advance and step > phase.start:
+                phase.scheduler.step(metrics[phase.monitor])
+
+    def refresh(self) -> None:
+        """Work out the next step's rates again, as a run that has been extended needs."""
+        for phase in self._phases:
+            _refresh_rates(phase.scheduler)
+
+
+def _advance(phase: Phase) -> None:
+    if phase.scheduler is not None and not isinstance(phase.scheduler, ReduceLROnPlateau):
+        # A schedule follows the count of steps, skipped ones too. torch would take that for a mistake, and warn.
+        phase.optimizer._opt_called = True  # type: ignore[attr-defined]
+        phase.scheduler.step()
+
+
+def _refresh_rates(scheduler: LRScheduler | None) -> None:
+    """Ask a `LambdaLR`'s functions again for the rates of the next step. Other schedulers store their whole shape.
+
+    A loaded optimizer has the rates of the schedule that it was saved with. At the end of a cosine those are 0.
+    """
+    if isinstance(scheduler, SequentialLR):
+        current = scheduler._schedulers[bisect.bisect_right(scheduler._milestones, scheduler.last_epoch)]
+        _refresh_rates(current)
+        if isinstance(current, LambdaLR):
+            scheduler._last_lr = current.get_last_lr()
+    if not isinstance(scheduler, LambdaLR) or scheduler.last_epoch < 0:  # Below 0 it waits for its turn in a sequence.
+        return
+    for index, group in enumerate(scheduler.optimizer.param_groups):
+        if group["lr"] != scheduler._last_lr[index]:  # Something else has set the rate since, and that stands.
+            continue
+        rate = scheduler._last_lr[index] = scheduler.base_lrs[index] * scheduler.lr_lambdas[index](scheduler.last_epoch)
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate

@@ -1,0 +1,50 @@
+"""The names under which a checkpoint holds the loop's state. Users' runs contain them, so none may ever change."""
+
+TRAINER_STATE_VERSION = 1
+
+# Entries. With several phases, an optimizer's and a scheduler's are followed by a dot and the phase's name.
+TRAINER = "trainer"
+MODEL = "model"
+DATA = "data"
+GENERATORS = "generators"
+OPTIMIZER = "optimizer"
+SCHEDULER = "scheduler"
+SCALER = "scaler"
+RUN = "run"
+METRICS = "metrics"
+
+# The keys of the entry "run", which are also public attributes of `Run`.
+RUN_COUNTERS = ("step", "epoch", "samples", "rollbacks")
+# The keys of the entry "data", and of a `Loader`'s state, in the order of the fields of `Position`.
+POSITION_KEYS = ("epoch", "offset", "state", "ended")
+
+# Keys of the entry "trainer", each with the attribute of `TrainerState` that it holds.
+PROGRESS_KEYS = {
+    "windows": "global_batches_read",
+    "epoch_began": "epoch_start_step",
+    "dropped": "dropped_global_batches",
+    "validated": "last_validated_step",
+    "owes_validation": "validation_due",
+}
+
+# Settings. They are phrases because the message about a changed setting quotes them.
+SEED = "seed"
+DATA_KIND = "data kind"
+DATA_SEED = "data seed"
+DATA_LENGTH = "data length"
+SHUFFLE = "shuffle"
+SAMPLE_WEIGHTS = "sample weights (hash)"
+MIX = "mix"
+BATCH_SIZE = "batch size"
+NUMBER_OF_RANKS = "number of ranks"
+ACCUMULATE = "accumulate"
+PRECISION = "precision"
+CALLBACKS = "the list of callbacks"
+SCHEDULER_LENGTH = "the scheduler's {}"
+# Ends the name of a setting that the optimizer or the scheduler loads from the checkpoint, whatever the script says.
+KEPT = " (which is kept as the checkpoint has it)"
+
+# The values of DATA_KIND.
+MAP_STYLE_LOADER = "Loader"
+ITERABLE_LOADER = "Loader over an iterable"
+OTHER_ITERABLE = "iterable of batches"

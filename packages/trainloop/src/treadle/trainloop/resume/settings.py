@@ -1,0 +1,64 @@
+"""The settings that a checkpoint records, so that a resume can refuse or name those that have changed."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle.trainloop.resume import names
+from treadle.trainloop.run import Run
+from treadle.trainloop.step import Phase
+
+
+class Settings:
+    """The settings that the run has been trained with so far. Both dicts are empty before the first `fit`.
+
+    Attributes:
+        fixed: Those that the position in the data depends on. A resume with others is refused.
+        free: Those that may change. The run then no longer equals an unbroken one, so a warning names them.
+    """
+
+    def __init__(self, phases: Sequence[Phase], accumulate: int, precision: str) -> None:
+        self.fixed: dict[str, Any] = {}
+        self.free: dict[str, Any] = {}
+        # These are read now, before a checkpoint overwrites the optimizers and schedulers that the script made.
+        self._of_trainer = {names.ACCUMULATE: accumulate, names.PRECISION: precision, **_optimizer_settings(phases)}
+
+    def update(self, run: Run, data_settings: Mapping[str, Any], batch_size: int | None, new_data: bool) -> bool:
+        """Take on the settings of this call of `fit`, and return whether the fixed ones have changed.
+
+        Raises:
+            ValueError: If they have, and `new_data` does not allow it.
+        """
+        fixed = {names.SEED: run.seed, **data_settings}
+        free = {names.BATCH_SIZE: batch_size, names.NUMBER_OF_RANKS: run.world_size, **self._of_trainer}
+        free[names.CALLBACKS] = list(run.callbacks)
+        data_changes = _differences(self.fixed, fixed)
+        if data_changes and not new_data:
+            raise ValueError(
+                f"The run cannot go on from step {run.step}: {'; '.join(data_changes)}. Undo that, or start a new run "
+                "in another folder, or allow it with new_data to go on from the start of an epoch."
+            )
+        if run.is_main and (changes := dict.fromkeys(data_changes + _differences(self.free, free))):
+            warnings.warn(f"The run goes on from step {run.step}, but {'; '.join(changes)}.", stacklevel=5)
+        self.fixed = fixed
+        self.free = free | {name: value for name, value in self.free.items() if name.endswith(names.KEPT)}
+        return bool(data_changes)
+
+
+def _optimizer_settings(phases: Sequence[Phase]) -> dict[str, Any]:
+    """Return the settings that torch's optimizers and schedulers load together with their state."""
+    groups = [group for phase in phases for group in phase.optimizer.param_groups]
+    schedulers = [phase.scheduler for phase in phases if phase.scheduler is not None]
+    settings = {
+        key + names.KEPT: [float(group.get(f"initial_{key}", group.get(key)) or 0) for group in groups]
+        for key in ("lr", "weight_decay")
+    }
+    for key in ("T_max", "total_steps", "total_iters"):
+        if lengths := [vars(scheduler)[key] for scheduler in schedulers if key in vars(scheduler)]:
+            settings[names.SCHEDULER_LENGTH.format(key) + names.KEPT] = lengths
+    return settings
+
+
+def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    changed = [name for name in {**saved, **current} if saved and saved.get(name) != current.get(name)]
+    return [f"{name} was {saved.get(name)} and is now {current.get(name)}" for name in changed]

@@ -1,0 +1,108 @@
+"""The loop's own state, and the list of everything that a checkpoint of a run holds."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.amp.grad_scaler import GradScaler
+
+from treadle.trainloop.data.batch import Position
+from treadle.trainloop.resume import names
+from treadle.trainloop.resume.generators import GlobalGenerators
+from treadle.trainloop.resume.settings import Settings
+from treadle.trainloop.run import Run
+from treadle.trainloop.update import PhaseState
+
+
+class DataPosition:
+    """The checkpoint entry that holds this rank's position in the training data."""
+
+    per_rank = True
+
+    def __init__(self) -> None:
+        self.position = Position()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.position.to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.position = Position.from_dict(state)
+
+    def load_rank_states(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Go on with another number of ranks. Only a map-style `Loader` may, and its ranks have one position."""
+        self.load_state_dict(states[0])
+
+
+class TrainerState:
+    """What the loop must remember from one step to the next, beyond the counters of `Run`. It is the entry "trainer".
+
+    A global batch is all the batches of one step, on all ranks. They are numbered from 0 as they are read.
+
+    Attributes:
+        budget: The `steps` and `epochs` of the latest `fit`, or None if they are not known.
+        global_batches_read: How many have been read, dropped ones included.
+        dropped_global_batches: The numbers of those that rollbacks have ruled out.
+        epoch_start_step: The step count at the start of the current epoch.
+        last_validated_step: The step count at the latest validation.
+        validation_due: Whether a validation is due and has not been made. A preemption can put one off.
+        is_up_to_date: Whether this process's last `fit` ended between two steps, so that the next need not load a
+            checkpoint. It is not saved.
+    """
+
+    def __init__(self, run: Run, phases: Sequence[PhaseState], settings: Settings) -> None:
+        self._run, self._phases = run, phases
+        self.settings = settings
+        self.data = DataPosition()
+        self.generators = GlobalGenerators(run.device)
+        self.budget: tuple[float, float] | None = None
+        self.global_batches_read = 0
+        self.dropped_global_batches: list[int] = []
+        self.epoch_start_step = 0
+        self.last_validated_step = -1
+        self.validation_due = False
+        self.is_up_to_date = False
+
+    def entries(self, scaler: GradScaler | None, extra: Mapping[str, Any]) -> dict[str, Any]:
+        """Return every object that a checkpoint saves, by entry name, in the order in which they load."""
+        run = self._run
+        own: dict[str, Any] = {
+            names.TRAINER: self,
+            names.MODEL: run.model,
+            names.DATA: self.data,
+            names.GENERATORS: self.generators,
+        }
+        for phase in (each.phase for each in self._phases):
+            suffix = "" if len(self._phases) == 1 else f".{phase.name}"
+            own |= {names.OPTIMIZER + suffix: phase.optimizer, names.SCHEDULER + suffix: phase.scheduler}
+        own[names.SCALER] = scaler
+        # `run.entries()` would hide a callback that has the name of one of the run's own two entries.
+        used = [*own, *run.entries(), *(run.callbacks.keys() & {names.RUN, names.METRICS}), *extra]
+        if twice := [name for name in used if used.count(name) > 1]:
+            raise ValueError(f"Two parts of the run would be checkpointed as {twice[0]!r}. Rename one of them.")
+        return {name: entry for name, entry in (own | run.entries() | dict(extra)).items() if entry is not None}
+
+    def last_global_batches(self, count: int) -> list[int]:
+        """Return the numbers of the last `count` global batches that were trained on."""
+        read = reversed(range(self.global_batches_read))
+        return list(itertools.islice((each for each in read if each not in self.dropped_global_batches), count))
+
+    def state_dict(self) -> dict[str, Any]:
+        phases = {each.phase.name: (each.accumulator.usual_weight, each.skips_in_a_row) for each in self._phases}
+        return {
+            "version": names.TRAINER_STATE_VERSION,
+            "phases": phases,
+            "budget": self.budget,
+            "fixed": self.settings.fixed,
+            "free": self.settings.free,
+            **{key: getattr(self, attribute) for key, attribute in names.PROGRESS_KEYS.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (version := state["version"]) > names.TRAINER_STATE_VERSION:
+            raise ValueError(f"The checkpoint's trainer state has version {version}. Upgrade treadle-trainloop.")
+        for each in self._phases:
+            each.accumulator.usual_weight, each.skips_in_a_row = state["phases"].get(each.phase.name, (None, 0))
+        self.budget = state.get("budget")
+        self.settings.fixed, self.settings.free = state["fixed"], state["free"]
+        for key, attribute in names.PROGRESS_KEYS.items():
+            setattr(self, attribute, state[key])
