@@ -2,12 +2,13 @@
 
 import json
 import math
+import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
 import torch
-from checkpoint_support import flip, names, save_steps, stamped
+from checkpoint_support import flip, names, save_steps, slow_disk, stamped
 from safetensors import safe_open
 
 from treadle.checkpointing import Checkpointer, save_model_folder
@@ -108,6 +109,23 @@ def test_the_names_in_a_folder_of_checkpoints(tmp_path):
         "step_000000002.rewound",
     ]
     assert (tmp_path / "step_000000001/.unpublished").read_text() == "[]"
+
+
+def test_the_names_during_a_write(tmp_path):
+    journal = tmp_path / "step_000000001/.unpublished"
+    with Checkpointer(tmp_path) as checkpoints:
+        with slow_disk():
+            checkpoints.save(1, {"a": 1})
+            while len(names(tmp_path)) < 2:
+                time.sleep(0.005)
+            assert names(tmp_path) == [".lock", ".step_000000001.partial"]
+        checkpoints.wait()
+        with slow_disk():
+            checkpoints.save(1, {"a": 2})
+            while not (journal.exists() and journal.read_text()):
+                time.sleep(0.005)
+            listed = ["a.json", "manifest.json.partial", "a.v2.json", "a.v2.safetensors"]
+            assert json.loads(journal.read_text()) == listed
 
 
 def test_a_model_folder(tmp_path):

@@ -189,7 +189,8 @@ def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
     save_steps(tmp_path, [1])
     path = tmp_path / "step_000000001/manifest.json"
     manifest = Manifest.from_bytes(path.read_bytes(), "")
-    vars(manifest.entries["stamp"].parts[0])["index"] = "../stamp.json"
+    parts = manifest.entries["stamp"].parts
+    parts[0] = parts[0]._replace(index_file="../stamp.json")
     path.write_bytes(manifest.to_bytes())
     with pytest.raises(DamagedCheckpointError, match="outside"):
         load_stamp(tmp_path)

@@ -82,7 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
 def _find(args: argparse.Namespace, kinds: Sequence[str] = (CHECKPOINT, SNAPSHOT)) -> tuple[Storage, list[str]]:
     """Return the storage, and the names of the published checkpoints that the path and `--step` select."""
     storage, only = open_location(args.path)
-    if storage.is_missing() or (only is not None and storage.sizes(only) is None):
+    if storage.root_kind() == "missing" or (only is not None and storage.sizes(only) is None):
         raise FileNotFoundError(f"There is no folder {args.path}.")
     if only is not None:
         wanted = storage.is_published(only) and (args.step is None or args.step == _step_of(storage, only))
@@ -96,9 +96,8 @@ def _step_of(storage: Storage, name: str) -> int:
 
 
 def _nothing_found(args: argparse.Namespace) -> CheckpointError:
-    return CheckpointError(
-        f"There is no checkpoint {'' if args.step is None else f'of step {args.step} '}in {args.path}."
-    )
+    of_step = "" if args.step is None else f" of step {args.step}"
+    return CheckpointError(f"There is no checkpoint{of_step} in {args.path}.")
 
 
 def _describe(manifest: Manifest) -> Report:

@@ -4,34 +4,18 @@ import contextlib
 import json
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from treadle.checkpointing.errors import (
-    CheckpointError,
-    DamagedCheckpointError,
-    FolderInUseError,
-    NewerFormatError,
-    UnstorableError,
-)
+from treadle.checkpointing import errors
 
 _TIMEOUT = timedelta(minutes=30)
-# These keep their class on the other ranks. Any other error becomes a CheckpointError there.
-_SHARED_ERRORS: dict[str, type[Exception]] = {
-    kind.__name__: kind for kind in (DamagedCheckpointError, FolderInUseError, NewerFormatError, UnstorableError)
-}
-
-
-@dataclass
-class RankExchange:
-    """What one rank reports to rank 0 in `RankGroup.together`, and the answer that it gets. Both are JSON values."""
-
-    report: Any = None
-    answer: Any = None
+# These errors keep their class on the other ranks. Any other error becomes a CheckpointError there.
+_SHARED = (errors.DamagedCheckpointError, errors.FolderInUseError, errors.NewerFormatError, errors.UnstorableError)
 
 
 class RankGroup:
@@ -47,13 +31,13 @@ class RankGroup:
         self.size: int = 1 if group is None else group.size()
 
     @contextlib.contextmanager
-    def together(self, then: Callable[[list[Any]], Any] = lambda _: None) -> Iterator[RankExchange]:
-        """Run a block on every rank. Rank 0 then passes all their reports to `then`, whose result is the answer.
+    def together(self, then: Callable[[list[Any]], Any] = lambda _: None) -> Iterator[SimpleNamespace]:
+        """Run a block on every rank, in which each may set `report`. Rank 0 then calls `then` with all the reports.
 
-        If either raises anywhere, every rank raises: the same exception where it happened, and one that quotes it on
-        the others.
+        Afterwards every rank has its result as `answer`. Reports and answers are JSON values. If the block or `then`
+        raises anywhere, every rank raises: the same exception where it happened, and one that quotes it on the others.
         """
-        exchange = RankExchange()
+        exchange = SimpleNamespace(report=None, answer=None)
         if self._group is None:
             yield exchange
             exchange.answer = then([exchange.report])
@@ -80,7 +64,8 @@ class RankGroup:
         if failure is not None:
             raise failure
         if "error" in outcome:
-            raise _SHARED_ERRORS.get(outcome["kind"], CheckpointError)(outcome["error"])
+            kind = next((kind for kind in _SHARED if kind.__name__ == outcome["kind"]), errors.CheckpointError)
+            raise kind(outcome["error"])
         exchange.answer = outcome["value"]
 
     def on_first(self, work: Callable[[], Any]) -> Any:
@@ -91,7 +76,7 @@ class RankGroup:
 
     def _describe(self, error: Exception) -> dict[str, Any]:
         kind = type(error).__name__
-        text = str(error) if isinstance(error, OSError) or kind in _SHARED_ERRORS else f"{kind}: {error}"
+        text = str(error) if isinstance(error, (OSError, *_SHARED)) else f"{kind}: {error}"
         return {"kind": kind, "error": f"on rank {self.rank}, {text}"}
 
     def _send(self, peer: int, message: dict[str, Any]) -> None:

@@ -4,9 +4,8 @@ import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path, PosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -186,8 +185,7 @@ class EncodedEntry:
         return UnstorableError(f"Cannot store state{where}: {reason}.")
 
 
-@dataclass(frozen=True)
-class TensorPlaceholder:
+class TensorPlaceholder(NamedTuple):
     """A stored tensor that has not been read yet. `order` lists its dimensions, outermost in memory first."""
 
     key: str
@@ -196,8 +194,7 @@ class TensorPlaceholder:
     order: tuple[int, ...] | None
 
 
-@dataclass(frozen=True)
-class DerivedPlaceholder:
+class DerivedPlaceholder(NamedTuple):
     """A value not read yet, such as a NumPy array, that `build` will make out of whole stored tensors."""
 
     sources: tuple[TensorPlaceholder, ...]
@@ -231,9 +228,8 @@ def decode(node: Any) -> Any:
     if tag == "numpy":
         return np.frombuffer(base64.b64decode(node["value"]), node["dtype"])[0]
     if tag == "ndarray":
-        return DerivedPlaceholder(
-            (decode(node["data"]),), lambda data: data.numpy().view(node["dtype"]).reshape(node["shape"])
-        )
+        dtype, shape = node["dtype"], node["shape"]
+        return DerivedPlaceholder((decode(node["data"]),), lambda data: data.numpy().view(dtype).reshape(shape))
     if tag == "complex128":
         return DerivedPlaceholder((decode(node["data"]),), torch.view_as_complex)
     if tag == "sparse":

@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from dataclasses import astuple, dataclass
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import xxhash
 
@@ -19,30 +19,21 @@ _FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _PART_KEYS = ("rank", "index", "index_bytes", "index_xxh3", "tensors", "tensors_bytes")
 
 
-@dataclass(frozen=True)
-class ManifestPart:
+class ManifestPart(NamedTuple):
     """What one rank wrote of one entry: an index in JSON, and a tensor file unless it had no tensors."""
 
     rank: int
-    index: str
+    index_file: str
     index_bytes: int
     index_xxh3: str
-    tensors: str | None
-    tensors_bytes: int
-
-    def to_json(self) -> dict[str, Any]:
-        return dict(zip(_PART_KEYS, astuple(self), strict=True))
-
-    @classmethod
-    def from_json(cls, record: dict[str, Any]) -> Self:
-        return cls(*(record[key] for key in _PART_KEYS))
+    tensor_file: str | None
+    tensor_bytes: int
 
     def sizes(self) -> dict[str, int]:
-        return {self.index: self.index_bytes} | ({self.tensors: self.tensors_bytes} if self.tensors else {})
+        return {self.index_file: self.index_bytes} | ({self.tensor_file: self.tensor_bytes} if self.tensor_file else {})
 
 
-@dataclass(frozen=True)
-class ManifestEntry:
+class ManifestEntry(NamedTuple):
     """The parts of one entry, in rank order."""
 
     per_rank: bool
@@ -65,6 +56,10 @@ class Manifest:
         return {name: size for part in parts for name, size in part.sizes().items()}
 
     def to_bytes(self) -> bytes:
+        entries = {}
+        for name, entry in self.entries.items():
+            parts = [dict(zip(_PART_KEYS, part, strict=True)) for part in entry.parts]
+            entries[name] = {"per_rank": entry.per_rank, "parts": parts}
         record = {
             "format": FORMAT,
             "version": VERSION,
@@ -72,10 +67,7 @@ class Manifest:
             "world_size": self.world_size,
             "created": self.created,
             "metrics": json_metrics(self.metrics),
-            "entries": {
-                name: {"per_rank": entry.per_rank, "parts": [part.to_json() for part in entry.parts]}
-                for name, entry in self.entries.items()
-            },
+            "entries": entries,
             "xxh3": "",
         }
         body = json.dumps(record, indent=1).encode().removesuffix(b'"\n}')
@@ -89,10 +81,10 @@ class Manifest:
             _refuse_newer(record, data, where)
             if not _matches_own_checksum(data):
                 raise DamagedCheckpointError(f"{where} does not match its checksum")
-            entries = {
-                name: ManifestEntry(entry["per_rank"], [ManifestPart.from_json(part) for part in entry["parts"]])
-                for name, entry in record["entries"].items()
-            }
+            entries = {}
+            for name, entry in record["entries"].items():
+                parts = [ManifestPart(*(part[key] for key in _PART_KEYS)) for part in entry["parts"]]
+                entries[name] = ManifestEntry(entry["per_rank"], parts)
             metrics = {name: float(value) for name, value in record["metrics"].items()}
             manifest = cls(record["step"], record["world_size"], record["created"], metrics, entries)
             # Pruning deletes these names, so none may lead out of the folder.

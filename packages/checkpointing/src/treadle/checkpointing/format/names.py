@@ -7,7 +7,7 @@ from treadle.checkpointing.format.manifest import checksum
 # The two kinds of folder, as in step_000000500 and snapshot_000000500.
 CHECKPOINT = "step"
 SNAPSHOT = "snapshot"
-FOLDER_NAME = re.compile(r"(step|snapshot)_([1-9][0-9]{9,}|[0-9]{9})")
+FOLDER_NAME = re.compile(r"(step|snapshot)_([1-9][0-9]{9,}|[0-9]{9})")  # The longer form first, for `search`.
 # The reasons to set a folder aside, as in step_000000500.damaged.
 DAMAGED = "damaged"
 REWOUND = "rewound"

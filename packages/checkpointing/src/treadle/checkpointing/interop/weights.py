@@ -11,8 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from treadle.checkpointing.format import tensor_file
-from treadle.checkpointing.interop.torch_archive import TorchArchive
-from treadle.checkpointing.interop.torch_values import ValueBuilder
+from treadle.checkpointing.interop.torch_file import TorchArchive, ValueBuilder
 from treadle.checkpointing.state.shards import is_dtensor
 from treadle.checkpointing.state.trees import as_tuple, dotted
 

@@ -79,10 +79,10 @@ class EntryReader:
             index = checkpoint.read_index(part)
             if part is parts[0]:
                 self.outline = decode(index["tree"])
-            if part.tensors:
-                self._headers[part.tensors] = byte_range(part.tensors, index["header"])
+            if part.tensor_file:
+                self._headers[part.tensor_file] = byte_range(part.tensor_file, index["header"])
                 for key, row in index["tensors"].items():
-                    self._rows[key].append((part.tensors, row))
+                    self._rows[key].append((part.tensor_file, row))
 
     def read(self, outline: Any, template: Any = None) -> Any:
         """Return `outline`, or a selection from it, with its tensors. Where `template` has a DTensor, read a shard."""

@@ -54,11 +54,11 @@ class CheckpointReader:
     def read_index(self, part: ManifestPart) -> dict[str, Any]:
         self.check_sizes(part.sizes())
         try:
-            data = self._storage.read(f"{self._name}/{part.index}")
+            data = self._storage.read(f"{self._name}/{part.index_file}")
         except (FileNotFoundError, IsADirectoryError):
-            raise self._damage(part.index, "is missing") from None
+            raise self._damage(part.index_file, "is missing") from None
         if checksum(data) != part.index_xxh3:
-            raise self._damage(part.index, "does not match its checksum")
+            raise self._damage(part.index_file, "does not match its checksum")
         index: dict[str, Any] = json.loads(data)
         return index
 
@@ -69,11 +69,8 @@ class CheckpointReader:
             for task in tasks:
                 self._read_adjacent(task)
             return
-        pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="checkpoint-read")
-        try:
-            list(pool.map(self._read_adjacent, tasks))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with ThreadPoolExecutor(_THREADS, thread_name_prefix="checkpoint-read") as pool:
+            list(pool.map(self._read_adjacent, tasks))  # At the first error, `map` cancels the tasks not yet begun.
 
     def problems(self) -> list[str]:
         """Check every byte, and return one message for each damaged part."""
@@ -82,9 +79,9 @@ class CheckpointReader:
             for part in entry.parts:
                 try:
                     index = self.read_index(part)
-                    if part.tensors:
+                    if part.tensor_file:
                         rows = (index["header"], *index["tensors"].values())
-                        self.read_ranges(byte_range(part.tensors, row) for row in rows)
+                        self.read_ranges(byte_range(part.tensor_file, row) for row in rows)
                 except DamagedCheckpointError as error:
                     problems.append(str(error))
         return problems
@@ -128,10 +125,7 @@ def _group_adjacent(ranges: Iterable[ByteRange]) -> Iterator[list[ByteRange]]:
 
 
 def watch(storage: Storage, name: str) -> Callable[[], bool]:
-    """Return a function that says whether a writer has since pruned or replaced a checkpoint.
-
-    To a reader, that looks like damage.
-    """
+    """Return a function that says whether a writer has since pruned or replaced a checkpoint, which mimics damage."""
 
     def manifest() -> bytes | None:
         try:

@@ -54,9 +54,8 @@ class FolderLock:
                 raise self._refusal(holder)
             if locked is False:  # A file server still honours the lock of a machine that is gone.
                 self._storage.remove(LOCK)
-            if (
-                holder and self._storage.try_lock() is False
-            ):  # The holder, too, may have removed the file while it was watched.
+            # The holder, too, may have removed the file while it was watched, so lock the one that is there now.
+            if holder and self._storage.try_lock() is False:
                 raise self._refusal(self._read())
             token = secrets.token_hex(8)
             self._write(token)
@@ -125,10 +124,6 @@ class FolderLock:
             f"Another job{who} is writing checkpoints to {self._storage.locate()}. Stop it, or use another folder."
         )
 
-    def _drop_in_child(self) -> None:
-        self._token, self._mutex, self._stop = None, threading.RLock(), threading.Event()
-        self._storage.unlock()
-
 
 def _identity() -> dict[str, Any]:
     """Describe this process. `machine` is the running kernel, which containers share; `pids` is `pid`'s namespace."""
@@ -152,7 +147,8 @@ def _is_gone(pid: int) -> bool:
 def _after_fork() -> None:
     """Drop every lock in a forked loader worker, which must neither release one nor hold it after the job dies."""
     for lock in _locks:
-        lock._drop_in_child()
+        lock._token, lock._mutex, lock._stop = None, threading.RLock(), threading.Event()
+        lock._storage.unlock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -6,8 +6,7 @@ import mmap
 import sys
 import weakref
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -85,14 +84,13 @@ def _allocate(size: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-@dataclass(frozen=True)
-class StagedPart:
-    """This rank's copy of one entry, ready to write. `index` holds the entry's tree on the ranks that write it."""
+class StagedPart(NamedTuple):
+    """This rank's copy of one entry, ready to write. `index_start` has the entry's tree, if this rank writes it."""
 
     entry: str
     per_rank: bool
     stem: str
-    index: dict[str, Any]
+    index_start: dict[str, Any]
     buffer: HostBuffer | None
     shard_offsets: dict[str, tuple[int, ...]]
 
@@ -119,10 +117,8 @@ def stage(
             buffers.setdefault(name, HostBuffer()).fill(tensors)
         if tensors or writes_all:
             stem = file_stem(name, ranks.rank if ranks.size > 1 and (per_rank or entry.sharded) else None)
-            index = {"tree": entry.tree} if writes_all else {}
-            parts.append(
-                StagedPart(name, per_rank, stem, index, buffers[name] if tensors else None, entry.shard_offsets)
-            )
+            index, buffer = {"tree": entry.tree} if writes_all else {}, buffers[name] if tensors else None
+            parts.append(StagedPart(name, per_rank, stem, index, buffer, entry.shard_offsets))
         # Rank 0's module or optimizer is saved for all, so the others must at least have the same names and shapes.
         compared = entry.shapes if ranks.size > 1 and name in model_names and not per_rank else entry.sharded
         summary[name] = {

@@ -91,10 +91,10 @@ class CheckpointWriter:
                 self._storage.set_aside(name, names.DAMAGED)
         return self._storage.begin(name, [stem for stems in stems_by_rank for stem in stems], replaced)
 
-    def _write(self, part: StagedPart, folder: str, revision: int, rank: int) -> dict[str, Any]:
+    def _write(self, part: StagedPart, folder: str, revision: int, rank: int) -> ManifestPart:
         """Write a part's tensor file and its index, and return what the manifest will say of them."""
         index_file, tensor_file = names.file_names(part.stem, revision)
-        index, size = {**part.index, "tensors": {}}, 0
+        index, size = {**part.index_start, "tensors": {}}, 0
         if buffer := part.buffer:
             self._storage.write(f"{folder}/{tensor_file}", _hashed_chunks(buffer, index["tensors"]))
             for key, offset in part.shard_offsets.items():
@@ -103,19 +103,18 @@ class CheckpointWriter:
             size = len(buffer.header) + len(buffer.data)
         data = json.dumps(index, separators=(",", ":"), allow_nan=False).encode()
         self._storage.write(f"{folder}/{index_file}", [data])
-        return ManifestPart(rank, index_file, len(data), checksum(data), tensor_file if size else None, size).to_json()
+        return ManifestPart(rank, index_file, len(data), checksum(data), tensor_file if size else None, size)
 
     def _publish(self, save: PendingSave, folder: str, parts_by_rank: list[dict[str, Any]]) -> None:
         """Publish the files that all ranks have written, then prune."""
         entries = {}
         for staged in save.parts:  # Rank 0 has a part of every entry.
-            parts = [ManifestPart.from_json(own[staged.entry]) for own in parts_by_rank if staged.entry in own]
+            parts = [ManifestPart(*own[staged.entry]) for own in parts_by_rank if staged.entry in own]
             entries[staged.entry] = ManifestEntry(staged.per_rank, parts)
         created = datetime.now(UTC).isoformat(timespec="microseconds")
+        manifest = Manifest(save.step, len(parts_by_rank), created, save.metrics, entries)
         self.lock.check()
-        self._storage.publish(
-            save.name, folder, Manifest(save.step, len(parts_by_rank), created, save.metrics, entries)
-        )
+        self._storage.publish(save.name, folder, manifest)
         self.pruner.forget(save.name)
         try:
             self._storage.clean_up(save.name)
@@ -151,15 +150,11 @@ def _hashed_chunks(buffer: HostBuffer, rows: dict[str, Any]) -> Iterator[bytes |
     """Yield a tensor file's bytes, hashing each chunk just before it is written, and add each tensor to `rows`."""
     yield buffer.header
     base = len(buffer.header)
-    written = end = 0
     for key, (dtype, shape, start, stop) in buffer.slots.items():
         hasher = xxhash.xxh3_64()
-        for at in range(start - base, stop - base, CHUNK_BYTES):
-            end = min(at + CHUNK_BYTES, stop - base)
-            hasher.update(buffer.data[at:end])
-            if end - written >= CHUNK_BYTES:
-                yield buffer.data[written:end]
-                written = end
+        for at in range(start, stop, CHUNK_BYTES):
+            chunk = buffer.data[at - base : min(at + CHUNK_BYTES, stop) - base]
+            hasher.update(chunk)
+            yield chunk
         row = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "start": start, "stop": stop}
         rows[key] = row | {"xxh3": hasher.hexdigest()}
-    yield buffer.data[written:end]

@@ -49,13 +49,11 @@ class Entry:
         self.name, self._owner, self._given = name, owner, owner[name]
         self.per_rank = getattr(self._given, "per_rank", False) is True
         self.target = self._given.value if isinstance(self._given, PerRank) else self._given
-        self._own_state = _get_state(self.target)
+        self._own = _get_state(self.target)  # The state exactly as the object gave it.
         if isinstance(self.target, nn.Module):
-            self.state = wrappers.unwrap_module_state(self._own_state, self.target)
+            self.state = wrappers.unwrap_module_state(self._own, self.target)
         else:
-            self.state = (
-                self._own_state if isinstance(self.target, Optimizer) else wrappers.unwrap_state(self._own_state)
-            )
+            self.state = self._own if isinstance(self.target, Optimizer) else wrappers.unwrap_state(self._own)
 
     def template(self, stored: Any) -> Any:
         """Return a tree that has, at each path of `stored`, the live tensor whose sharding that value should take."""
@@ -69,9 +67,9 @@ class Entry:
         """Give the object a state that was read from a checkpoint."""
         target = self.target
         if isinstance(target, nn.Module):
-            state = wrappers.rewrap_module_state(state, self._own_state, target)
-            if _loads_by_copying(target, self._own_state, state):
-                for key, tensor in self._own_state.items():
+            state = wrappers.rewrap_module_state(state, self._own, target)
+            if _loads_by_copying(target, self._own, state):
+                for key, tensor in self._own.items():
                     tensor.copy_(state[key].detach())
             else:
                 target.load_state_dict(state)
@@ -79,11 +77,11 @@ class Entry:
         elif isinstance(target, Optimizer):
             self._load_optimizer(state)
         else:
-            self._set(wrappers.rewrap_state(map_leaves(state, self.state, _to_device_of), self._own_state))
+            self._set(wrappers.rewrap_state(map_leaves(state, self.state, _to_device_of), self._own))
 
     def check_filled(self, keys: Container[str]) -> None:
         """Raise if a module's tensor among `keys` is still on the meta device. torch only warns that it skipped it."""
-        if any(_is_meta(leaf) for leaf in leaves(self._own_state)):
+        if any(_is_meta(leaf) for leaf in leaves(self._own)):
             for key, value in self.target.state_dict().items():
                 if key in keys and _is_meta(value):
                     raise ValueError(f"{key} of {self.name!r} is on the meta device. Call `to_empty` before loading.")
@@ -91,14 +89,12 @@ class Entry:
     def backup(self) -> Callable[[], None]:
         """Copy the state to host memory, and return the function that puts it back."""
         if _is_stock_optimizer(self.target):
-            return lambda: self._load_optimizer(
-                self._own_state
-            )  # These replace their tensors rather than write to them.
-        if self._own_state is self.target and not isinstance(self.target, Tensor | np.ndarray):
+            return lambda: self._load_optimizer(self._own)  # These replace their tensors rather than write to them.
+        if self._own is self.target and not isinstance(self.target, Tensor | np.ndarray):
             return self._backup_plain()
-        saved = map_leaves(self._own_state, None, _copy_to_host)
+        saved = map_leaves(self._own, None, _copy_to_host)
         on_host = isinstance(self.target, nn.Module)  # A module copies into its own tensors, from any device.
-        return lambda: self._set(map_leaves(saved, self._own_state, lambda leaf, own: _from_host(leaf, own, on_host)))
+        return lambda: self._set(map_leaves(saved, self._own, lambda leaf, own: _from_host(leaf, own, on_host)))
 
     def _backup_plain(self) -> Callable[[], None]:
         """Back up a plain value. Loading it replaces its items and writes to none, so they need no copy."""
@@ -111,7 +107,7 @@ class Entry:
         return restore
 
     def _parameters(self, state: Any) -> dict[Any, Tensor]:
-        """Return the live parameter of each id in an optimizer's `state`. It will itself refuse groups that differ."""
+        """Return the live parameter of each id in `state`. Groups that differ are left for the optimizer to refuse."""
         if not isinstance(state, Mapping) or not {"state", "param_groups"} <= state.keys():
             return {}
         ids = (key for group in state["param_groups"] for key in group["params"])

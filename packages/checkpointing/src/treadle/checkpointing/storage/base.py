@@ -1,98 +1,69 @@
 """`Storage`: the interface of a place that holds checkpoints."""
 
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from io import BufferedIOBase
+from typing import Literal, Protocol
 
 from treadle.checkpointing.errors import DamagedCheckpointError
 from treadle.checkpointing.format.manifest import Manifest
 from treadle.checkpointing.format.names import FOLDER_NAME, JOURNAL, MANIFEST, folder_name
 
 
-class Storage(ABC):
+class Storage(Protocol):
     """A folder of checkpoints. Every name that a method takes is relative to that folder."""
 
     # The commit steps. Only the lock's holder calls them, and a kill at any instant loses no published checkpoint.
 
-    @abstractmethod
     def begin(self, name: str, stems: Collection[str], replaced: Manifest | None) -> tuple[str, int]:
         """Prepare to write checkpoint `name`. Return the folder to write in, and the revision for its file names."""
 
-    @abstractmethod
     def write(self, file: str, chunks: Iterable[bytes | memoryview]) -> None:
         """Write a file, and return once its bytes are durable. Every rank calls this one step."""
 
-    @abstractmethod
     def publish(self, name: str, folder: str, manifest: Manifest) -> None:
         """Make the files in the `folder` that `begin` gave visible as checkpoint `name`, all at once."""
 
-    @abstractmethod
     def set_aside(self, name: str, reason: str) -> None:
         """Move a checkpoint to `name.reason`, where loading and pruning no longer see it."""
 
-    @abstractmethod
     def delete(self, name: str, files: Collection[str]) -> None:
         """Unpublish a checkpoint and delete its `files`. Anything else in its folder stays."""
 
-    @abstractmethod
     def clean_up(self, name: str) -> None:
         """Delete what an unfinished write, replacement or deletion of checkpoint `name` left behind."""
 
-    @abstractmethod
     def try_lock(self) -> bool | None:
         """Take the kernel's lock on the lock file, and return whether that worked, or None if there is no such lock."""
 
-    @abstractmethod
     def write_lock(self, record: bytes) -> None:
         """Replace the lock file's content, so that no reader ever sees it empty."""
 
-    @abstractmethod
     def unlock(self) -> None:
         """Give up the kernel's lock, if this process has it."""
 
-    # Plain file operations.
+    # Plain file operations, as a file system has them.
 
-    @abstractmethod
-    def locate(self, name: str = "") -> str:
-        """Return the absolute path or the URL of `name`."""
+    def read(self, file: str) -> bytes: ...
+    def remove(self, file: str) -> None: ...
+    def make_folder(self, folder: str = "") -> None: ...
+    def folders(self) -> list[str]: ...
 
-    @abstractmethod
-    def is_file(self) -> bool:
-        """Return whether the location is known to be a file instead of a folder."""
-
-    @abstractmethod
-    def is_missing(self) -> bool:
-        """Return whether the location is known not to exist, as opposed to being empty."""
-
-    @abstractmethod
-    def folders(self) -> list[str]:
-        """Return the names of the folders at the top level."""
-
-    @abstractmethod
     def sizes(self, folder: str) -> dict[str, int] | None:
         """Return the size of everything directly inside `folder`, or None if there is no such folder."""
 
-    @abstractmethod
-    def read(self, file: str) -> bytes:
-        """Return a whole file."""
-
-    @abstractmethod
     def open_range(self, file: str, start: int, stop: int) -> AbstractContextManager[BufferedIOBase]:
         """Open a file to read its bytes from `start` to `stop` with `readinto`."""
 
-    @abstractmethod
-    def remove(self, file: str) -> None:
-        """Delete a file if it exists."""
-
-    @abstractmethod
-    def make_folder(self, folder: str = "") -> None:
-        """Make a folder and its parents if they do not exist."""
-
-    @abstractmethod
     def flush(self, folder: str) -> None:
         """Make a folder's list of names durable."""
+
+    def locate(self, name: str = "") -> str:
+        """Return the absolute path or the URL of `name`."""
+
+    def root_kind(self) -> Literal["folder", "file", "missing"]:
+        """Return what there is at the location itself."""
 
     # Which checkpoints there are. This is the same for every kind of storage.
 

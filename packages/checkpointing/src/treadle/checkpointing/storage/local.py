@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Literal
 
 from treadle.checkpointing.errors import CheckpointError
 from treadle.checkpointing.format.manifest import Manifest
@@ -105,11 +106,8 @@ class LocalStorage(Storage):
     def locate(self, name: str = "") -> str:
         return str(self._root / name)
 
-    def is_file(self) -> bool:
-        return self._root.is_file()
-
-    def is_missing(self) -> bool:
-        return self.sizes("") is None
+    def root_kind(self) -> Literal["folder", "file", "missing"]:
+        return "file" if self._root.is_file() else "missing" if self.sizes("") is None else "folder"
 
     def folders(self) -> list[str]:
         try:

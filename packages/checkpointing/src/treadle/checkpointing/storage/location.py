@@ -26,7 +26,7 @@ def open_storage(location: Location, options: Mapping[str, Any] | None = None) -
 def open_location(location: Location, options: Mapping[str, Any] | None = None) -> tuple[Storage, str | None]:
     """Return the storage of a folder of checkpoints and None, or for one checkpoint its parent's and its name."""
     storage = open_storage(location, options)
-    if storage.is_file():
+    if storage.root_kind() == "file":
         raise NotADirectoryError(f"{os.fspath(location)} is a file, not a checkpoint or a folder of checkpoints.")
     parent, _, name = storage.locate().rpartition("/")
     if FOLDER_NAME.fullmatch(name) or (MANIFEST in (storage.sizes("") or ()) and not storage.named_steps(CHECKPOINT)):

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from io import BufferedIOBase
-from typing import Any
+from typing import Any, Literal
 
 from treadle.checkpointing.errors import CheckpointError
 from treadle.checkpointing.format.manifest import Manifest, is_file_name
@@ -71,11 +71,8 @@ class RemoteStorage(Storage):
     def locate(self, name: str = "") -> str:
         return f"{self._url}/{name}".rstrip("/")
 
-    def is_file(self) -> bool:
-        return False  # A name can be both an object and a prefix.
-
-    def is_missing(self) -> bool:
-        return False  # A prefix without objects is merely empty.
+    def root_kind(self) -> Literal["folder"]:
+        return "folder"  # Any name is a prefix, if only an empty one.
 
     def folders(self) -> list[str]:
         return [name for name, info in self._list("").items() if info["type"] == "directory"]
