@@ -99,8 +99,10 @@ def test_a_list_gives_each_row_the_sound_that_it_gets_alone(generate, model):
 )
 def test_lists_as_people_save_them(tmp_path, text):
     (tmp_path / "list.csv").write_bytes(text.encode())
-    jobs = read_list_file(tmp_path / "list.csv", RequestedSound(GenerationRequest(), 0, Path("out")))
-    assert jobs == [RequestedSound(GenerationRequest(prompt="rain, café", duration_s=2.5), 7, Path("out/0001.flac"))]
+    requested = read_list_file(tmp_path / "list.csv", RequestedSound(GenerationRequest(), 0, Path("out")))
+    assert requested == [
+        RequestedSound(GenerationRequest(prompt="rain, café", duration_s=2.5), 7, Path("out/0001.flac"))
+    ]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.generation.windows import plan_windows
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.video_features import span_frames
-from treadle.videotokenizer.video import Video, VideoWriter
+from treadle.videotokenizer.video import Video, VideoWriter, probe
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def solves(monkeypatch):
 @pytest.mark.parametrize("rate", [12, 16, 30, 60])
 def test_frames_are_picked_by_time_and_the_sound_is_as_long_as_the_video(model, tmp_path, rate):
     path = write_steady_video(tmp_path / "v.mp4", 5, rate, lit=range(3 * rate, 5 * rate))
-    [views] = span_frames(path, (model.parts.clip, model.parts.sync), [(0, 5)])
+    [views] = span_frames(probe(path), (model.parts.clip, model.parts.sync), [(0, 5)])
     for frames, per_s in zip(views, (8, 25), strict=True):
         first_at_or_after = np.ceil(np.arange(5 * per_s) / per_s * rate - 1e-9)
         assert (frames.flatten(1).amax(1) > 128).tolist() == (first_at_or_after >= 3 * rate).tolist()
@@ -56,7 +56,7 @@ def test_frames_are_picked_by_time_and_the_sound_is_as_long_as_the_video(model, 
 def test_a_flash_in_the_last_second_reaches_both_encoders_at_the_same_time(tmp_path, span):
     path = write_steady_video(tmp_path / "v.mp4", 10, 30, lit=range(279, 285))  # From 9.3 s.
     encoders = (small_model().parts.clip, FrozenParts.from_config(ModelConfig(sync=EncoderConfig("synchformer"))).sync)
-    [views] = span_frames(path, encoders, [span])
+    [views] = span_frames(probe(path), encoders, [span])
     for frames, per_s in zip(views, (8, 25), strict=True):
         first_lit = (frames.flatten(1).amax(1) > 128).nonzero()[0].item()
         assert abs(span[0] + first_lit / per_s - 9.3) <= 1 / per_s
@@ -64,8 +64,8 @@ def test_a_flash_in_the_last_second_reaches_both_encoders_at_the_same_time(tmp_p
 
 def test_overlapping_spans_get_the_frames_that_each_gets_alone(model, video):
     encoders, spans = (model.parts.clip, model.parts.sync), [(0, 2), (0.1, 0.5), (0.1, 2), (1.21, 2)]
-    for span, together in zip(spans, span_frames(video, encoders, spans), strict=True):
-        [alone] = span_frames(video, encoders, [span])
+    for span, together in zip(spans, span_frames(probe(video), encoders, spans), strict=True):
+        [alone] = span_frames(probe(video), encoders, [span])
         assert all(map(torch.equal, together, alone))
 
 

@@ -14,7 +14,7 @@ from treadle.flowaudio.kernels.switch import plain_kernels
 from treadle.flowaudio.kernels.winograd import WinogradConv
 from treadle.flowaudio.networks.flow import PRESETS, fast_velocity
 from treadle.flowaudio.networks.vocoder import SnakeActivation, lowpass_filter
-from treadle.flowaudio.parts.mel_codec import MelCodec
+from treadle.flowaudio.parts.codecs import MelCodec
 from treadle.flowaudio.sound.mel import LogMel
 
 X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.flowaudio.data.captions import read_captions
-from treadle.flowaudio.data.media import SAMPLE_SOUNDS, list_media, sample_media
+from treadle.flowaudio.data.media import SAMPLE_SOUNDS, list_media, read_captions, sample_media
 
 WANTED = {"007.wav": "rain, then thunder", "dogs/a.b.mp4": "un chien aboie très fort"}
 DOG = WANTED["dogs/a.b.mp4"]
@@ -53,7 +52,7 @@ def test_any_caption_survives_a_spreadsheet(tmp_path_factory, texts, separator):
     path = tmp_path_factory.mktemp("table") / "captions.csv"
     path.write_bytes(buffer.getvalue().encode("utf-8-sig"))
     wanted = [(str(index), " ".join(text.split())) for index, text in enumerate(texts) if text.strip()]
-    assert [(caption.id, caption.text) for caption in read_captions(path)] == wanted
+    assert [(name, text) for _, name, text in read_captions(path)] == wanted
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -22,15 +23,12 @@ def in_chunks(
     result = None
     for low, start, high in _bounds(length, size, margin, equal):
         chunk = function(x[..., low:high])
-
-        def scaled(position: int, outputs: int = chunk.shape[-1], inputs: int = high - low) -> int:
-            return position * outputs // inputs
-
+        scale = Fraction(chunk.shape[-1], high - low)  # Outputs for each input.
         if result is None:
-            result = chunk.new_empty(*chunk.shape[:-1], scaled(length))
-        chunk = chunk[..., scaled(start - low) :]
-        place = result[..., scaled(start) : scaled(high)]
-        blended = min(scaled(fade), place.shape[-1]) if start else 0
+            result = chunk.new_empty(*chunk.shape[:-1], int(length * scale))
+        chunk = chunk[..., int((start - low) * scale) :]
+        place = result[..., int(start * scale) : int(high * scale)]
+        blended = min(int(fade * scale), place.shape[-1]) if start else 0
         ramp = torch.linspace(0, 1, blended + 2, device=chunk.device, dtype=chunk.dtype)[1:-1]
         place[..., :blended].lerp_(chunk[..., :blended], ramp)
         place[..., blended:] = chunk[..., blended:]

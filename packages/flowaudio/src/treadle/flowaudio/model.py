@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ import torch
 from treadle.checkpointing import atomic_output, is_model_folder, save_model_folder
 from treadle.flowaudio.generation.generate import Generation
 from treadle.flowaudio.generation.request import GenerationRequest
-from treadle.flowaudio.loading.sources import KIND, load_model
+from treadle.flowaudio.loading.sources import KIND, read_model
 from treadle.flowaudio.model_config import ModelConfig, absolute_if_local, with_paths
 from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, compiled_velocity
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
@@ -27,7 +27,7 @@ class FlowAudio:
 
     Attributes:
         config: What the model is made of.
-        network: The flow network. The other parts work on its device and in its dtype.
+        network: The flow network. The codec and the encoders work on its device and in its dtype.
         parts: The codec and the encoders, each of which reads its weights when a request first needs them.
     """
 
@@ -67,7 +67,7 @@ class FlowAudio:
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
         device = choose_device(device)
-        config, network = load_model(os.fspath(source), ema=ema, revision=revision)
+        config, network = read_model(os.fspath(source), ema=ema, revision=revision)
         for parameter in network.parameters():  # The buffers are left as they are.
             parameter.data = parameter.data.to(dtype)
         return cls(config, network=network.to(device))
@@ -80,17 +80,14 @@ class FlowAudio:
         folder = Path(folder).expanduser()
         if (folder / "config.json").exists() and not is_model_folder(folder):
             raise FileExistsError(f"{folder / 'config.json'} belongs to another program. Choose another folder.")
-        with ExitStack() as stack:
-            if not folder.is_dir():
-                folder = stack.enter_context(atomic_output(folder))
-                folder.mkdir()
+        with nullcontext(folder) if folder.is_dir() else atomic_output(folder) as target:
+            target.mkdir(exist_ok=True)
             if with_parts:
-                saved = {role: replace(part.config, **part.save(folder)) for role, part in vars(self.parts).items()}
+                saved = {role: replace(part.config, **part.save(target)) for role, part in vars(self.parts).items()}
                 config = replace(self.config, **saved)
             else:
                 config = with_paths(self.config, absolute_if_local)
-            weights = self.network.state_dict()
-            save_model_folder(folder, kind=KIND, config=asdict(config), weights=weights)
+            save_model_folder(target, kind=KIND, config=asdict(config), weights=self.network.state_dict())
 
     def compile(self) -> None:
         """Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again."""

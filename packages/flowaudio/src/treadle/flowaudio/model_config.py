@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-SAMPLE_RATES = (16_000, 44_100)
-
 
 @dataclass(frozen=True)
 class CodecConfig:
@@ -27,7 +25,7 @@ class CodecConfig:
     vocoder: str | None = None
 
     def __post_init__(self) -> None:
-        if self.sample_rate not in SAMPLE_RATES:
+        if self.sample_rate not in (16_000, 44_100):
             raise ValueError(f"The codec's sample_rate must be 16000 or 44100, not {self.sample_rate}.")
         most = 160 if self.sample_rate == 16_000 else 256
         if not 1 <= self.channels <= most:
@@ -55,7 +53,7 @@ class ModelConfig:
         version: 1 or 2, as MMAudio's networks.
         duration_s: Length of the training clips, and so the default length of a generated window.
         min_sigma: Noise left at the data end of the flow-matching path.
-        clip: Encoder of what the video shows. Its tokens are attended to.
+        clip: Encoder of what the video shows, named after MMAudio's, which is CLIP. Its tokens are attended to.
         sync: Encoder of when things happen. Its tokens are added to the latents' conditions, in time order.
     """
 

@@ -45,7 +45,6 @@ def _extract(args: argparse.Namespace) -> None:
     ranks = Ranks(config.device)
     settings = ExtractSettings(config.model.duration_s, normalize=not args.no_normalize, max_clips=args.max_clips)
     parts = FrozenParts.from_config(config.model, device=ranks.device)
-    result = extract(media, args.output, parts, settings, ranks, config.frame_batch)
+    summary = extract(media, args.output, parts, settings, ranks, config.frame_batch)
     if ranks.is_main:
-        skipped = sum(map(len, result.skipped.values()))
-        print(f"{args.output}: {result.clips} clips ({result.video_clips} with video), {skipped} skipped")
+        print(f"{args.output}: {summary}")

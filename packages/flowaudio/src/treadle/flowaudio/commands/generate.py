@@ -1,22 +1,17 @@
 """`flowaudio generate`."""
 
-from __future__ import annotations
-
 import argparse
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from treadle import flowaudio
 from treadle.flowaudio.commands.list_file import COLUMNS, RequestedSound, read_list_file
 from treadle.flowaudio.commands.options import Subcommands, add_model_options, add_sampling_options, load_model
 from treadle.flowaudio.generation.request import GenerationRequest, check_seed
 from treadle.trainloop.cli import path_argument
 
-if TYPE_CHECKING:
-    from treadle.flowaudio.sound.audio import Audio
-
-_LOG = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".opus")
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
 _MAX_VARIATIONS = 1000
@@ -60,34 +55,35 @@ def _generate(args: argparse.Namespace) -> None:
     _check_files(requested, args)
 
     from treadle.flowaudio.flow_matching import check_solver
+    from treadle.flowaudio.generation.generate import Generation
+    from treadle.flowaudio.networks.flow import compiled_velocity
 
     check_solver(args.solver, args.steps)
     old = _old_sound(args) if args.span else None
     model = load_model(args)
-    if args.compile:
-        model.compile()
+    compiled = compiled_velocity(model.network) if args.compile else None
     for number, wanted in enumerate(requested, 1):
         if len(requested) > 1:
-            _LOG.info("%d of %d: %s", number, len(requested), wanted.output)
-        outputs, options = _files_by_seed(wanted, args.variations), vars(wanted.request)
+            log.info("%d of %d: %s", number, len(requested), wanted.output)
+        outputs = _files_by_seed(wanted, args.variations)
+        generation = Generation(model.config, model.network, model.parts, compiled, wanted.request)
         if old is None:
-            sounds = model.variations(list(outputs), **options)
+            sounds = generation.generate(list(outputs))
         else:
-            sounds = model._generation(options).regenerate(old, args.span[0], args.span[1], list(outputs))
+            sounds = generation.regenerate(old, args.span[0], args.span[1], list(outputs))
         for audio, path in zip(sounds, outputs.values(), strict=True):
             _write(audio, path, wanted, args)
 
 
-def _old_sound(args: argparse.Namespace) -> Audio:
+def _old_sound(args: argparse.Namespace) -> "flowaudio.Audio":
     """Read the sound for --span, padded to the video's length: a shorter sound would cut the picture off."""
     from torch.nn.functional import pad
 
-    from treadle.flowaudio.sound.audio import Audio
     from treadle.videotokenizer.video import probe
 
-    samples, rate = Audio.load(args.audio or args.video, mono=False)
+    samples, rate = flowaudio.Audio.load(args.audio or args.video, mono=False)
     short = round(probe(args.video).duration_s * rate) - samples.shape[-1] if args.video else 0
-    return Audio(pad(samples, (0, max(0, short))), rate)
+    return flowaudio.Audio(pad(samples, (0, max(0, short))), rate)
 
 
 def _requested_sounds(args: argparse.Namespace) -> list[RequestedSound]:
@@ -137,7 +133,7 @@ def _files_by_seed(wanted: RequestedSound, variations: int) -> dict[int, Path]:
 
 
 def _check_files(requested: list[RequestedSound], args: argparse.Namespace) -> None:
-    """Find now what would otherwise fail after minutes of work, or overwrite an input."""
+    """Refuse outputs that cannot be written or would overwrite an input, before minutes go into generating."""
     from treadle.videotokenizer.video import check_add_sound, probe
 
     sources = {Path(path) for path in (args.audio, *(wanted.request.video for wanted in requested)) if path}
@@ -167,7 +163,7 @@ def _check_files(requested: list[RequestedSound], args: argparse.Namespace) -> N
 
 
 def _file_id(path: Path) -> tuple[int, int]:
-    """Return what all names of one file have in common. On macOS, clip.mov is a name of clip.MOV."""
+    """Return a file's device and inode, which all its names share. On macOS, clip.mov is a name of clip.MOV."""
     status = path.stat()
     return status.st_dev, status.st_ino
 
@@ -180,18 +176,20 @@ def _check_writable(path: Path) -> None:
         raise PermissionError(f"Cannot write {path}: {parent} is not a folder that you may write to.")
 
 
-def _write(audio: Audio, path: Path, wanted: RequestedSound, args: argparse.Namespace) -> None:
+def _write(audio: "flowaudio.Audio", path: Path, wanted: RequestedSound, args: argparse.Namespace) -> None:
     from treadle.flowaudio.sound.soundtrack import mixed_with, save_video
-    from treadle.flowaudio.sound.spectrogram import save_spectrogram
+    from treadle.flowaudio.sound.spectrogram import spectrogram
+    from treadle.videotokenizer.video import VideoWriter, probe
 
     video = wanted.request.video
     if args.mix and video:
-        audio = mixed_with(audio, video)
+        audio = mixed_with(audio, probe(video))
     if video and path.suffix.lower() in _VIDEO_SUFFIXES:
         save_video(video, audio, path)
     else:
         audio.save(path)
     print(path, flush=True)
     if args.spectrogram:
-        save_spectrogram(audio, path.with_suffix(".png"))
+        with VideoWriter(path.with_suffix(".png")) as writer:
+            writer.write(spectrogram(audio)[None])
         print(path.with_suffix(".png"), flush=True)

@@ -1,16 +1,15 @@
 """The list file of `flowaudio generate`: a table with a row for each sound. Imports no torch."""
 
-import dataclasses
 import difflib
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle.flowaudio.data.tables import read_table
 from treadle.flowaudio.generation.request import GenerationRequest, check_seed
 
-_LOG = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Each column, and its names as `read_table` spells them.
 COLUMNS = {
@@ -48,7 +47,7 @@ def read_list_file(path: Path, defaults: RequestedSound) -> list[RequestedSound]
     for name in sorted({name for _, row in rows for name in row if name and name not in _MEANINGS}):
         if nearest := difflib.get_close_matches(name, _MEANINGS, n=1, cutoff=0.75):
             raise ValueError(f"{path} has a column {name!r}. Did you mean {_MEANINGS[nearest[0]]!r}?")
-        _LOG.warning("%s: the column %r is not used. Those are %s.", path, name, ", ".join(COLUMNS))
+        log.warning("%s: the column %r is not used. Those are %s.", path, name, ", ".join(COLUMNS))
     requested = []
     for number, (line, row) in enumerate(rows, 1):
         try:
@@ -72,7 +71,7 @@ def _read_row(row: dict[str, str], number: int, folder: Path, defaults: Requeste
     video = folder / _path(cells["video"]).expanduser() if "video" in cells else None
     if video is not None and not video.exists():
         raise ValueError(f"there is no file {video}.")
-    request = dataclasses.replace(
+    request = replace(
         defaults.request,
         video=video,
         prompt=cells.get("prompt", defaults.request.prompt),

@@ -1,15 +1,11 @@
 """The options that name a model, say where it runs, and say how it samples."""
 
-from __future__ import annotations
-
 import argparse
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
+from treadle import flowaudio
 from treadle.flowaudio.generation.request import GenerationRequest
 from treadle.trainloop.cli import count_argument
-
-if TYPE_CHECKING:
-    from treadle.flowaudio.model import FlowAudio
 
 Subcommands: TypeAlias = "argparse._SubParsersAction[Any]"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -42,16 +38,13 @@ def add_sampling_options(parser: argparse.ArgumentParser) -> argparse._ArgumentG
 
 
 def add_frame_batch(parser: argparse._ActionsContainer) -> None:
-    summary = f"frames encoded at once (default: {GenerationRequest.frame_batch})"
-    parser.add_argument(
-        "--frame-batch", type=count_argument, default=GenerationRequest.frame_batch, metavar="N", help=summary
-    )
+    default = GenerationRequest.frame_batch
+    summary = f"frames encoded at once (default: {default})"
+    parser.add_argument("--frame-batch", type=count_argument, default=default, metavar="N", help=summary)
 
 
-def load_model(args: argparse.Namespace) -> FlowAudio:
+def load_model(args: argparse.Namespace) -> "flowaudio.FlowAudio":
     import torch
 
-    from treadle.flowaudio.model import FlowAudio
-
     dtype = getattr(torch, _DTYPES[args.precision])
-    return FlowAudio.from_pretrained(args.model, ema=args.ema, device=args.device, dtype=dtype)
+    return flowaudio.FlowAudio.from_pretrained(args.model, ema=args.ema, device=args.device, dtype=dtype)

@@ -1,7 +1,6 @@
 """Turning a folder of media and captions into stored features, and reading those as a dataset.
 
 media.py     lists a folder's videos and sounds, each with its caption.
-captions.py  finds the file names and the captions in a table.
 tables.py    reads CSV, TSV and JSON Lines. It imports nothing of this package.
 encoding.py  cuts one file into clips, and encodes them.
 extract.py   writes a feature store, resumably and on any number of ranks.

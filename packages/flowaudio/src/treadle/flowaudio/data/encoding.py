@@ -1,4 +1,4 @@
-"""Cut one media file into clips, and encode them."""
+"""Cutting one media file into clips, and encoding them."""
 
 import math
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class ExtractSettings:
     max_clips: int | None = None
 
     def starts_s(self, length_s: float) -> list[float]:
-        """Return where a file's clips start, end to end. The last is kept if over half is there, or it is alone."""
+        """Return where a file's clips start, end to end. A short last one is kept if over half full, or alone."""
         count = max(1, math.ceil(length_s / self.duration_s - 0.5))
         return [index * self.duration_s for index in range(min(count, self.max_clips or count))]
 
@@ -64,13 +64,13 @@ def normalized(samples: Tensor) -> Tensor:
     return samples * (_PEAK / samples.abs().max())
 
 
+@torch.no_grad()
 def encode_file(
     file: MediaFile, parts: FrozenParts, settings: ExtractSettings, frame_batch: int
 ) -> Iterator[EncodedClip | SkippedInput]:
     """Yield each clip of a file with its arrays, or why it was left out. A faulty file never raises."""
     # One caption and one clip at a time: in a batch, the last bits of a result depend on its neighbours.
-    with torch.no_grad():
-        text = parts.text.encode([file.caption])[0]
+    text = parts.text.encode([file.caption])[0]
     try:
         yield from _encode_clips(file, text, parts, settings, frame_batch)
     except (ValueError, OSError, av.FFmpegError) as error:
@@ -114,9 +114,8 @@ def _encode_clips(
     spans = [(start_s, duration_s) for start_s in starts_s]
     videos = None if video is None else video_features(video, parts, spans, batch_size=frame_batch)
     for start_s in starts_s:
-        with torch.no_grad():
-            mean, std = codec.encode(clip_samples(samples, start_s, duration_s, codec)[None])
-            arrays = {"mean": mean[0], "std": std[0], "text": text}
-            if videos is not None:
-                arrays["clip"], arrays["sync"] = next(videos)
+        mean, std = codec.encode(clip_samples(samples, start_s, duration_s, codec)[None])
+        arrays = {"mean": mean[0], "std": std[0], "text": text}
+        if videos is not None:
+            arrays["clip"], arrays["sync"] = next(videos)
         yield StoredClip(file.name, start_s, file.caption, has_video), {name: x.cpu() for name, x in arrays.items()}

@@ -1,4 +1,4 @@
-"""Write a store of features for a list of media files.
+"""Writing a store of features for a list of media files.
 
 Files are taken in fixed groups, whatever the number of ranks. A group's index is written after its shards and holds
 a digest of all that went into them, so a second run redoes only the groups that are missing or out of date.
@@ -30,19 +30,10 @@ SHARD_BYTES = 64 << 20
 _NAMES_SHOWN = 10
 
 
-@dataclasses.dataclass(frozen=True)
-class ExtractSummary:
-    """How many clips a store holds and, for each reason for skipping, the files and clips that it lacks."""
-
-    clips: int
-    video_clips: int
-    skipped: dict[str, list[str]]
-
-
 def extract(
     media: MediaListing, path: Path, parts: FrozenParts, settings: ExtractSettings, ranks: Ranks, frame_batch: int
-) -> ExtractSummary:
-    """Bring the store at `path` up to date. Every rank must call it. Encoders get `frame_batch` frames at once."""
+) -> str:
+    """Bring the store at `path` up to date. Every rank must call it, and gets a line that counts the clips."""
     cutting = {"duration_s": settings.duration_s, "normalize": settings.normalize, "max_clips": settings.max_clips}
     manifest: dict[str, Any] = {
         "format": stores.FORMAT,
@@ -77,16 +68,28 @@ def extract(
                 advance(len(files))
             advance(sum(ranks.gather(len(files))) - len(files))
 
-    result, key = _summarise(path, len(groups))
-    if ranks.is_main:
-        _report({f"skipped ({reason})": names for reason, names in result.skipped.items()})
-    if not result.clips:
-        raise ValueError(f"None of the {len(media.files)} files gave a clip: each was silent or could not be read.")
-    if ranks.is_main:
-        _remove_leftovers(path, len(groups))
-        _write_json(path / stores.MANIFEST, {**manifest, "groups": len(groups), "key": key})
+    summary = _finish_store(path, manifest, len(groups), len(media.files), is_main=ranks.is_main)
     ranks.barrier()
-    return result
+    return summary
+
+
+def _finish_store(path: Path, manifest: Mapping[str, Any], groups: int, files: int, *, is_main: bool) -> str:
+    """Count the clips of all groups, and return the counts as a line. The main rank marks the store as finished."""
+    has_video, skipped, keys = [], collections.defaultdict(list), []
+    for group in range(groups):
+        index = _read_index(path, group)
+        keys.append(index["key"])
+        has_video += [item["has_video"] for shard in index["shards"] for item in shard]
+        for skip in index["skipped"]:
+            skipped[f"skipped ({skip['reason']})"].append(skip["detail"])
+    if is_main:
+        _report(skipped)
+    if not has_video:
+        raise ValueError(f"None of the {files} files gave a clip: each was silent or could not be read.")
+    if is_main:
+        _remove_leftovers(path, groups)
+        _write_json(path / stores.MANIFEST, {**manifest, "groups": groups, "key": stores.digest(keys)})
+    return f"{len(has_video)} clips ({sum(has_video)} with video), {sum(map(len, skipped.values()))} skipped"
 
 
 def _report(notes: Mapping[str, Sequence[str]]) -> None:
@@ -130,15 +133,15 @@ class _GroupWriter:
 
     def _write_shard(self) -> None:
         tensors = {name: torch.stack(self._arrays.pop(name)) for name in list(self._arrays)}
-        with atomic_output(stores.shard_file(self._path, self._group, len(self._shards))) as partial:
-            partial.write_bytes(safetensors.torch.save(tensors))
+        with atomic_output(stores.shard_file(self._path, self._group, len(self._shards))) as temporary:
+            temporary.write_bytes(safetensors.torch.save(tensors))
         self._shards.append(self._items)
         self._items, self._bytes = [], 0
 
 
 def _check_output(path: Path, manifest: Mapping[str, Any]) -> None:
     if (path / stores.MANIFEST).is_file():
-        stores.require_same_maker(path, stores.read_manifest(path)["made_by"], manifest["made_by"])
+        stores.check_made_by(path, stores.read_manifest(path)["made_by"], manifest["made_by"])
     elif path.is_file() or (path.is_dir() and any(not each.name.startswith(".") for each in path.iterdir())):
         raise FileExistsError(f"{path} is in use and is not a store that extract wrote. Choose a new folder.")
 
@@ -164,18 +167,6 @@ def _is_done(path: Path, group: int, key: str) -> bool:
     return index["key"] == key and all(shard.is_file() for shard in shards)
 
 
-def _summarise(path: Path, groups: int) -> tuple[ExtractSummary, str]:
-    kinds: collections.Counter[bool] = collections.Counter()
-    skipped, keys = collections.defaultdict(list), []
-    for group in range(groups):
-        index = _read_index(path, group)
-        keys.append(index["key"])
-        kinds.update(item["has_video"] for shard in index["shards"] for item in shard)
-        for skip in index["skipped"]:
-            skipped[skip["reason"]].append(skip["detail"])
-    return ExtractSummary(kinds.total(), kinds[True], dict(skipped)), stores.digest(keys)
-
-
 def _remove_leftovers(path: Path, groups: int) -> None:
     """Delete what a killed run was writing, and the groups of files that are no longer there."""
     for file in [*path.glob(".group_*.partial.*"), *path.glob(".store.*.partial.json")]:
@@ -186,5 +177,5 @@ def _remove_leftovers(path: Path, groups: int) -> None:
 
 
 def _write_json(path: Path, value: object) -> None:
-    with atomic_output(path) as partial:
-        partial.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+    with atomic_output(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")

@@ -1,15 +1,14 @@
-"""List a folder's videos and sounds, and give each its caption."""
+"""Listing a folder's videos and sounds, and giving each its caption from a table or a text file."""
 
 import collections
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from treadle.flowaudio.data.captions import Caption, read_captions
-from treadle.flowaudio.data.tables import read_text
+from treadle.flowaudio.data.tables import read_table, read_text
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, sample_clips
 
 SAMPLE_SOUNDS = Path(__file__).parent / "sample_sounds"
@@ -18,6 +17,11 @@ SOUND_SUFFIXES = frozenset({".aac", ".aif", ".aiff", ".flac", ".m4a", ".mka", ".
 # A folder with all the names of one of these sets is a run, or the output of an evaluation.
 _OUTPUT_SIGNS = ({"config.yaml", "checkpoints"}, {"scores.json", "generated"})
 _TABLE_NAMES = frozenset(f"{stem}.{kind}" for stem in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl"))
+# A caption table's columns, in order of preference. A file name is a surer key than a bare "id".
+_ID_COLUMNS = ("filename", "file", "filepath", "path", "videoid", "audioid", "clipid", "youtubeid", "id", "name",
+               "video", "audio", "clip")  # fmt: skip
+_CAPTION_COLUMNS = ("caption", "captions", "caption1", "text", "prompt", "description", "label")
+_HINT = "It needs a column 'file' (or 'id') and a column 'caption' (or 'label')."
 
 
 @dataclass(frozen=True)
@@ -79,9 +83,8 @@ def list_media(folder: Path, captions: Path | None = None) -> MediaListing:
 def sample_media() -> MediaListing:
     """List the embedded samples: 98 short sounds and one video with a soundtrack. Their captions are model-written."""
     caption = "a large cartoon rabbit climbs out of its burrow and stretches"
-    return MediaListing(
-        [MediaFile("rabbit.mp4", sample_clips() / "rabbit.mp4", caption), *list_media(SAMPLE_SOUNDS).files]
-    )
+    video = MediaFile("rabbit.mp4", sample_clips() / "rabbit.mp4", caption)
+    return MediaListing([video, *list_media(SAMPLE_SOUNDS).files])
 
 
 def without_suffix(name: str) -> str:
@@ -100,6 +103,22 @@ def _walk(folder: Path) -> Iterator[Path]:
         seen.add(resolved)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def read_captions(path: Path) -> Iterator[tuple[int, str, str]]:
+    """Yield (line number, file name or id, caption) for each row that has a caption, with white space collapsed."""
+    for line, cells in read_table(path, lambda names: len(_columns(names)) == 2, header_hint=_HINT):
+        name, text = (cells[column] for column in _columns(cells))
+        if text and not name:
+            raise ValueError(f"{path}, line {line}: the caption {text!r} has no file name or id.")
+        if text:
+            yield line, name, " ".join(text.split())
+
+
+def _columns(names: Collection[str]) -> list[str]:
+    """Return the names of the id column and of the caption column, leaving out any that the table lacks."""
+    best = (next((name for name in known if name in names), None) for known in (_ID_COLUMNS, _CAPTION_COLUMNS))
+    return [name for name in best if name]
 
 
 def _portable_name(name: str) -> str:
@@ -141,21 +160,19 @@ class _FileFinder:
 def _match_captions(table: Path, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Return each file's caption, and the ids that name no file."""
     find = _FileFinder(names)
-    matched: dict[str, Caption] = {}
+    matched: dict[str, str] = {}
+    first_lines: dict[str, int] = {}
     unmatched = []
-    for caption in read_captions(table):
-        candidates = find(caption.id)
-        if not candidates:
-            unmatched.append(caption.id)
-        elif len(candidates) > 1:
-            raise ValueError(
-                f"{table}, line {caption.line}: {caption.id!r} may mean {candidates[0]} or {candidates[1]}. "
-                "Give the whole name."
-            )
-        elif (first := matched.setdefault(candidates[0], caption)).text != caption.text:
-            raise ValueError(
-                f"{table}: lines {first.line} and {caption.line} give {candidates[0]} different captions. Keep one."
-            )
+    for line, key, text in read_captions(table):
+        if not (candidates := find(key)):
+            unmatched.append(key)
+            continue
+        name, *others = candidates
+        if others:
+            raise ValueError(f"{table}, line {line}: {key!r} may mean {name} or {others[0]}. Give the whole name.")
+        first = first_lines.setdefault(name, line)
+        if matched.setdefault(name, text) != text:
+            raise ValueError(f"{table}: lines {first} and {line} give {name} different captions. Keep one.")
     if unmatched and not matched:
         raise ValueError(f"No id in {table} names a media file: it has {unmatched[0]!r}, the folder has {names[0]!r}.")
-    return {name: caption.text for name, caption in matched.items()}, unmatched
+    return matched, unmatched

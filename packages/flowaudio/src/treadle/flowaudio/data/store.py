@@ -1,4 +1,4 @@
-"""Read stores of features: our own (see docs/formats/feature-store.md) and MMAudio's."""
+"""Reading stores of features: our own (see docs/formats/feature-store.md) and MMAudio's."""
 
 import csv
 import functools
@@ -121,13 +121,12 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def require_same_maker(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+def check_made_by(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Raise unless a store was extracted for the wanted model. `stored` and `wanted` come from `made_by`."""
-    if differences := [
-        f"{key} {stored.get(key)} (the model has {wanted[key]})" for key in wanted if stored.get(key) != wanted[key]
-    ]:
+    if changed := [key for key in wanted if stored.get(key) != wanted[key]]:
+        differences = ", ".join(f"{key} {stored.get(key)} (the model has {wanted[key]})" for key in changed)
         raise ValueError(
-            f"{path} was extracted with {', '.join(differences)}. "
+            f"{path} was extracted with {differences}. "
             "Give the same model settings to extract and train, or extract into a new folder."
         )
 
@@ -142,6 +141,8 @@ def shard_file(path: Path, group: int, number: int) -> Path:
 
 
 class _ShardStore(FeatureStore):
+    """A store that `extract` wrote: groups of safetensors shards, with a JSON index for each group."""
+
     def __init__(self, path: Path) -> None:
         manifest = read_manifest(path)
         if manifest["groups"] is None:
@@ -167,7 +168,7 @@ class _ShardStore(FeatureStore):
         return array.clone()
 
     def check(self, config: ModelConfig, parts: FrozenParts) -> None:
-        require_same_maker(self.path, self._made_by, made_by(parts, config.duration_s))
+        check_made_by(self.path, self._made_by, made_by(parts, config.duration_s))
 
 
 @functools.lru_cache(maxsize=128)

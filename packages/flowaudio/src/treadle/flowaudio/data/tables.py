@@ -1,4 +1,4 @@
-"""Read tables (CSV, TSV, JSON Lines) as people save them. Imports no torch."""
+"""Reading tables (CSV, TSV, JSON Lines) as people save them. Imports no torch."""
 
 import csv
 import io
@@ -8,8 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-Row = tuple[int, dict[str, str]]
-"""A row's line number, and its cells by column name."""
+Row = tuple[int, dict[str, str]]  # A row's line number, and its cells by column name.
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 20

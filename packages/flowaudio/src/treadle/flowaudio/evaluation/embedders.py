@@ -15,7 +15,7 @@ _CLASSIFIERS = ("AudioClassification", "SequenceClassification")  # How the name
 
 
 class Embedding(NamedTuple):
-    """An embedder's view of a sound: `features` (width,), and `logits` (classes,) if it is a classifier."""
+    """What an embedder makes of a sound: `features` (width,), and `logits` (classes,) if it is a classifier."""
 
     features: Tensor
     logits: Tensor | None

@@ -1,4 +1,4 @@
-"""Generate sound for clips from their stored features, and score it, on any number of ranks."""
+"""Generating sound for clips from their stored features, and scoring it, on any number of ranks."""
 
 import functools
 import statistics
@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import safetensors.torch
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from treadle.callbacks import progress_bar
@@ -66,24 +65,24 @@ class ClipSounds:
         samples = normalized(samples) if clips.store.normalized else samples
         return self._trimmed(clip_samples(samples, item.start_s, self.duration_s, self.codec))
 
-    def _decoded(self, latents: torch.Tensor) -> Audio:
+    def _decoded(self, latents: Tensor) -> Audio:
         return without_clipping(self._trimmed(self.codec.decode(latents[None])[0]))
 
-    def _trimmed(self, samples: torch.Tensor) -> Audio:
+    def _trimmed(self, samples: Tensor) -> Audio:
         return Audio(samples[: round(self.duration_s * self.codec.sample_rate)].cpu(), self.codec.sample_rate)
 
 
 @functools.lru_cache(maxsize=1)
-def _recording(path: Path, sample_rate: int, store_key: str) -> torch.Tensor:
+def _recording(path: Path, sample_rate: int, store_key: str) -> Tensor:
     """Read a file's samples. The last file is cached, because its clips are asked for one after another."""
     return Audio.load(path, sample_rate=sample_rate).samples
 
 
 class _ClipMeasures(NamedTuple):
-    """All that the scores need to know of one clip. Pairs are (real, generated)."""
+    """What was measured of one clip. `features`, `logits` and `onsets` each hold (real, generated)."""
 
-    features: NDArray[np.float32]
-    logits: NDArray[np.float32] | None
+    features: Tensor
+    logits: Tensor | None
     onsets: tuple[list[onsets.Onset], list[onsets.Onset]]
     offset_s: float | None
     spectral_distance: float
@@ -146,8 +145,8 @@ class Evaluator:
             features, logits = self.embedder(audio)
             arrays = {"samples": audio.samples, "features": features, "logits": logits}
             data = safetensors.torch.save({name: x.contiguous() for name, x in arrays.items() if x is not None})
-            with atomic_output(path) as partial:
-                partial.write_bytes(data)
+            with atomic_output(path) as temporary:
+                temporary.write_bytes(data)
         cached = safetensors.torch.load(path.read_bytes())
         return Audio(cached["samples"], codec.sample_rate), Embedding(cached["features"], cached.get("logits"))
 
@@ -156,8 +155,8 @@ def _measure(real: Audio, real_embedding: Embedding, generated: Audio, embedding
     envelopes = [onsets.onset_envelope(*audio) for audio in (real, generated)]
     logits = [each.logits for each in (real_embedding, embedding) if each.logits is not None]
     return _ClipMeasures(
-        torch.stack([real_embedding.features, embedding.features]).numpy(),
-        torch.stack(logits).numpy() if logits else None,
+        torch.stack([real_embedding.features, embedding.features]),
+        torch.stack(logits) if logits else None,
         (onsets.find_onsets(envelopes[0]), onsets.find_onsets(envelopes[1])),
         onsets.envelope_offset_s(*envelopes),
         distances.log_spectral_distance(real.samples, generated.samples, real.sample_rate),
@@ -166,9 +165,9 @@ def _measure(real: Audio, real_embedding: Embedding, generated: Audio, embedding
 
 def _score(measures: Sequence[_ClipMeasures]) -> dict[str, float | None]:
     """Return the scores by name. One that these clips or this embedder cannot give is None."""
-    features = torch.from_numpy(np.stack([each.features for each in measures], axis=1))
+    features = torch.stack([each.features for each in measures], dim=1)
     classified = [each.logits for each in measures if each.logits is not None]
-    logits = torch.from_numpy(np.stack(classified, axis=1)) if classified else None
+    logits = torch.stack(classified, dim=1) if classified else None
     offsets = [abs(each.offset_s) for each in measures if each.offset_s is not None]
     return {
         "frechet_distance": distances.frechet_distance(*features) if len(measures) > 1 else None,

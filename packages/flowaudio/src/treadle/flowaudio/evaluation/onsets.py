@@ -1,4 +1,4 @@
-"""Find the moments at which sounds begin, and score their timing."""
+"""Finding the moments at which sounds begin, and scoring their timing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -60,8 +60,7 @@ def shared_output(path: Path | None, ranks: Ranks) -> Iterator[Path | None]:
         yield None
         return
     check_output(path)
-    with ExitStack() as stack:
-        folder = stack.enter_context(atomic_output(path, replace_folder=True)) if ranks.is_main else path
+    with atomic_output(path, replace_folder=True) if ranks.is_main else nullcontext(path) as folder:
         yield ranks.broadcast(folder)
         ranks.barrier()
 
@@ -76,23 +75,19 @@ def write_tables(folder: Path, names: Sequence[str], items: Sequence[StoredClip]
     (folder / "scores.json").write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
 
 
-def write_clip(folder: Path, name: str, real: Audio, generated: Audio, video: Path | None, start_s: float) -> None:
-    """Write a clip's two sounds and, if its source `video` is given, that video with the generated sound."""
+def write_clip(folder: Path, name: str, real: Audio, generated: Audio, source: Path | None, start_s: float) -> None:
+    """Write a clip's two sounds and, given its `source` video, that stretch of it with the generated sound."""
     generated.save(folder / "generated" / f"{name}.flac")
     real.save(folder / "real" / f"{name}.flac")
-    if video is not None:
-        _write_video(video, start_s, generated, folder / "videos" / f"{name}.mp4")
-
-
-def _write_video(source: Path, start_s: float, audio: Audio, path: Path) -> None:
-    """Write the stretch of `source` from `start_s` with this sound. It is recoded, to start between keyframes."""
+    if source is None:
+        return
     video = probe(source)
-    first, stop = np.searchsorted(video.times_s, [start_s - 1e-3, start_s + audio.duration_s]).tolist()
+    first, stop = np.searchsorted(video.times_s, [start_s - 1e-3, start_s + generated.duration_s]).tolist()
     first = min(first, video.frames - 1)
     size = video.scaled(min(_VIDEO_SHORT_SIDE, video.height, video.width))
     times_s = video.times_s[first:] - video.times_s[first]
     with tempfile.TemporaryDirectory() as scratch:
-        silent = Path(scratch, "silent.mp4")
+        silent = Path(scratch, "silent.mp4")  # Encoded again, since the clip may start between keyframes.
         with VideoWriter(silent, rate=video.rate, times_s=times_s) as writer:
             writer.write(video.clip(first, max(1, stop - first), size=size))
-        add_sound(probe(silent), path, audio.samples.numpy(), audio.sample_rate)
+        add_sound(probe(silent), folder / "videos" / f"{name}.mp4", generated.samples.numpy(), generated.sample_rate)

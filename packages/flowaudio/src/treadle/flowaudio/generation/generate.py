@@ -23,19 +23,19 @@ from treadle.flowaudio.parts.video_features import span_frames, video_features
 from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.videotokenizer.video import Video, probe
 
-_LOG = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _FADE_S = 0.02  # Between the old and the new samples, at each end of a remade span.
 _BLEND_S = 0.25  # How far a window reaches back to sample the end of the one before it again.
 
 
 @dataclass
 class Generation:
-    """The work of one request on one model: making new sound, or remaking a span of an existing one."""
+    """Carries out one request with one model: it makes new sound, or remakes a span of an existing one."""
 
     config: ModelConfig
     network: FlowNetwork
     parts: FrozenParts
-    compiled: Velocity | None
+    compiled: Velocity | None  # From `compiled_velocity`, if the network is to run compiled.
     request: GenerationRequest
 
     def __post_init__(self) -> None:
@@ -96,7 +96,7 @@ class Generation:
         if self.video is None or self.video.frames == 1:
             return wanted or self.config.duration_s
         if wanted is not None and wanted > self.video.duration_s + 0.05:
-            _LOG.warning("%s lasts %.2f s, so its sound does too.", self.video.path, self.video.duration_s)
+            log.warning("%s lasts %.2f s, so its sound does too.", self.video.path, self.video.duration_s)
         if (duration_s := min(wanted or math.inf, self.video.duration_s)) > MAX_DURATION_S:
             raise ValueError(f"{self.video.path} is past the limit of {MAX_DURATION_S} s. Give a shorter duration.")
         return duration_s
@@ -120,14 +120,15 @@ class Generation:
         length = self.codec.latent_count(window_s)
         prompts = {round(time_s * self.latents_per_s): text for time_s, text in self.request.prompts.items()}
         if (late_s := max(self.request.prompts)) >= duration_s:
-            _LOG.warning("A prompt starts at %g s, after the sound has ended at %.2f s.", late_s, duration_s)
+            log.warning("A prompt starts at %g s, after the sound has ended at %.2f s.", late_s, duration_s)
         overlap = min(length - 1, round(self.overlap_s * self.latents_per_s))
         blend = min(overlap // 2, round(_BLEND_S * self.latents_per_s))
         windows = plan_windows(latents.shape[1], new, length=length, overlap=overlap, cuts=prompts)
         features = self._video_features([(window.start / self.latents_per_s, window_s) for window in windows])
         encode_text = lru_cache(maxsize=8)(self._text_features)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        # Seeds go singly where a batch would change their bits for little gain (a CPU), or tie their steps (adaptive).
+        # Seeds are not batched on a CPU, where that changes the last bits for little gain, nor with the adaptive
+        # solver, which would choose one step size for them all.
         group = 1 if self.device.type == "cpu" or self.request.solver == "adaptive" else 8
         groups = [slice(first, first + group) for first in range(0, len(seeds), group)]
         self.codec.preload()
@@ -160,7 +161,7 @@ class Generation:
                     seen[:, kept] = sampled[:, kept].cpu()
 
     def _video_features(self, spans: list[tuple[float, float]]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each window's clip and sync tokens. A still gives only clip tokens; the rest are the empty ones."""
+        """Yield each window's clip and sync tokens. Without video both are the empty ones; with a still, sync is."""
         clip, sync, window_s = self.parts.clip, self.parts.sync, spans[0][1]
         if self.video is not None and self.video.frames > 1:
             return video_features(self.video, self.parts, spans, batch_size=self.request.frame_batch)

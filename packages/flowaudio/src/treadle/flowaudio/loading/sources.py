@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle import checkpointing
-from treadle.flowaudio.loading import hub
+from treadle.flowaudio.loading import weight_files
 from treadle.flowaudio.lora import merged_weights
 from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig, network_sizes, with_paths
 from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
@@ -22,7 +22,7 @@ DEFAULT_PRESET = "large_44k_v2"
 StateDict = Mapping[str, Tensor]
 
 
-def load_model(source: str, *, ema: bool, revision: str | None) -> tuple[ModelConfig, FlowNetwork]:
+def read_model(source: str, *, ema: bool, revision: str | None) -> tuple[ModelConfig, FlowNetwork]:
     """Read a model from a path if there is one, and otherwise from the hub."""
     config, state = _find(source, ema, revision)
     try:
@@ -40,7 +40,7 @@ def load_model(source: str, *, ema: bool, revision: str | None) -> tuple[ModelCo
     return config, FlowNetwork.from_state_dict(state, preset=shape)
 
 
-def load_model_config(source: str) -> ModelConfig:
+def find_model_config(source: str) -> ModelConfig:
     """Return the config of the model that `source` names. For a preset, nothing is downloaded."""
     name = None if Path(source).expanduser().exists() else _preset_name(source)
     return PRESETS[name] if name else _find(source, ema=True, revision=None)[0]
@@ -56,7 +56,7 @@ def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, St
         in_folder = path.name in ("config.json", "model.safetensors") and checkpointing.is_model_folder(path.parent)
         return _from_model_folder(path.parent) if in_folder else _from_mmaudio_file(path)
     if name := _preset_name(source):
-        file = hub.download_file(hub.MMAUDIO, f"weights/mmaudio_{name}.pth", revision)
+        file = weight_files.download_file(weight_files.MMAUDIO, f"weights/mmaudio_{name}.pth", revision)
         return PRESETS[name], checkpointing.read_weights(file).tensors
     # A mistyped path inside a folder that exists is not sent to the hub.
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists():
@@ -67,7 +67,7 @@ def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, St
 
 
 def _preset_name(source: str) -> str | None:
-    return DEFAULT_PRESET if source == hub.MMAUDIO else source.lower() if source.lower() in PRESETS else None
+    return DEFAULT_PRESET if source == weight_files.MMAUDIO else source.lower() if source.lower() in PRESETS else None
 
 
 def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
@@ -113,7 +113,7 @@ def _download_folder(repository: str, revision: str | None) -> Path:
         return folder
 
     # Looking at the config first refuses another kind of repository before its weights are downloaded.
-    checkpointing.read_model_config(hub.download_file(repository, "config.json", revision).parent, kind=KIND)
+    checkpointing.read_model_config(weight_files.download_file(repository, "config.json", revision).parent, kind=KIND)
     return checkpointing.fetch_from_hub(repository, fetch)
 
 
@@ -150,8 +150,8 @@ def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, StateDict]:
     except KeyError as error:
         raise ValueError(f"The weights of {file} lack the key {error}.") from None
     rate = 16_000 if state["latent_mean"].shape[-1] == 20 else 44_100
-    vae, vocoder = beside(hub.VAE_FILES[rate][1]), beside(hub.VOCODER_FILES[rate][1])
-    towers = EncoderConfig("clip", beside(hub.CLIP))
+    vae, vocoder = beside(weight_files.VAE_FILES[rate][1]), beside(weight_files.VOCODER_FILES[rate][1])
+    towers = EncoderConfig("clip", beside(weight_files.CLIP))
     config = dataclasses.replace(
         PRESETS[DEFAULT_PRESET],
         version=2 if "clip_input_proj.2.w1.weight" in state else 1,
@@ -161,7 +161,7 @@ def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, StateDict]:
         fused_blocks=count("fused_blocks"),
         codec=CodecConfig("vae", rate, vae=vae, vocoder=vocoder),
         clip=towers,
-        sync=EncoderConfig("synchformer", beside(hub.SYNCHFORMER_FILE[1])),
+        sync=EncoderConfig("synchformer", beside(weight_files.SYNCHFORMER_FILE[1])),
         text=towers,
     )
     return config, state

@@ -205,6 +205,7 @@ class FlowNetwork(nn.Module):
     def velocity(self, latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
         """Return what `forward` does, for conditions that `prepare` has already projected."""
         dtype = self.sync_pos_emb.dtype
+        # `overall` conditions a whole item. `timed` adds each sync token to it, and so changes along the sound.
         overall = self.t_embed(t, dtype)[:, None] + conditions.pooled
         timed, rows = overall[:, 0].index_select(0, conditions.sync_items) + conditions.sync, conditions.sync_rows
         streams = (self.audio_input_proj(latent.to(dtype)), conditions.clip, conditions.text)

@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-from treadle.flowaudio.model_config import CodecConfig, EncoderConfig, ModelConfig, network_sizes
+from treadle.flowaudio.model_config import ModelConfig, network_sizes
 from treadle.flowaudio.networks.flow import NetworkShape
-from treadle.flowaudio.parts.clip_encoders import ClipFrameEncoder, ClipTextEncoder
+from treadle.flowaudio.parts.codecs import MelCodec, VAECodec
 from treadle.flowaudio.parts.hub_encoders import HubImageEncoder, HubTextEncoder
 from treadle.flowaudio.parts.interfaces import Codec, TextEncoder, VideoEncoder
-from treadle.flowaudio.parts.mel_codec import MelCodec
+from treadle.flowaudio.parts.mmaudio_encoders import ClipFrameEncoder, ClipTextEncoder, SynchformerEncoder
 from treadle.flowaudio.parts.small_encoders import SmallClipEncoder, SmallSyncEncoder, SmallTextEncoder
-from treadle.flowaudio.parts.synchformer_encoder import SynchformerEncoder
 from treadle.flowaudio.parts.tokenizer_encoder import TokenizerEncoder
-from treadle.flowaudio.parts.vae_codec import VAECodec
 
 # The class for each `kind` of each role. Roles and kinds are stored, in configs and in feature stores.
 _CLASSES: dict[str, dict[str, Any]] = {
@@ -45,7 +43,15 @@ class FrozenParts:
         cls, config: ModelConfig, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> "FrozenParts":
         """Make the four parts. No weights are read yet."""
-        return cls(**{role: _build(role, getattr(config, role), device, dtype) for role in _CLASSES})
+        parts = {}
+        for role, kinds in _CLASSES.items():
+            settings = getattr(config, role)
+            if settings.kind not in kinds:
+                nearest = difflib.get_close_matches(settings.kind, kinds, n=1)
+                hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+                raise ValueError(f"model.{role}.kind is {settings.kind!r}; choose from {', '.join(kinds)}.{hint}")
+            parts[role] = kinds[settings.kind](settings, device=device, dtype=dtype)
+        return cls(**parts)
 
     def network_shape(self, config: ModelConfig) -> NetworkShape:
         """Return the shape of a new network of the config's size that fits these parts."""
@@ -62,12 +68,3 @@ class FrozenParts:
     def identities(self) -> dict[str, str]:
         """Return each part's `identity`, by role. This reads the weights of those that have some."""
         return {role: getattr(self, role).identity for role in _CLASSES}
-
-
-def _build(role: str, config: CodecConfig | EncoderConfig, device: torch.device | str, dtype: torch.dtype) -> Any:
-    kinds = _CLASSES[role]
-    if config.kind not in kinds:
-        nearest = difflib.get_close_matches(config.kind, kinds, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise ValueError(f"model.{role}.kind is {config.kind!r}; choose from {', '.join(kinds)}.{hint}")
-    return kinds[config.kind](config, device=device, dtype=dtype)

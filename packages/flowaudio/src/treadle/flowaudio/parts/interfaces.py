@@ -6,17 +6,15 @@ Making a part is free. It reads its weights when it first needs them, so a reque
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from treadle.checkpointing import atomic_output
 from treadle.flowaudio.model_config import CodecConfig, EncoderConfig
 from treadle.flowaudio.sound.mel import LogMel
 
@@ -143,10 +141,3 @@ def weights_digest(module: nn.Module) -> str:
         sample = values[:: max(1, len(values) // 256)]
         digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
-
-
-def write_weights(folder: Path, name: str, state: Mapping[str, Tensor]) -> str:
-    """Write `NAME.safetensors` into a model folder, and return its path as the config there gives it."""
-    with atomic_output(folder / f"{name}.safetensors") as temporary:
-        save_file({key: value.cpu().contiguous() for key, value in state.items()}, temporary)
-    return f"./{name}.safetensors"

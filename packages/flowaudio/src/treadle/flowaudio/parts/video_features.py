@@ -2,17 +2,15 @@
 
 import math
 import mmap
-import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.interfaces import VideoEncoder
-from treadle.videotokenizer.video import Video, probe
+from treadle.videotokenizer.video import Video
 
 
 def video_features(
@@ -28,17 +26,16 @@ def video_features(
 
 
 def span_frames(
-    video: Video | str | os.PathLike[str], encoders: Sequence[VideoEncoder], spans: Sequence[tuple[float, float]]
+    video: Video, encoders: Sequence[VideoEncoder], spans: Sequence[tuple[float, float]]
 ) -> Iterator[list[Tensor]]:
     """Yield, for each span, the uint8 (frames, 3, size, size) that each encoder reads.
 
     Frame `k` is the first one stamped at or after `start_s + k / rate`; past the end, the last frame is held.
     Only the frames of unfinished spans are in memory, and only at the encoders' sizes.
     """
-    video = video if isinstance(video, Video) else probe(video)
     formats = [encoder.frame_format for encoder in encoders]
     counts = [[encoder.frame_count(duration_s) for encoder in encoders] for _, duration_s in spans]
-    views, places = [], []
+    views, places = [], []  # For each encoder: the times and size of its frames, and each frame's (span, k).
     for view, form in enumerate(formats):
         wanted = sorted(
             (start_s + k / form.rate, span, k)
@@ -56,23 +53,20 @@ def span_frames(
         span, k = next(places[view]).tolist()
         if span not in frames:
             shapes = [(count, 3, form.size, form.size) for count, form in zip(counts[span], formats, strict=True)]
-            frames[span] = [_mapped(shape) for shape in shapes]
-        frames[span][view].numpy()[k] = _centre(picture, formats[view].size)
+            frames[span] = [_mapped_tensor(shape) for shape in shapes]
+        side = formats[view].size
+        top, left = (round((length - side) / 2) for length in picture.shape[:2])
+        frames[span][view].numpy()[k] = picture[top : top + side, left : left + side].transpose(2, 0, 1)
         missing[span] -= 1
         while current < len(spans) and not missing[current]:
             yield frames.pop(current)
             current += 1
 
 
-def _mapped(shape: tuple[int, ...]) -> Tensor:
+def _mapped_tensor(shape: tuple[int, ...]) -> Tensor:
     """Return a uint8 tensor whose memory goes back to the system as soon as it is freed.
 
     The C allocator keeps freed blocks of a window's size, and cuts them up, so a long video would pile up several.
     """
     pages = mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=torch.uint8).view(shape)
-
-
-def _centre(picture: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
-    top, left = (round((length - size) / 2) for length in picture.shape[:2])
-    return picture[top : top + size, left : left + size].transpose(2, 0, 1)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
@@ -53,9 +54,8 @@ class Audio(NamedTuple):
         """Change the rate with a Kaiser-windowed sinc, without delay."""
         if sample_rate == self.sample_rate or not self.samples.numel():
             return Audio(self.samples, sample_rate)
-        return _to_audio(
-            np.concatenate(list(_resampled(_split_blocks(self), self.sample_rate, sample_rate))), sample_rate
-        )
+        blocks = _resampled(_split_blocks(self), self.sample_rate, sample_rate)
+        return _to_audio(np.concatenate(list(blocks)), sample_rate)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write .wav or .flac (16 bits), .mp3 or .opus, whole or not at all. Too loud a sound is turned down."""
@@ -186,20 +186,11 @@ def _resampled(blocks: Iterable[SampleBlock], source_rate: int, rate: int) -> It
     for block in chain([first], blocks, [silence]):
         graph.push(_to_frame(block, source_rate, taken))
         taken += 0 if block is silence else len(block)
-        for out in _pull_blocks(graph):
-            out = out[: max(1, round(taken * rate / source_rate)) - given]
-            given += len(out)
-            yield out
-
-
-def _pull_blocks(graph: av.filter.Graph) -> Iterator[SampleBlock]:
-    while True:
-        try:
-            frame = graph.pull()
-        except av.BlockingIOError:
-            return
-        assert isinstance(frame, av.AudioFrame)
-        yield _from_frame(frame)
+        with suppress(av.BlockingIOError):  # Raised when the filter needs the next block.
+            while isinstance(frame := graph.pull(), av.AudioFrame):
+                out = _from_frame(frame)[: max(1, round(taken * rate / source_rate)) - given]
+                given += len(out)
+                yield out
 
 
 def _to_frame(block: SampleBlock, rate: int, position: int) -> av.AudioFrame:

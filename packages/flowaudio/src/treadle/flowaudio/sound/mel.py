@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from treadle.flowaudio.chunks import in_chunks
 
-FLOOR = 1e-5
+_FLOOR = 1e-5
 _PHASE_PERIOD = 128  # Frames. The first guess at the phases repeats, so a frame gets the same one in any chunk.
 
 # Sample rate: FFT size, bands and base of the logarithm. The hop is a quarter of the FFT.
@@ -27,15 +27,13 @@ def filterbank(sample_rate: int, fft_size: int, bands: int) -> Tensor:
 
 
 class LogMel(nn.Module):
-    """Turns (batch, samples) in [-1, 1] into a log-mel spectrogram, (batch, bands, samples // hop)."""
+    """Turns (batch, samples) in [-1, 1], at 16 or 44.1 kHz, into log-mel frames, (batch, bands, samples // hop)."""
 
     window: Tensor
     filters: Tensor
 
     def __init__(self, sample_rate: int):
         super().__init__()
-        if sample_rate not in _FORMATS:
-            raise ValueError(f"The mel front ends are for 16000 or 44100 samples a second, not {sample_rate}.")
         self.fft_size, self.bands, base = _FORMATS[sample_rate]
         self.hop = self.fft_size // 4
         self.padding = (self.fft_size - self.hop) // 2
@@ -49,7 +47,7 @@ class LogMel(nn.Module):
         spectrum = self._analyse(padded)
         magnitude = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
         with torch.autocast(wave.device.type, enabled=False):
-            return (self.filters @ magnitude.transpose(1, 2)).clamp(min=FLOOR).log() / self.log_base
+            return (self.filters @ magnitude.transpose(1, 2)).clamp(min=_FLOOR).log() / self.log_base
 
     def invert(self, mel: Tensor, *, iterations: int = 32) -> Tensor:
         """Find (batch, frames · hop) samples with this log-mel, by fast Griffin-Lim (Perraudin et al., 2013).

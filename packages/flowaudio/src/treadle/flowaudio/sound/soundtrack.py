@@ -40,12 +40,11 @@ def save_video(
         write_unclipped(audio, path, write)
 
 
-def mixed_with(new: Audio, video: Video | str | os.PathLike[str]) -> Audio:
+def mixed_with(new: Audio, video: Video) -> Audio:
     """Return `new` added to the first two channels (front left and right) of the video's own sound, if it has any."""
-    source = video if isinstance(video, Video) else probe(video)
-    if not source.has_sound:
+    if not video.has_sound:
         return new
-    old = Audio.load(source.path, mono=False)
+    old = Audio.load(video.path, mono=False)
     rate = max(new.sample_rate, old.sample_rate)
     added, kept = (torch.atleast_2d(audio.resample(rate).samples) for audio in (new, old))
     total = torch.zeros(max(len(added), len(kept)), added.shape[1])

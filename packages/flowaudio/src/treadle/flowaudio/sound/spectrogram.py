@@ -1,7 +1,6 @@
 """Making a picture of a sound."""
 
 import math
-import os
 
 import numpy as np
 import torch
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 from treadle.flowaudio.chunks import in_chunks
 from treadle.flowaudio.sound.audio import Audio
 from treadle.flowaudio.sound.mel import LogMel
-from treadle.videotokenizer.video import VideoWriter
 
 _MAX_WIDTH = 2048
 _COLOURS = np.array([(0, 0, 5), (70, 15, 110), (185, 55, 120), (250, 140, 95), (252, 250, 195)])
@@ -32,8 +30,3 @@ def spectrogram(audio: Audio) -> NDArray[np.uint8]:
     stops = np.linspace(-80, 10, len(_COLOURS))
     picture = np.stack([np.interp(decibels, stops, channel) for channel in _COLOURS.T], axis=-1).astype(np.uint8)
     return picture.repeat(2, axis=0).repeat(2 if picture.shape[1] <= _MAX_WIDTH // 2 else 1, axis=1)
-
-
-def save_spectrogram(audio: Audio, path: str | os.PathLike[str]) -> None:
-    with VideoWriter(path) as writer:
-        writer.write(spectrogram(audio)[None])

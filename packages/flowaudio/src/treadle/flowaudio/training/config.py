@@ -34,8 +34,7 @@ class ObjectiveConfig:
 
     def __post_init__(self) -> None:
         check_range(self, "t_std", prefix="objective.")
-        check_range(self, "drop_video", high=1, prefix="objective.")
-        check_range(self, "drop_text", high=1, prefix="objective.")
+        check_range(self, "drop_video", "drop_text", high=1, prefix="objective.")
 
 
 @dataclass(kw_only=True)
@@ -184,11 +183,11 @@ class TrainConfig(RunConfig):
         if first.init_from is None:
             return load_config(cls, arguments, ready=READY_CONFIGS)
         from treadle.checkpointing import Checkpointer
-        from treadle.flowaudio.loading.sources import load_model_config
+        from treadle.flowaudio.loading.sources import find_model_config
         from treadle.trainloop import RunFolder
 
         saved = RunFolder(first, Checkpointer).saved_config()
-        model = saved.model if saved else load_model_config(first.init_from)
+        model = saved.model if saved else find_model_config(first.init_from)
         default = [("model", ModelConfig, field(default_factory=lambda: model))]
         schema = make_dataclass(cls.__name__, default, bases=(cls,))
         return cls(**vars(load_config(schema, arguments, ready=READY_CONFIGS)))

@@ -99,15 +99,6 @@ def latent_statistics(sets: Sequence[FeatureDataset]) -> tuple[Tensor, Tensor]:
     return mean.float(), (squares / count - mean.square()).clamp(min=_MIN_LATENT_STD**2).sqrt().float()
 
 
-def half_whitening(std: Tensor) -> Tensor:
-    """Return per-channel scales, in proportion to sqrt(std), under which the channels' variances average 1.
-
-    The mel codec's first channel, the level, can vary 100 times as much as its last. Scaled alike, the noise that a
-    small network fails to remove comes back as a flutter in level. These scales bring the least of it back.
-    """
-    return (std * std.mean()).sqrt()
-
-
 @dataclass(frozen=True)
 class ValidationDataset:
     """The held-out clips, each with noise and a time that depend only on its index.

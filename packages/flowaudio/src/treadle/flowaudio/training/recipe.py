@@ -1,4 +1,4 @@
-"""Puts a training run together from the loop, the callbacks and the checkpointer."""
+"""Putting a training run together from the loop, the callbacks and the checkpointer."""
 
 import math
 import warnings

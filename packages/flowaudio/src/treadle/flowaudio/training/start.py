@@ -13,7 +13,7 @@ from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.networks.flow_layers import GatedMLP
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.training.config import TrainConfig
-from treadle.flowaudio.training.data import TrainingData, half_whitening, latent_statistics
+from treadle.flowaudio.training.data import TrainingData, latent_statistics
 from treadle.trainloop import RunFolder, freeze
 
 log = logging.getLogger(__name__)
@@ -56,8 +56,13 @@ def build_network(
     if "codec" in new_parts:
         # MMAudio takes the statistics from the videos alone, but a few videos do not speak for many sounds.
         mean, std = latent_statistics(data.sets)
+        if config.model.codec.kind == "mel":
+            # Its first channel, the level, can vary 100 times as much as its last. If all are scaled to a variance of
+            # 1, the noise that a small network fails to remove comes back as a flutter in level. Scales in proportion
+            # to sqrt(std), under which the variances average 1, bring the least of it back.
+            std = (std * std.mean()).sqrt()
         network.latent_mean.copy_(mean)
-        network.latent_std.copy_(half_whitening(std) if config.model.codec.kind == "mel" else std)
+        network.latent_std.copy_(std)
     if "text" in new_parts:
         network.empty_string_feat.copy_(parts.text.encode([""])[0])
 

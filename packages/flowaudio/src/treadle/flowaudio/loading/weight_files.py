@@ -1,9 +1,13 @@
-"""The published files on the Hugging Face hub. Whatever is in its cache loads without a connection."""
+"""Finding and writing files of weights. Published ones come from the Hugging Face hub, or offline from its cache."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from treadle.checkpointing import fetch_from_hub
+from safetensors.torch import save_file
+from torch import Tensor
+
+from treadle.checkpointing import atomic_output, fetch_from_hub
 
 # The published weights, as a repository or as (repository, file). The VAE and the vocoder go by sample rate.
 MMAUDIO = "hkchengrex/MMAudio"
@@ -29,3 +33,10 @@ def weights_file(source: str | None, repository: str, name: str) -> Path:
     if not (path := Path(source).expanduser()).is_file():
         raise FileNotFoundError(f"The model needs the weights file {source}, which does not exist.")
     return path
+
+
+def write_weights(folder: Path, name: str, state: Mapping[str, Tensor]) -> str:
+    """Write `NAME.safetensors` into a model folder, and return its path as the config there gives it."""
+    with atomic_output(folder / f"{name}.safetensors") as temporary:
+        save_file({key: value.cpu().contiguous() for key, value in state.items()}, temporary)
+    return f"./{name}.safetensors"

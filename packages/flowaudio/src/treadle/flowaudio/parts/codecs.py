@@ -1,5 +1,6 @@
-"""MMAudio's codec: log-mel through a VAE, and back through the VAE and a BigVGAN vocoder."""
+"""The two codecs, which turn sound into latents and back: the default one, which has no weights, and MMAudio's."""
 
+import math
 from functools import cached_property
 from pathlib import Path
 
@@ -8,16 +9,57 @@ from torch import Tensor
 
 from treadle.checkpointing import read_weights
 from treadle.flowaudio.chunks import in_chunks
-from treadle.flowaudio.loading.hub import VAE_FILES, VOCODER_FILES, weights_file
+from treadle.flowaudio.loading.weight_files import VAE_FILES, VOCODER_FILES, weights_file, write_weights
 from treadle.flowaudio.networks import vae, vocoder
 from treadle.flowaudio.networks.weights import build_with_weights, preset_with, size_of
-from treadle.flowaudio.parts.interfaces import Codec, Posterior, weights_digest, write_weights
+from treadle.flowaudio.parts.interfaces import Codec, Posterior, weights_digest
 
+# About 70 dB under full-scale noise. With the front end's own floor, digital silence would be an outlier.
+_MEL_FLOOR = 2e-4
 _VAE_MARGIN = 48  # Latents. Its convolutions reach about 24; only its attention reaches further.
 
 
+class MelCodec(Codec):
+    """A codec whose latent is the first cosine coefficients of two log-mel frames. Griffin-Lim restores the sound.
+
+    Three quarters of the channels describe the sum of the two frames, and the rest their difference.
+    With as many channels as two frames have bands, the log-mel is kept whole.
+    """
+
+    default_guidance = 1.5  # Guidance extrapolates, and in log-mel that multiplies the level.
+
+    @property
+    def identity(self) -> str:
+        return f"mel:{self.sample_rate}:{self.config.channels}"
+
+    @property
+    def latent_dim(self) -> int:
+        return self.config.channels
+
+    @cached_property
+    def _basis(self) -> Tensor:
+        """The transform: (channels, 2 · bands) orthonormal rows, in float64 so that autocast and TF32 leave it be."""
+        bands = self._mel.bands
+        index = torch.arange(bands, dtype=torch.float64)
+        cosines = torch.cos(math.pi / bands * index[:, None] * (index + 0.5))
+        differences = max(self.latent_dim // 4, self.latent_dim - bands)
+        summed, differenced = cosines[: self.latent_dim - differences], cosines[:differences]
+        basis = torch.cat([torch.cat([summed, summed], dim=1), torch.cat([differenced, -differenced], dim=1)])
+        return basis.div(basis.square().sum(1, keepdim=True).sqrt())
+
+    def encode(self, wave: Tensor) -> Posterior:
+        mel = self._mel(wave.to(self.device)).clamp(min=math.log(_MEL_FLOOR) / self._mel.log_base)
+        pairs = mel.transpose(1, 2).reshape(len(wave), -1, 2 * self._mel.bands)
+        mean = (pairs.cpu().double() @ self._basis.T).float().to(self.device)
+        return Posterior(mean, torch.zeros_like(mean))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        pairs = (latents.cpu().double() @ self._basis).float().to(self.device)
+        return self._mel.invert(pairs.reshape(len(latents), -1, self._mel.bands).transpose(1, 2))
+
+
 class VAECodec(Codec):
-    """MMAudio's codec. The VAE's encoder, its decoder and the vocoder are each read when first used."""
+    """MMAudio's codec: a VAE between log-mel and latents, and a vocoder. Each network is read when first used."""
 
     @property
     def identity(self) -> str:

@@ -1,4 +1,4 @@
-"""CLIP's two towers, through `transformers`, giving the features that MMAudio takes from OpenCLIP."""
+"""MMAudio's encoders: Synchformer, and CLIP's two towers, which give OpenCLIP's features through `transformers`."""
 
 import html
 from collections.abc import Sequence
@@ -10,13 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.flowaudio.loading.hub import CLIP
+from treadle.checkpointing import read_weights
 from treadle.flowaudio.loading.transformers_models import import_extra, load_pretrained, save_subfolder
+from treadle.flowaudio.loading.weight_files import CLIP, SYNCHFORMER_FILE, weights_file, write_weights
 from treadle.flowaudio.model_config import EncoderConfig
+from treadle.flowaudio.networks import synchformer
+from treadle.flowaudio.networks.synchformer import SEGMENT_FRAMES, SEGMENT_STRIDE, Synchformer
+from treadle.flowaudio.networks.weights import preset_with, size_of
 from treadle.flowaudio.parts.interfaces import FrameFormat, FrozenPart, TextEncoder, VideoEncoder, weights_digest
 
-_MEAN = (0.48145466, 0.4578275, 0.40821073)
-_STD = (0.26862954, 0.26130258, 0.27577711)
+_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 class _ClipTower(FrozenPart[EncoderConfig]):
@@ -73,7 +77,7 @@ class ClipFrameEncoder(_ClipTower, VideoEncoder):
     @torch.no_grad()
     def encode(self, frames: Tensor, *, batch_size: int = 16) -> Tensor:
         size = self._settings.image_size
-        mean, std = (torch.tensor(values, device=self.device)[:, None, None] for values in (_MEAN, _STD))
+        mean, std = (torch.tensor(values, device=self.device)[:, None, None] for values in (_CLIP_MEAN, _CLIP_STD))
         tokens = []
         for batch in frames[..., :size, :size].split(batch_size):
             pixels = (batch.to(self.device) / 255).sub_(mean).div_(std)
@@ -115,3 +119,41 @@ class ClipTextEncoder(_ClipTower, TextEncoder):
     @cached_property
     def _tokenizer(self) -> Any:
         return self._load("CLIPTokenizer")
+
+
+class SynchformerEncoder(VideoEncoder):
+    """Encodes when things happen, as Synchformer's 8 tokens for each overlapping segment of 16 frames."""
+
+    frame_format = FrameFormat(rate=25, size=synchformer.IMAGE_SIZE, crop=True)
+
+    @property
+    def identity(self) -> str:
+        return f"synchformer:{weights_digest(self._network)}"
+
+    @property
+    def dim(self) -> int:
+        return synchformer.PRESETS["synchformer"].width if self.config.source is None else self._network.shape.width
+
+    def frame_count(self, duration_s: float) -> int:
+        return max(SEGMENT_FRAMES, super().frame_count(duration_s) // SEGMENT_STRIDE * SEGMENT_STRIDE)
+
+    def token_count(self, duration_s: float) -> int:
+        return self.frame_count(duration_s) - SEGMENT_STRIDE
+
+    @torch.no_grad()
+    def encode(self, frames: Tensor, *, batch_size: int = 16) -> Tensor:
+        step = SEGMENT_STRIDE * max(1, batch_size // SEGMENT_FRAMES)
+        starts = range(0, len(frames) - SEGMENT_FRAMES + 1, step)
+        batches = (frames[None, start : start + step + SEGMENT_STRIDE].to(self.device) for start in starts)
+        return torch.cat([self._network(batch / 127.5 - 1)[0] for batch in batches]).float()
+
+    def save(self, folder: Path) -> dict[str, str]:
+        return {"source": write_weights(folder, "synchformer", self._network.state_dict())}
+
+    @cached_property
+    def _network(self) -> Synchformer:
+        file = weights_file(self.config.source, *SYNCHFORMER_FILE)
+        state = read_weights(file, prefix=synchformer.PREFIX).tensors
+        width = size_of(state, f"{synchformer.PREFIX}norm.bias", 0)
+        preset = preset_with(synchformer.PRESETS, f"{file} does not hold the weights of Synchformer.", width=width)
+        return Synchformer.from_state_dict(state, preset=preset).to(self.device, self.dtype)
