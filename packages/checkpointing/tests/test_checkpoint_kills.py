@@ -165,17 +165,17 @@ def heartbeat_from_another_host(folder):
         file.write(json.dumps(record).ljust(1024))
 
 
-def test_a_lock_from_another_host_holds_only_while_it_beats(tmp_path, monkeypatch):
+def test_a_lock_from_another_host_holds_only_while_it_has_a_heartbeat(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "HEARTBEAT_S", 0.05)
     stop = threading.Event()
 
-    def beat():
+    def heartbeat():
         while not stop.wait(0.02):
             heartbeat_from_another_host(tmp_path)
 
     heartbeat_from_another_host(tmp_path)
     (tmp_path / ".step_000000009.partial").mkdir()
-    thread = threading.Thread(target=beat, daemon=True)
+    thread = threading.Thread(target=heartbeat, daemon=True)
     thread.start()
     with pytest.raises(FolderInUseError, match="on other"):
         save_steps(tmp_path, [1])
@@ -186,7 +186,7 @@ def test_a_lock_from_another_host_holds_only_while_it_beats(tmp_path, monkeypatc
     with Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(1, stamped(1))
         first = (tmp_path / ".lock").read_bytes()
-        while (tmp_path / ".lock").read_bytes() == first:  # The new holder beats in its turn.
+        while (tmp_path / ".lock").read_bytes() == first:  # The new holder has a heartbeat too.
             time.sleep(0.02)
     assert names(tmp_path) == ["step_000000001"]
 

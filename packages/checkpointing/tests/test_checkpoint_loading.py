@@ -1,12 +1,14 @@
 """Damage, newer formats, failed loads and partial loads."""
 
 import copy
+import gc
 import json
 import random
 import re
 import shutil
 import threading
 import warnings
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -33,6 +35,19 @@ def test_reading_writes_nothing(tmp_path):
     with pytest.raises(CheckpointError, match="no checkpoint"):
         read_checkpoint(tmp_path / "none")
     assert names(tmp_path) == []
+
+
+def test_what_was_read_is_freed_without_the_garbage_collector(tmp_path):
+    save_steps(tmp_path, [1])
+    box = Box()
+    gc.disable()
+    try:
+        Checkpointer(tmp_path).load({"model": box})
+        tensor = weakref.ref(box.state["a"])
+        box.state = None
+        assert tensor() is None
+    finally:
+        gc.enable()
 
 
 def test_a_given_step_loads_or_raises(tmp_path):

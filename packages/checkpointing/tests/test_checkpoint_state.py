@@ -125,14 +125,14 @@ def test_generators_tensors_and_plain_entries(tmp_path, device):
             "own": PerRank(seed),
         }
 
-    def draw(state):
+    def next_numbers(state):
         first = torch.rand(1, generator=state["torch"].value, device=device).item()
         return [first, *(state[name].random() for name in ("numpy", "legacy", "python"))]
 
     saved, fresh = make(1), make(2)
     tensor, history = fresh["tensor"], fresh["history"]
     save_and_load(tmp_path, saved, fresh)
-    assert draw(fresh) == draw(saved)
+    assert next_numbers(fresh) == next_numbers(saved)
     assert (tensor.tolist(), history, fresh["count"], fresh["own"].value) == ([1, 1], [1], 1, 1)
 
 

@@ -10,7 +10,7 @@ class DamagedCheckpointError(CheckpointError):
 
 
 class NewerFormatError(CheckpointError):
-    """The files are sound, but a later release wrote them in a format that this one cannot read."""
+    """The files are intact, but a later release wrote them in a format that this one cannot read."""
 
 
 class FolderInUseError(CheckpointError):

@@ -91,13 +91,11 @@ class EntryReader:
         tensors: dict[tuple[str, TensorRegion], Tensor] = {}
 
         def allocate(leaf: Any, like: Any) -> None:
-            if isinstance(leaf, DerivedPlaceholder):
-                for source in leaf.sources:
-                    allocate(source, None)
-            elif isinstance(leaf, TensorPlaceholder):
-                region = shards.local_region(like, leaf.shape)
-                if (leaf.key, region) not in tensors:  # Tied tensors share a key, and so stay tied.
-                    tensors[leaf.key, region] = self._allocate(leaf, region, direct, overlaps)
+            for source in leaf.sources if isinstance(leaf, DerivedPlaceholder) else [leaf]:
+                if isinstance(source, TensorPlaceholder):
+                    region = shards.local_region(like if source is leaf else None, source.shape)
+                    if (source.key, region) not in tensors:  # Tied tensors share a key, and so stay tied.
+                        tensors[source.key, region] = self._allocate(source, region, direct, overlaps)
 
         def finish(leaf: Any, like: Any) -> Any:
             if isinstance(leaf, DerivedPlaceholder):

@@ -57,7 +57,7 @@ def read_newest(
 
 
 def _candidates(storage: Storage, only: str | None) -> list[str]:
-    """Return the names of the checkpoints to try, oldest first. Raise where none would wrongly mean a fresh start."""
+    """Return the names of the checkpoints to try, oldest first. Raise if finding none must not mean a fresh start."""
     if only is not None:
         if storage.is_published(only):
             return [only]
