@@ -17,8 +17,7 @@ from _composed_clips import CLASSES, DURATION_S, FPS, RATE, compose
 from treadle.flowaudio import Audio, FlowAudio
 from treadle.flowaudio.cli import main as flowaudio
 from treadle.flowaudio.evaluation.onsets import Onset, find_onsets, onset_envelope, score_onsets
-from treadle.flowaudio.sound.mel import LogMel
-from treadle.flowaudio.sound.spectrogram import spectrogram
+from treadle.flowaudio.sound.mel import LogMel, spectrogram
 from treadle.videotokenizer.video import VideoWriter, probe
 
 TRAINING_CLIPS, TEST_CLIPS = 600, 120

@@ -7,7 +7,7 @@ import torch
 from flowaudio_standins import noise, write_steady_video, write_video
 
 from treadle.flowaudio import Audio, save_video
-from treadle.flowaudio.sound.spectrogram import spectrogram
+from treadle.flowaudio.sound.mel import spectrogram
 from treadle.videotokenizer.video import VideoWriter, probe
 
 

@@ -177,8 +177,8 @@ def _check_writable(path: Path) -> None:
 
 
 def _write(audio: "flowaudio.Audio", path: Path, wanted: RequestedSound, args: argparse.Namespace) -> None:
+    from treadle.flowaudio.sound.mel import spectrogram
     from treadle.flowaudio.sound.soundtrack import mixed_with, save_video
-    from treadle.flowaudio.sound.spectrogram import spectrogram
     from treadle.videotokenizer.video import VideoWriter, probe
 
     video = wanted.request.video

@@ -1,18 +1,24 @@
-"""Log-mel spectrograms in MMAudio's two formats, and turning them back into sound without a vocoder."""
+"""Log-mel spectrograms in MMAudio's two formats: making them, inverting them without a vocoder, and drawing them."""
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from treadle.flowaudio.chunks import in_chunks
+from treadle.flowaudio.sound.audio import Audio
 
 _FLOOR = 1e-5
 _PHASE_PERIOD = 128  # Frames. The first guess at the phases repeats, so a frame gets the same one in any chunk.
 
 # Sample rate: FFT size, bands and base of the logarithm. The hop is a quarter of the FFT.
 _FORMATS = {16_000: (1024, 80, 10.0), 44_100: (2048, 128, math.e)}
+
+_MAX_COLUMNS = 2048
+_COLOURS = np.array([(0, 0, 5), (70, 15, 110), (185, 55, 120), (250, 140, 95), (252, 250, 195)])
 
 
 def filterbank(sample_rate: int, fft_size: int, bands: int) -> Tensor:
@@ -96,3 +102,20 @@ class LogMel(nn.Module):
         for offset, quarter in enumerate(frames.split(self.hop, dim=2)):
             hops[:, offset : offset + count] += quarter
         return hops.flatten(1)
+
+
+def spectrogram(audio: Audio) -> NDArray[np.uint8]:
+    """Return a sound's log-mel as an RGB (height, width, 3) picture, with time to the right and pitch upwards.
+
+    Colours span a fixed 90 dB, so that two pictures compare. Past 2,048 frames, a column is the loudest of several.
+    """
+    rate = 16_000 if audio.sample_rate <= 16_000 else 44_100
+    wave = Audio(torch.atleast_2d(audio.samples).mean(0).cpu(), audio.sample_rate).resample(rate).samples
+    front_end = LogMel(rate)
+    wave = F.pad(wave, (0, max(-len(wave) % front_end.hop, front_end.fft_size - len(wave))))
+    mel = in_chunks(front_end, wave[None], size=1024 * front_end.hop, margin=2 * front_end.hop)
+    mel = F.max_pool1d(mel, math.ceil(mel.shape[2] / _MAX_COLUMNS), ceil_mode=True)[0]
+    decibels = mel.flip(0).numpy() * (20 * front_end.log_base / math.log(10))
+    stops = np.linspace(-80, 10, len(_COLOURS))
+    picture = np.stack([np.interp(decibels, stops, channel) for channel in _COLOURS.T], axis=-1).astype(np.uint8)
+    return picture.repeat(2, axis=0).repeat(2 if picture.shape[1] <= _MAX_COLUMNS // 2 else 1, axis=1)

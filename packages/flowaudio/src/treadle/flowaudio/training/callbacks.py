@@ -12,7 +12,7 @@ from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
 from treadle.flowaudio.lora import merged_weights
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.sound.audio import Audio
-from treadle.flowaudio.sound.spectrogram import spectrogram
+from treadle.flowaudio.sound.mel import spectrogram
 from treadle.trainloop import Media, Run, StepResult
 
 
