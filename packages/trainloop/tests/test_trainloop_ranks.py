@@ -285,6 +285,18 @@ def test_the_timeout_bounds_the_wait_for_another_rank(launch):
     assert "3000" in job.stderr(0)
 
 
+def count_the_arguments_of_each_call():
+    counts, model = [], network()
+    nn.modules.module.register_module_forward_pre_hook(lambda module, arguments: counts.append(len(arguments)))
+    Trainer(model, sgd(model), regress, strategy="fsdp", device="cpu").fit(Loader(pairs(4), 2), steps=1)
+    return min(counts)
+
+
+def test_fsdp_is_never_called_without_arguments(launch):
+    """On a GPU, older releases of torch then raise an IndexError."""
+    assert all(launch(count_the_arguments_of_each_call, ranks=2).results())
+
+
 def gather_every_length():
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 

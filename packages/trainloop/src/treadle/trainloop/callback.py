@@ -26,11 +26,12 @@ class Callback(CallbackBase):
 
     draws_random: bool = True
     per_rank: bool = False
-    _stored_as: ClassVar[str | None] = None
+    _stored_as: ClassVar[str]
 
     def __init_subclass__(cls, *, stored_as: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._stored_as = stored_as
+        if stored_as is not None:  # `dataclass(slots=True)` makes its class a second time, without the argument.
+            cls._stored_as = stored_as
 
     @property
     def name(self) -> str:
@@ -100,5 +101,5 @@ class Callback(CallbackBase):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` returned."""
 
-    def _overrides(self, method: str) -> bool:
+    def _overrides_callback_method(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Callback, method)

@@ -24,7 +24,7 @@ class CallbackBase:
     def name(self) -> str:
         raise NotImplementedError
 
-    def _overrides(self, method: str) -> bool:
+    def _overrides_callback_method(self, method: str) -> bool:
         raise NotImplementedError
 
 
@@ -50,7 +50,7 @@ class Hooks:
 
     def overriding(self, method: str) -> dict[str, Any]:
         """Return the callbacks that have their own version of a method of `Callback`."""
-        return {name: callback for name, callback in self.callbacks.items() if callback._overrides(method)}
+        return {name: each for name, each in self.callbacks.items() if each._overrides_callback_method(method)}
 
     def call(self, hook: str, *arguments: Any) -> None:
         """Call a hook on each callback that overrides it. `setup` is called the first time only."""

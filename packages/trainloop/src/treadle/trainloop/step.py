@@ -74,7 +74,7 @@ class BatchOutput:
 
     Attributes:
         result: What the step function returned. It is None for padding too.
-        loss: Where the backward pass starts, or None if the batch needs none.
+        loss: What the batch adds to the step's gradients, before weighting, or None if it adds nothing.
         weight: How much the batch counts. Padding has none.
     """
 
@@ -130,8 +130,8 @@ class BoundStep:
         else:
             output.result, output.samples = result, batch_size(batch.data)
             output.weight = weight = output.samples if result.weight is None else as_scalar(result.weight)
-            # A batch of no weight may have a mean of 0/0, so it gets no backward pass, unless other ranks wait for
-            # one or reading the weight would wait for a GPU.
+            # A batch of no weight may have a mean of 0/0, which would spoil the other batches' gradients. So it is
+            # left out, unless other ranks wait for its backward pass or reading the weight would wait for a GPU.
             if model_communicates or (isinstance(weight, Tensor) and not weight.is_cpu) or weight != 0:
                 output.loss = result.loss
         return output

@@ -100,7 +100,7 @@ class Trainer:
         phases = self._phases or [
             Phase("main", model, optimizer, step, scheduler=scheduler, scheduler_every=scheduler_every, monitor=monitor)
         ]
-        self._options = LoopOptions(accumulate, validate_every, validate_first, validation_batches)
+        self._loop_options = LoopOptions(accumulate, validate_every, validate_first, validation_batches)
         if checkpointer is None and checkpoint_every is not None:
             raise ValueError("checkpoint_every needs a checkpointer to save to: pass checkpointer=Checkpointer(...).")
         if device == "auto":
@@ -168,11 +168,11 @@ class Trainer:
         with self._session():
             validator = None
             if validation is not None:
-                validator = self._validator(validation, self._options.validation_batches)
+                validator = self._validator(validation, self._loop_options.validation_batches)
             loop = Loop(
                 self.run,
                 self._state,
-                self._options,
+                self._loop_options,
                 feed=self._feed(data),
                 updater=self._updater,
                 validator=validator,

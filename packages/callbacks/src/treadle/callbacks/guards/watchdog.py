@@ -4,7 +4,7 @@ import faulthandler
 import os
 import time
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from treadle.callbacks.arguments import check_positive
 from treadle.trainloop import Callback, Run
@@ -41,7 +41,7 @@ class Watchdog(Callback, stored_as="watchdog"):
         self._renew_at = 0.0
         self._postpone_dump()
 
-    def _postpone_dump(self, *args: object, **kwargs: object) -> None:
+    def _postpone_dump(self, *args: Any, **kwargs: Any) -> None:
         # Setting the timer starts a thread. So it is set for a tenth longer, and left alone until that tenth is over.
         if self._renew_at is not None and (now := time.monotonic()) >= self._renew_at:
             slack_s = self._timeout_s / 10

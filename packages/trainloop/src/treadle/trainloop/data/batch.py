@@ -30,7 +30,8 @@ class Position(NamedTuple):
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
-        return cls(*(saved.get(key, default) for key, default in zip(POSITION_KEYS, cls(), strict=True)))
+        fields = dict(zip(POSITION_KEYS, cls._fields, strict=True))
+        return cls(**{fields.get(key, key): value for key, value in saved.items()})  # An unknown key raises.
 
 
 class LoadedBatch:

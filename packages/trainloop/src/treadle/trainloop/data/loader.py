@@ -48,7 +48,7 @@ class Loader:
             raise ValueError(f"batch_size must be at least 1 and workers at least 0, not {batch_size} and {workers}.")
         self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
         self.drop_last, self.seed = drop_last, seed
-        self.collate_fn = collate_fn or default_collate
+        self._collate = collate_fn or default_collate
         indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         self.sample_order: SampleOrder | None = None
         if indexable and not isinstance(dataset, IterableDataset):
@@ -101,7 +101,7 @@ def load_batches(
     """
     if (order := loader.sample_order) is None:
         seed = generators.derive_seed(seed, "stream", data_parallel.rank)
-        stream = StreamEpoch(loader.dataset, loader.batch_size, loader.drop_last, loader.collate_fn, start, seed)
+        stream = StreamEpoch(loader.dataset, loader.batch_size, loader.drop_last, loader._collate, start, seed)
         for data, position in read_in_workers(stream, None, 1, pin) if loader.workers else stream:
             yield LoadedBatch(data, position)
         return
@@ -109,7 +109,7 @@ def load_batches(
     indices, to_read = itertools.tee(
         order.batches(start, epochs, seed, loader.batch_size, loader.drop_last, data_parallel)
     )
-    reader, keys = _BatchReader(order.samples, loader.collate_fn), (batch.samples for batch in to_read)
+    reader, keys = _BatchReader(order, loader._collate), (batch.samples for batch in to_read)
     read = read_in_workers(reader, keys, loader.workers, pin) if loader.workers else map(reader.read_here, keys)
     for data, batch in zip(read, indices, strict=True):
         yield LoadedBatch(data, batch.position, batch.is_padding, batch.ends_epoch)
@@ -118,14 +118,14 @@ def load_batches(
 class _BatchReader(Dataset[Any]):
     """Reads and collates a whole batch of a map-style dataset, with the generators seeded for each sample."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self._dataset, self._collate = dataset, collate
+    def __init__(self, order: SampleOrder, collate: Callable[[list[Any]], Any]) -> None:
+        self._order, self._collate = order, collate
 
     def __getitem__(self, indices_and_seeds: list[tuple[int, int]]) -> Any:
         samples = []
         for index, seed in indices_and_seeds:
             generators.seed_all(seed)
-            samples.append(self._dataset[index])
+            samples.append(self._order.fetch(index))
         return self._collate(samples)
 
     def read_here(self, indices_and_seeds: list[tuple[int, int]]) -> Any:

@@ -3,6 +3,7 @@
 The sample at a position is computed from the seed, so a resume can start anywhere without reading what came before.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import Dataset
 
 from treadle.trainloop.data.batch import Position
 from treadle.trainloop.distributed.ranks import DataParallel
@@ -36,7 +37,6 @@ class Mix(Dataset[Any]):
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float], *, length: int | None = None) -> None:
         shares = _cumulative_shares(weights, len(datasets), "datasets")
         self.datasets = list(datasets)
-        self._end_to_end: Any = ConcatDataset(self.datasets)
         self._lengths = [len(dataset) for dataset in datasets]
         self._starts = [0, *itertools.accumulate(self._lengths)]
         self._length = self._starts[-1] if length is None else length
@@ -54,10 +54,15 @@ class Mix(Dataset[Any]):
         """Return the sample at `index` of the first epoch, unshuffled."""
         if not 0 <= index < self._length:
             raise IndexError(index)
-        return self._end_to_end[int(self._pick(np.array([index]), 0, None)[0])]
+        return self._fetch(int(self._pick(np.array([index]), 0, None)[0]))
+
+    def _fetch(self, index: int) -> Any:
+        """Return the sample at `index` of all the sets laid end to end."""
+        which = bisect.bisect_right(self._starts, index) - 1
+        return self.datasets[which][index - self._starts[which]]
 
     def _pick(self, slots: Indices, epoch: int, seed: int | None) -> Indices:
-        """Return the index in `_end_to_end` for each of an epoch's slots. With a seed, each set is shuffled."""
+        """Return the index to `_fetch` for each of an epoch's slots. With a seed, each set is shuffled."""
         picked = np.empty_like(slots)
         for which, (low, high) in enumerate(itertools.pairwise(self._edges)):
             if not (mine := (slots >= low) & (slots < high)).any():
@@ -76,7 +81,7 @@ class BatchIndices(NamedTuple):
     """One batch before it is read. The last three fields are those of its `LoadedBatch`.
 
     Attributes:
-        samples: For each sample, its index in `SampleOrder.samples` and the seed to read it under.
+        samples: For each sample, its index for `SampleOrder.fetch` and the seed to read it under.
     """
 
     samples: list[tuple[int, int]]
@@ -86,22 +91,16 @@ class BatchIndices(NamedTuple):
 
 
 class SampleOrder:
-    """The order in which a map-style dataset is read: as it is, shuffled, or by sampling with weights.
-
-    Attributes:
-        samples: What the indices point into: the dataset, or the sets of a `Mix` laid end to end.
-        length: Samples in an epoch.
-    """
+    """The order in which a map-style dataset is read: as it is, shuffled, or by sampling with weights."""
 
     def __init__(self, dataset: Any, shuffle: bool, weights: Sequence[float] | None) -> None:
-        self._dataset, self.length, self._shuffle = dataset, len(dataset), shuffle
-        self.samples = dataset._end_to_end if isinstance(dataset, Mix) else dataset
+        self._dataset, self._length, self._shuffle = dataset, len(dataset), shuffle
         if weights is not None and isinstance(dataset, Mix):
             raise ValueError("A Mix has its own weights; it cannot take sample weights too.")
-        self._shares = None if weights is None else _cumulative_shares(weights, self.length, "samples")
+        self._shares = None if weights is None else _cumulative_shares(weights, self._length, "samples")
 
     def batches_per_epoch(self, batch_size: int, drop_last: bool, data_parallel: DataParallel) -> int:
-        full, rest = divmod(self.length, batch_size * data_parallel.size)
+        full, rest = divmod(self._length, batch_size * data_parallel.size)
         return full + bool(rest and not drop_last)
 
     def batches(
@@ -115,11 +114,11 @@ class SampleOrder:
     ) -> Iterator[BatchIndices]:
         """Yield this rank's batches from `start` on, for `epochs` epochs or for ever. Ranks take samples in turn."""
         stride = batch_size * data_parallel.size
-        if self.length < (stride if drop_last else 1):
-            raise ValueError(f"The dataset has {self.length} samples, too few for a batch of {stride} over all ranks.")
+        if self._length < (stride if drop_last else 1):
+            raise ValueError(f"The dataset has {self._length} samples, too few for a batch of {stride} over all ranks.")
         offset = start.offset
         for epoch in itertools.islice(itertools.count(start.epoch), epochs):
-            end = self.length
+            end = self._length
             # A resume with a larger batch may find less than a full one left. That one is short, not lost.
             if drop_last and end - offset >= stride:
                 end -= (end - offset) % stride
@@ -134,20 +133,24 @@ class SampleOrder:
                     yield BatchIndices(samples, position, is_padding=not mine, ends_epoch=after == end)
             offset = 0
 
+    def fetch(self, index: int) -> Any:
+        """Return the sample for an index that `batches` gave."""
+        return self._dataset._fetch(index) if isinstance(self._dataset, Mix) else self._dataset[index]
+
     def _indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
         """Return the index of the sample at each of an epoch's positions."""
         key = derive_seed(seed, "order", epoch)
         if self._shares is not None:
             uniform = (_scramble(positions.astype(np.uint64), key) >> np.uint64(11)) * 2.0**-53
             return np.searchsorted(self._shares, uniform, side="right").astype(np.int64)
-        slots = permute(positions, self.length, key) if self._shuffle else positions
+        slots = permute(positions, self._length, key) if self._shuffle else positions
         if isinstance(self._dataset, Mix):
             return self._dataset._pick(slots, epoch, seed if self._shuffle else None)
         return slots
 
     def settings(self) -> dict[str, Any]:
         """Return all that the order depends on, but for the seed."""
-        settings: dict[str, Any] = {names.DATA_LENGTH: self.length, names.SHUFFLE: self._shuffle}
+        settings: dict[str, Any] = {names.DATA_LENGTH: self._length, names.SHUFFLE: self._shuffle}
         if self._shares is not None:
             settings[names.SAMPLE_WEIGHTS] = f"{derive_seed(self._shares.astype(np.float32).tobytes().hex()):016x}"
         if isinstance(self._dataset, Mix):

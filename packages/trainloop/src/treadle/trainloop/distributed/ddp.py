@@ -74,4 +74,4 @@ class _TriggerUnusedParametersWarning(torch.autograd.Function):
         parameter = nn.Parameter(torch.zeros(1, device=device))
         with torch.enable_grad():
             module = StepModule(nn.ParameterList([parameter]))
-            DistributedDataParallel(module, find_unused_parameters=True, init_sync=False)()
+            DistributedDataParallel(module, find_unused_parameters=True, init_sync=False)(None, None)

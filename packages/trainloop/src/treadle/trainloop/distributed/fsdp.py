@@ -39,7 +39,7 @@ class FSDPStrategy(Strategy):
 
         # FSDP takes the first module that it sees called for the root, and a callback might call a block first.
         with torch.no_grad():
-            self._step_module()
+            self._step_module(None, None)  # On a GPU, older FSDP fails on a call with no arguments at all.
         self._reshard()
 
     def forward(self, phase: Phase, step: BoundStep, batch: LoadedBatch, *, sync_gradients: bool) -> BatchOutput:

@@ -79,8 +79,8 @@ class StepModule(nn.Module):
         super().__init__()
         self.module, self._model_communicates = module, model_communicates
 
-    def forward(self, step: BoundStep | None = None, batch: LoadedBatch | None = None) -> tuple[Tensor, BatchOutput]:
-        """Return the loss where DDP and FSDP can see it, and the batch's output. With no arguments, run nothing."""
+    def forward(self, step: BoundStep | None, batch: LoadedBatch | None) -> tuple[Tensor, BatchOutput]:
+        """Return the loss where DDP and FSDP can see it, and the batch's output. Given None, run nothing."""
         output = BatchOutput() if step is None or batch is None else step.forward(batch, self._model_communicates)
         if output.loss is not None:
             return output.loss, output

@@ -54,9 +54,9 @@ class Accumulator:
             weights = self._ranks.gather(float(output.weight))
             estimate = sum(weights) / len(weights) * batches
             self.usual_weight = estimate if 0 < estimate < math.inf else 1.0
-        if output.loss is None or batches * self._ranks.data_parallel.size == 1:
-            return output.loss
-        return output.loss * (output.weight / self.usual_weight)
+        if batches * self._ranks.data_parallel.size == 1:  # A lone batch is differentiated whatever its weight.
+            return None if output.result is None else output.result.loss
+        return None if output.loss is None else output.loss * (output.weight / self.usual_weight)
 
     def finish(self, outputs: Sequence[BatchOutput]) -> Totals:
         """Add up the step's batches over all ranks, and make the gradients those of the mean. It waits for no GPU."""
