@@ -6,8 +6,7 @@ averaging/    averaging the weights.
 logs/         showing progress, and recording numbers and media.
 guards/       stopping a run, rolling it back, and showing where it hangs.
 speed/        measuring and raising its speed.
-arguments.py  checks the callbacks' arguments.
-messages.py   helps with their warnings and errors.
+checks.py     checks the callbacks' arguments, and tells the user what is wrong.
 sharding.py   treats whole and sharded tensors alike.
 """
 

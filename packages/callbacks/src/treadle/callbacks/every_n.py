@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from treadle.callbacks.arguments import check_choice, check_integer, check_positive
+from treadle.callbacks.checks import check_choice, check_integer, check_positive
 from treadle.trainloop import Callback, Run, StepResult
 
 

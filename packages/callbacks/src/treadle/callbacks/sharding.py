@@ -1,7 +1,7 @@
 """Treating whole tensors and the sharded ones of FSDP alike."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -14,5 +14,4 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def local_shard(tensor: Any) -> Tensor:
     """Return this rank's shard of a DTensor, sharing its memory. A plain tensor is returned as it is."""
-    shard: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
-    return shard
+    return cast(Tensor, tensor.to_local() if is_dtensor(tensor) else tensor)

@@ -13,7 +13,8 @@ data/          turns a dataset into batches on the device.
 optimization/  accumulation, mixed precision, the decision to skip an update, and learning rates.
 distributed/   ranks, DDP and FSDP.
 resume/        what a checkpoint holds, and when one is saved.
-cli.py         the parser and the error handling of a command; config.py has its config. commands/ lies behind both.
+cli.py         a command's parser and error handling, and the `train` subcommand.
+config.py      a command's config. commands/ reads its text, and keeps the folder of the run.
 """
 
 import lazy_loader

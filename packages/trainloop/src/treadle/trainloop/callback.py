@@ -1,4 +1,4 @@
-"""The hooks of a run."""
+"""`Callback`: the hooks through which a run calls optional work."""
 
 import re
 from collections.abc import Mapping
@@ -13,14 +13,13 @@ from treadle.trainloop.step import StepResult
 
 
 class Callback(CallbackBase):
-    """Optional work in a run. Override the hooks that you need; they are listed in firing order.
+    """The base class for optional work in a run. Override the hooks that you need; they are listed in firing order.
 
     Every hook runs on the training thread of every rank. Hooks run on a fork of the global random generators, so their
     random numbers never change training. The exceptions are `on_batch` and `before_update`, which are part of the step.
 
     Attributes:
-        draws_random: Set it to False, to spare each step the fork, if no hook makes random numbers outside
-            `Run.evaluating`.
+        draws_random: Whether any hook makes random numbers outside `Run.evaluating`. False spares each step the fork.
         per_rank: Set it to True if `state_dict` differs between ranks. Otherwise rank 0's is stored for all.
     """
 

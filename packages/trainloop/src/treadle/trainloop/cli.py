@@ -1,15 +1,15 @@
-"""What every command shares: its parser, and how its errors and exit status reach the user. It imports no torch."""
+"""What the commands share: the parser, the `train` subcommand, and how errors reach the user. It imports no torch."""
 
 import argparse
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
-
-from treadle.trainloop.commands.train import add_train_command
 
 __all__ = ["CommandParser", "add_train_command", "count_argument", "path_argument", "run_command"]
 
@@ -26,24 +26,15 @@ class CommandParser(argparse.ArgumentParser):
 
     def __init__(self, *, distribution: str, example: str, **options: Any) -> None:
         epilog = "example:\n" + "\n".join(f"  {line}" for line in example.splitlines())
-        super().__init__(
-            epilog=epilog,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-            **options,
-        )
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(epilog=epilog, formatter_class=formatter, allow_abbrev=False, **options)
         self._distribution = distribution
         self.add_argument("--version", action=_Version, const=distribution, nargs=0, help="show the version and exit")
 
     def add_commands(self) -> "argparse._SubParsersAction[Any]":
         """Return the list of subcommands, one of which must be chosen. Add each with its `add_parser`."""
-        distribution = self._distribution
-
-        class Subparser(CommandParser):
-            def __init__(self, **options: Any) -> None:
-                super().__init__(distribution=distribution, **options)
-
-        return self.add_subparsers(required=True, metavar="COMMAND", parser_class=Subparser, action=_Commands)
+        subparser: Any = partial(CommandParser, distribution=self._distribution)
+        return self.add_subparsers(required=True, metavar="COMMAND", parser_class=subparser, action=_Commands)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see '{self.prog} --help')\n")
@@ -63,6 +54,49 @@ class _Version(argparse.Action):
 
         print(self.const, version(self.const))
         parser.exit()
+
+
+def add_train_command(
+    commands: "argparse._SubParsersAction[Any]",
+    training: ModuleType,
+    *,
+    details: str,
+    example: str,
+    report: Callable[[Any, dict[str, Any]], None],
+) -> None:
+    """Add a `train` subcommand that takes YAML files and `key=value`, and has `--show-config`.
+
+    Args:
+        commands: What `CommandParser.add_commands` returned.
+        training: A module with `TrainConfig.from_arguments(*settings)`, and `train(config)` which returns a summary.
+        details: The part of the help that names the ready configs and the main keys.
+        example: One command a line.
+        report: Prints the outcome, given the config and the summary. It is called on rank 0 only.
+    """
+
+    def train(arguments: argparse.Namespace) -> None:
+        from treadle.trainloop.config import to_yaml
+
+        config = training.TrainConfig.from_arguments(*arguments.settings)
+        if arguments.show_config:
+            print(to_yaml(config), end="")
+            return
+        summary = training.train(config)
+        if os.environ.get("RANK", "0") == "0":
+            report(config, summary)
+            print(f"The run is in {Path(config.run_dir).expanduser()}")
+
+    parser = commands.add_parser(
+        "train",
+        help="train or fine-tune a model; run it again to resume",
+        description=f"Train or fine-tune a model. Running the same command again resumes it.\n\n{details}",
+        example=example,
+    )
+    parser.add_argument(
+        "settings", nargs="*", metavar="CONFIG.yaml | key=value", help="later files win, and keys over files"
+    )
+    parser.add_argument("--show-config", action="store_true", help="print every key with its value, and stop")
+    parser.set_defaults(handler=train)
 
 
 def count_argument(text: str) -> int:

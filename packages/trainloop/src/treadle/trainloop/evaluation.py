@@ -20,8 +20,8 @@ from treadle.trainloop.weights import eval_mode
 
 
 @dataclass(frozen=True)
-class Validator:
-    """Validates on one set of data, with at most `limit` batches on each rank."""
+class Evaluator:
+    """Runs a step function over one set of data, without training, on at most `limit` batches on each rank."""
 
     run: Run
     strategy: Strategy
@@ -37,14 +37,20 @@ class Validator:
         run = self.run
         variants: list[str | None] = [None, *run.weight_variants]
         means = {variant: Metrics(run.ranks) for variant in variants}
-        with _apart_from_training(run), _collecting(run, means[None]), closing(self.feed.first_epoch()) as batches:
+        with (
+            generators.forked(run.device),
+            eval_mode(run.model),
+            torch.no_grad(),
+            _collecting(run, means[None]),
+            closing(self.feed.first_epoch()) as batches,
+        ):
             run.fire("on_validation_start")
             index = -1
             for index, batch in enumerate(itertools.islice(batches, self.limit)):
                 if run.ranks.maximum([preemption is not None and preemption.signalled])[0]:
                     return None
                 if not batch.is_padding:
-                    _seed(run, "batch", index)
+                    self._seed("batch", index)
                     run.fire("on_batch", batch.data)
                 results = {variant: self._score(batch, index, variant, means[variant]) for variant in variants}
                 if not batch.is_padding and (plain := results.pop(None)) is not None:
@@ -66,38 +72,28 @@ class Validator:
         with _collecting(run, means), run.weight_switch.callable_with(variant, run.weight_variants):
             if batch.is_padding and not self.strategy.model_communicates:
                 return None
-            _seed(run, "step", index)
+            self._seed("step", index)
             if (result := as_result(self.step.call(batch.data))) is not None:
                 add_to_means(means, result, batch.data)
             return result
 
+    def predict(self, weights: str | None) -> list[Any]:
+        """Return what the step gives for each of this rank's batches, on the CPU."""
+        outputs = []
+        with self.run.evaluating(weights), closing(self.feed.first_epoch()) as batches:
+            for index, batch in enumerate(itertools.islice(batches, self.limit)):
+                if batch.is_padding and not self.strategy.model_communicates:
+                    continue
+                self._seed("step", index)
+                output = self.step.call(batch.data)
+                if not batch.is_padding:
+                    outputs.append(map_tensors(lambda item: item.to("cpu"), output))
+        return outputs
 
-def predict(
-    run: Run, strategy: Strategy, feed: Feed, step: BoundStep, limit: int | None, weights: str | None
-) -> list[Any]:
-    """Return what `step` gives for each of this rank's batches, on the CPU."""
-    outputs = []
-    with _apart_from_training(run), run.evaluating(weights), closing(feed.first_epoch()) as batches:
-        for index, batch in enumerate(itertools.islice(batches, limit)):
-            if batch.is_padding and not strategy.model_communicates:
-                continue
-            _seed(run, "step", index)
-            output = step.call(batch.data)
-            if not batch.is_padding:
-                outputs.append(map_tensors(lambda item: item.to("cpu"), output))
-    return outputs
-
-
-def _seed(run: Run, purpose: str, index: int) -> None:
-    # The step count is not part of the seed: the same weights get the same score, and the variants the same noise.
-    seed = generators.derive_seed(run.seed, "validation", purpose, run.ranks.data_parallel.rank, index)
-    generators.seed_all(seed, run.device)
-
-
-@contextmanager
-def _apart_from_training(run: Run) -> Iterator[None]:
-    with generators.forked(run.device), eval_mode(run.model), torch.no_grad():
-        yield
+    def _seed(self, purpose: str, index: int) -> None:
+        # The step count is not part of the seed: the same weights get the same score, and the variants the same noise.
+        seed = generators.derive_seed(self.run.seed, "validation", purpose, self.run.ranks.data_parallel.rank, index)
+        generators.seed_all(seed, self.run.device)
 
 
 @contextmanager

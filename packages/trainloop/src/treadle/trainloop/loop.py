@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from treadle.trainloop.data.batch import LoadedBatch, Position
 from treadle.trainloop.data.feed import Feed
-from treadle.trainloop.evaluation import Validator
+from treadle.trainloop.evaluation import Evaluator
 from treadle.trainloop.resume import generators
 from treadle.trainloop.resume.preemption import Preempted, Preemption
 from treadle.trainloop.resume.saver import Saver
@@ -30,57 +30,50 @@ class LoopOptions:
     validation_batches: int | None
 
     def __post_init__(self) -> None:
-        also_allowed: dict[str, list[str | None]] = {
-            "accumulate": [],
-            "validate_every": [None, "epoch"],
-            "validation_batches": [None],
-        }
+        also_allowed = {"accumulate": (), "validate_every": (None, "epoch"), "validation_batches": (None,)}
         for name, others in also_allowed.items():
             value = getattr(self, name)
             if value not in others and not (isinstance(value, int) and value >= 1):
                 raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1.")
 
 
+@dataclass
 class Loop:
     """Trains until the run has done `steps` or `epochs`, or is asked to stop."""
 
-    def __init__(
-        self,
-        run: Run,
-        state: TrainerState,
-        options: LoopOptions,
-        *,
-        feed: Feed,
-        updater: Updater,
-        validator: Validator | None,
-        saver: Saver | None,
-        preemption: Preemption,
-        steps: int | None,
-        epochs: int | None,
-    ) -> None:
-        self._run, self._state, self._options = run, state, options
-        self._feed, self._updater, self._validator = feed, updater, validator
-        self._saver, self._preemption = saver, preemption
-        self._steps, self._epochs = (math.inf if budget is None else budget for budget in (steps, epochs))
-        self._validate_every = options.validate_every or (None if epochs is None else "epoch")
-        self._batches = feed.from_position(state.data.position)
+    run: Run
+    state: TrainerState
+    options: LoopOptions
+    feed: Feed
+    updater: Updater
+    validator: Evaluator | None
+    saver: Saver | None
+    preemption: Preemption
+    steps: int | None
+    epochs: int | None
+
+    def __post_init__(self) -> None:
+        run, steps, epochs = self.run, self.steps, self.epochs
+        self._max_steps, self._max_epochs = (math.inf if budget is None else budget for budget in (steps, epochs))
+        self._validate_every = self.options.validate_every or (None if epochs is None else "epoch")
+        self._batches = self.feed.from_position(self.state.data.position)
         self._has_stepped = False
 
-        run.can_validate = validator is not None and self._validate_every is not None
-        if updater.schedulers.follow_validation and not run.can_validate:
+        run.can_validate = self.validator is not None and self._validate_every is not None
+        if self.updater.schedulers.follow_validation and not run.can_validate:
             raise ValueError("ReduceLROnPlateau follows validation, so it needs validation data and validate_every.")
         run.steps = steps
-        if epochs is not None and (batches := feed.batches_per_epoch()) is not None:
-            run.steps = int(min(self._steps, epochs * math.ceil(batches / options.accumulate)))
+        if epochs is not None and (batches := self.feed.batches_per_epoch()) is not None:
+            run.steps = int(min(self._max_steps, epochs * math.ceil(batches / self.options.accumulate)))
 
     def fit(self, new_data: bool) -> None:
         """Resume, train to the budget or a stop, and wait for the last checkpoint."""
-        run, state = self._run, self._state
-        with self._preemption, run, ExitStack() as on_exit:
+        run, state = self.run, self.state
+        with self.preemption.catching(), run, ExitStack() as on_exit:
             on_exit.callback(lambda: self._batches.close())
-            if self._saver is not None:
-                on_exit.enter_context(self._saver.writing())
-            loaded = self._saver is not None and not state.is_up_to_date and self._saver.load()
+            if self.saver is not None:
+                on_exit.enter_context(self.saver.writing())
+            loaded = self.saver is not None and not state.is_up_to_date and self.saver.load()
             if self._is_beyond_budget():
                 return
             run.resumed, state.is_up_to_date = loaded or state.is_up_to_date, False
@@ -90,31 +83,31 @@ class Loop:
                 self._step()
 
             state.generators.remember()
-            if self._saver is not None:
-                self._saver.checkpointer.wait()
+            if self.saver is not None:
+                self.saver.checkpointer.wait()
             state.is_up_to_date = True
             if self._is_preempted(requests):
-                advice = "Run it again to go on." if self._saver else "There is no checkpointer, so it is not saved."
+                advice = "Run it again to go on." if self.saver else "There is no checkpointer, so it is not saved."
                 if run.is_main:
                     log.warning("Stopped at step %d, before the end of the run. %s", run.step, advice)
-                self._preemption.signalled = False
+                self.preemption.signalled = False
                 raise Preempted(run.step)
             run.fire("on_fit_end")
 
     def _step(self) -> None:
         """Read a global batch and train on it, unless a rollback has dropped it. End the epoch if it was the last."""
-        run, state = self._run, self._state
+        run, state = self.run, self.state
         number = state.global_batches_read
         batches = self._read_batches()
         if number not in state.dropped_global_batches:
-            self._updater.step(batches)
+            self.updater.step(batches)
             self._has_stepped = True
             state.validation_due = isinstance(self._validate_every, int) and run.step % self._validate_every == 0
-            if self._saver is not None:
-                self._saver.after_step()
+            if self.saver is not None:
+                self.saver.after_step()
         if batches[-1].ends_epoch:
             run.epoch, state.epoch_start_step = run.epoch + 1, run.step
-            self._updater.schedulers.after_epoch(run.step)
+            self.updater.schedulers.advance("epoch", run.step)
             run.fire("on_epoch_end")
             state.validation_due |= self._validate_every == "epoch"
 
@@ -122,11 +115,11 @@ class Loop:
         """Return this rank's batches of the next step: `accumulate` of them, or fewer at the end of an epoch."""
         began = time.perf_counter()
         batches = [next(self._batches)]
-        while len(batches) < self._options.accumulate and not batches[-1].ends_epoch:
+        while len(batches) < self.options.accumulate and not batches[-1].ends_epoch:
             batches.append(next(self._batches))
-        self._run.data_wait_s += time.perf_counter() - began
-        self._state.data.position = batches[-1].position
-        self._state.global_batches_read += 1
+        self.run.data_wait_s += time.perf_counter() - began
+        self.state.data.position = batches[-1].position
+        self.state.global_batches_read += 1
         return batches
 
     def _between_steps(self) -> Requests | None:
@@ -134,10 +127,10 @@ class Loop:
 
         Returns None to go on, or else the requests that stand as the loop ends.
         """
-        run = self._run
+        run = self.run
         requests = self._take_requests()
         if requests.validation:
-            self._state.validation_due = True
+            self.state.validation_due = True
         if not requests.rollback and self._must_validate():
             if not requests.unfinished:
                 self._validate()
@@ -149,86 +142,86 @@ class Loop:
         stopping = requests.stop or self._is_finished()
         if stopping and self._has_stepped and run.step % run.log_every and not self._is_preempted(requests):
             report_means(run)  # The means are not cleared, in case the run is extended.
-        if self._saver is not None:
+        if self.saver is not None:
             if self._has_stepped:
-                self._saver.snapshot()
-            if requests.checkpoint or (stopping and self._saver.saved_step != run.step):
-                self._saver.save()
+                self.saver.snapshot()
+            if requests.checkpoint or (stopping and self.saver.saved_step != run.step):
+                self.saver.save()
         return requests if stopping else None
 
     def _start(self, new_data: bool) -> None:
         """Check the settings against those of the checkpoint, and get ready for the first step."""
-        run, state = self._run, self._state
-        if state.settings.update(run, self._feed.settings(), self._feed.batch_size, new_data):
+        run, state = self.run, self.state
+        if state.settings.update(run, self.feed.settings(), self.feed.batch_size, new_data):
             state.data.position = Position(state.data.position.epoch + 1)
         if run.is_main and run.resumed:
             log.info("Going on from step %d.", run.step)
-        if run.is_main and self._saver is not None and (warning := self._feed.resume_warning()):
+        if run.is_main and self.saver is not None and (warning := self.feed.resume_warning()):
             warnings.warn(warning, stacklevel=4)
         if not run.model.training:  # Otherwise a submodule that the user has put in eval mode stays so.
             run.model.train()
         self._go_on_from_state()
         run.start()
-        if self._options.validate_first and run.step == 0:
+        if self.options.validate_first and run.step == 0:
             run.request_validation()
 
     def _go_on_from_state(self) -> None:
         """Bring the generators, the gradients, the learning rates and the data in line with a state just loaded."""
-        run, state = self._run, self._state
+        run, state = self.run, self.state
         state.generators.activate(generators.derive_seed(run.seed, "training", run.ranks.data_parallel.rank, run.step))
-        self._updater.phases[0].clear_gradients()
+        self.updater.phases[0].clear_gradients()
         # Only for a new budget: a user's schedule may read state that has moved on since it chose the saved rate.
-        if state.budget != (budget := (self._steps, self._epochs)):
+        if state.budget != (budget := (self._max_steps, self._max_epochs)):
             state.budget = budget
             if run.step:
-                self._updater.schedulers.refresh()
+                self.updater.schedulers.refresh()
         self._batches.close()
-        self._batches = self._feed.from_position(state.data.position)
+        self._batches = self.feed.from_position(state.data.position)
 
     def _take_requests(self) -> Requests:
-        if self._preemption.signalled:
-            self._run.request_stop(unfinished=True)
-        return self._run.take_requests()
+        if self.preemption.signalled:
+            self.run.request_stop(unfinished=True)
+        return self.run.take_requests()
 
     def _is_finished(self) -> bool:
-        return self._run.step >= self._steps or self._run.epoch >= self._epochs
+        return self.run.step >= self._max_steps or self.run.epoch >= self._max_epochs
 
     def _is_beyond_budget(self) -> bool:
         """Tell whether a later call of `fit`, perhaps with other data, has taken the run past the end of this one."""
-        run = self._run
-        return run.step > self._steps or (run.epoch, run.step) > (self._epochs, self._state.epoch_start_step)
+        run = self.run
+        return run.step > self._max_steps or (run.epoch, run.step) > (self._max_epochs, self.state.epoch_start_step)
 
     def _is_preempted(self, requests: Requests) -> bool:
         """Tell whether the run is being stopped while it still has steps or a validation to make."""
         return requests.unfinished and (not self._is_finished() or self._must_validate())
 
     def _must_validate(self) -> bool:
-        if self._validator is None or self._state.last_validated_step == self._run.step:
+        if self.validator is None or self.state.last_validated_step == self.run.step:
             return False
-        return self._state.validation_due or self._is_finished()
+        return self.state.validation_due or self._is_finished()
 
     def _validate(self) -> None:
-        run, state = self._run, self._state
-        assert self._validator is not None
-        if (metrics := self._validator.validate(self._preemption)) is None:
+        run, state = self.run, self.state
+        assert self.validator is not None
+        if (metrics := self.validator.validate(self.preemption)) is None:
             return
         # A validation that is made only because the run ends must not change a run that is extended later.
         run.closing_validation = not state.validation_due
-        self._updater.schedulers.after_validation(run.step, metrics, advance=not run.closing_validation)
+        self.updater.schedulers.after_validation(run.step, metrics, advance=not run.closing_validation)
         state.last_validated_step, state.validation_due = run.step, False
-        if self._saver is not None and self._saver.saved_step == run.step:
+        if self.saver is not None and self.saver.saved_step == run.step:
             run.request_checkpoint()  # The one that exists lacks these metrics, which `keep_best` may rank it by.
         run.end_validation(metrics)
 
     def _roll_back(self, bad_steps: int) -> None:
         """Load the newest checkpoint from before the last `bad_steps` steps, and drop those steps' batches."""
-        run, state, settings = self._run, self._state, self._state.settings
-        if self._saver is None:
+        run, state, settings = self.run, self.state, self.state.settings
+        if self.saver is None:
             raise ValueError("A rollback was requested, but the trainer has no checkpointer.")
         # Loading overwrites all of these, and they must outlast the rollback.
         from_step, rollbacks, fixed, free = run.step, run.rollbacks, settings.fixed, settings.free
         dropped = sorted(state.dropped_global_batches + state.last_global_batches(bad_steps))
-        self._saver.rewind(max(from_step - bad_steps, 0))
+        self.saver.rewind(max(from_step - bad_steps, 0))
         if settings.fixed != fixed:
             raise ValueError(f"A rollback cannot go back to step {run.step}, which was trained on other data.")
         run.rollbacks, state.dropped_global_batches, settings.free = rollbacks + 1, dropped, free

@@ -1,17 +1,14 @@
 """What a run logs: weighted means that stay on the device until they are reported, and `Media`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
 
 from treadle.trainloop.distributed.ranks import Ranks
 from treadle.trainloop.distributed.tensors import widen
-
-Sums = dict[str, tuple[float, float]]
-"""Per name, the sum of value × weight and the sum of weights."""
 
 
 @dataclass(frozen=True)
@@ -99,28 +96,27 @@ class Metrics:
 
     def compute(self) -> dict[str, float]:
         """Return the means over all ranks. Every rank must call it, but they need not have added the same names."""
-        totals = _merge(self._ranks.gather(self._sums()))
-        return {name: total / weight for name, (total, weight) in totals.items() if weight}
+        merged: dict[str, tuple[float, float]] = {}
+        for sums in self._ranks.gather(self._sums()):
+            for name, total, weight in sums:
+                before = merged.get(name, (0.0, 0.0))
+                merged[name] = before[0] + total, before[1] + weight
+        return {name: total / weight for name, (total, weight) in merged.items() if weight}
 
     def clear(self) -> None:
         """Forget everything added."""
         self._means.clear()
         self._bins.clear()
 
-    def _sums(self) -> Sums:
-        tensors = [part for totals in self._means.values() for part in totals if isinstance(part, Tensor)]
-        numbers = iter(_to_host([*tensors, *self._bins.values()]))
-
-        def read(part: float | Tensor) -> float:
-            return next(numbers) if isinstance(part, Tensor) else float(part)
-
-        means = {name: (read(total), read(weight)) for name, (total, weight) in self._means.items()}
-        bins = {}
-        for name, count, low, high in self._bins:
+    def _sums(self) -> list[tuple[str, float, float]]:
+        """Return the name, the sum of value × weight and the sum of weights, for each mean and each bin."""
+        sums = list(self._means.items())
+        for (name, count, low, high), bins in self._bins.items():
             edges = [low + (high - low) * index / count for index in range(count + 1)]
-            for index in range(count):
-                bins[f"{name}/{edges[index]:.4g}-{edges[index + 1]:.4g}"] = (next(numbers), next(numbers))
-        return _merge([means, bins])
+            for index, (total, weight) in enumerate(bins):
+                sums.append((f"{name}/{edges[index]:.4g}-{edges[index + 1]:.4g}", (total, weight)))
+        numbers = map(float, to_numbers([part for _, pair in sums for part in pair]))
+        return [(name, next(numbers), next(numbers)) for name, _ in sums]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sums that have not been reported yet."""
@@ -148,22 +144,9 @@ class Metrics:
 
 def to_numbers(scalars: Sequence[float | Tensor]) -> list[float]:
     """Return scalars as Python numbers. The tensors among them are read together, in one sync with the device."""
-    numbers = iter(_to_host([widen(each) for each in scalars if isinstance(each, Tensor)]))
-    return [next(numbers) if isinstance(each, Tensor) else each for each in scalars]
-
-
-def _to_host(tensors: Sequence[Tensor]) -> list[float]:
-    """Return all the tensors' elements in order, after one sync with the device."""
+    tensors = [widen(each).flatten() for each in scalars if isinstance(each, Tensor)]
     if not tensors:
-        return []
+        return cast(list[float], list(scalars))
     like = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
-    return torch.cat([tensor.flatten().to(like, non_blocking=True) for tensor in tensors]).tolist()
-
-
-def _merge(parts: Iterable[Sums]) -> Sums:
-    merged: Sums = {}
-    for part in parts:
-        for name, (total, weight) in part.items():
-            before = merged.get(name, (0.0, 0.0))
-            merged[name] = (before[0] + total, before[1] + weight)
-    return merged
+    numbers = iter(torch.cat([tensor.to(like, non_blocking=True) for tensor in tensors]).tolist())
+    return [next(numbers) if isinstance(each, Tensor) else each for each in scalars]

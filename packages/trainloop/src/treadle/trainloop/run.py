@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -187,7 +186,7 @@ class Run:
         self.fire("setup")
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.fitting = False
         with ExitStack() as stack:
             for callback in reversed(self.callbacks.values()):

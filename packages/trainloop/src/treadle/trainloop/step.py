@@ -16,7 +16,7 @@ from treadle.trainloop.metrics import Binned, Metrics, as_scalar
 
 @dataclass(slots=True)
 class StepResult:
-    """The outcome of one batch.
+    """What a step function returns for one batch, when it has more to report than the loss.
 
     Attributes:
         loss: The batch's mean loss, a scalar.
@@ -86,31 +86,22 @@ class BatchOutput:
 
 
 class BoundStep:
-    """A user's step function, tied to its model and its run, under autocast to `dtype` and compiled if asked."""
+    """A user's step function, tied to a `Run` and its model, under autocast and compiled if asked."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        model: nn.Module,
-        run: object,
-        device: torch.device,
-        dtype: torch.dtype | None,
-        compile: bool | Mapping[str, Any] = False,
+        self, function: Callable[..., Any], run: Any, dtype: torch.dtype | None, compile: bool | Mapping[str, Any]
     ) -> None:
-        self._model, self._device, self._dtype = model, device, dtype
+        self._model = run.model
         self._more_arguments = (run,) if _takes_run(function) else ()
         if compile is not False:
             # torch turns to dynamic shapes once it has seen two, so the graph in use would depend on the last restart.
             options: dict[str, Any] = {"dynamic": False, **({} if compile is True else compile)}
             function = torch.compile(function, **options)
-        self._function = function
+        self._function = function if dtype is None else torch.autocast(run.device.type, dtype)(function)
 
     def call(self, data: Any) -> Any:
         """Return whatever the function returns for a batch."""
-        if self._dtype is None:
-            return self._function(self._model, data, *self._more_arguments)
-        with torch.autocast(self._device.type, self._dtype):
-            return self._function(self._model, data, *self._more_arguments)
+        return self._function(self._model, data, *self._more_arguments)
 
     def forward(self, batch: LoadedBatch, model_communicates: bool) -> BatchOutput:
         """Make the forward pass of a training batch. Padding is run only if other ranks wait inside the model."""

@@ -11,12 +11,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from treadle.trainloop import evaluation
 from treadle.trainloop.callback import Callback
 from treadle.trainloop.data.feed import Feed
 from treadle.trainloop.distributed import failures
 from treadle.trainloop.distributed.placement import Shard, place_model
 from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.evaluation import Evaluator
 from treadle.trainloop.loop import Loop, LoopOptions
 from treadle.trainloop.optimization.precision import LossScaling, deterministic_kernels, mixed_precision
 from treadle.trainloop.resume.preemption import Preemption
@@ -116,9 +116,9 @@ class Trainer:
         self._strategy = place_model(model, phases, ranks, strategy, shard, sync_batchnorm)
         run.weight_switch = WeightSwitch(self._strategy)
         self._kernels = deterministic_kernels if deterministic else nullcontext
-        self._validation_step = self._bind(validation_step or step, compile_validation)
+        self._validation_step = BoundStep(validation_step or step, run, self._dtype, compile_validation)
 
-        phase_states = [PhaseState(phase, self._bind(phase.step, compile), run) for phase in phases]
+        phase_states = [PhaseState(phase, BoundStep(phase.step, run, self._dtype, compile), run) for phase in phases]
         scaling = None if scaler is None else LossScaling(scaler, run.device)
         self._updater = Updater(run, self._strategy, phase_states, scaling, max_skips)
         self._state = TrainerState(run, phase_states, Settings(phases, accumulate, precision))
@@ -168,12 +168,12 @@ class Trainer:
         with self._session():
             validator = None
             if validation is not None:
-                validator = self._validator(validation, self._loop_options.validation_batches)
+                validator = self._evaluator(validation, self._validation_step, self._loop_options.validation_batches)
             loop = Loop(
                 self.run,
                 self._state,
                 self._loop_options,
-                feed=self._feed(data),
+                feed=Feed(data, self.run.ranks, self.run.seed),
                 updater=self._updater,
                 validator=validator,
                 saver=self._saver,
@@ -197,7 +197,7 @@ class Trainer:
         run = self.run
         with self._session():
             run.fire("setup")
-            metrics = self._validator(data, batches).validate()
+            metrics = self._evaluator(data, self._validation_step, batches).validate()
             assert metrics is not None
             run.fire("on_validation_end", metrics)
         return metrics
@@ -218,17 +218,11 @@ class Trainer:
         run = self.run
         with self._session():
             run.fire("setup")
-            bound = self._bind(step or (lambda model, batch: model(batch)))
-            return evaluation.predict(run, self._strategy, self._feed(data), bound, batches, weights)
+            bound = BoundStep(step or (lambda model, batch: model(batch)), run, self._dtype, compile=False)
+            return self._evaluator(data, bound, batches).predict(weights)
 
-    def _bind(self, step: Callable[..., Any], compile: bool | Mapping[str, Any] = False) -> BoundStep:
-        return BoundStep(step, self.run.model, self.run, self.run.device, self._dtype, compile)
-
-    def _validator(self, data: Iterable[Any], limit: int | None) -> evaluation.Validator:
-        return evaluation.Validator(self.run, self._strategy, self._feed(data), self._validation_step, limit)
-
-    def _feed(self, data: Iterable[Any]) -> Feed:
-        return Feed(data, self.run.ranks, self.run.seed)
+    def _evaluator(self, data: Iterable[Any], step: BoundStep, limit: int | None) -> Evaluator:
+        return Evaluator(self.run, self._strategy, Feed(data, self.run.ranks, self.run.seed), step, limit)
 
     @contextmanager
     def _session(self) -> Iterator[None]:

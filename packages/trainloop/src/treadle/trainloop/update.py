@@ -70,7 +70,7 @@ class Updater:
                     output = strategy.forward(phase, state.step, batch, sync_gradients=batch is batches[-1])
                     loss = state.accumulator.weighted_loss(output, len(batches))
                     if loss is not None:
-                        strategy.backward(loss if scaling is None else scaling.scale(loss))
+                        strategy.backward(loss if scaling is None else scaling.scaler.scale(loss))
                     outputs.append(output)
 
             # Make the gradients those of the step's mean loss, and let callbacks see or clip them.
@@ -92,9 +92,9 @@ class Updater:
         if scaling is not None:
             scaling.update()
         strategy.sync_buffers()
-        self.schedulers.after_step(run.step)
+        self.schedulers.advance("step", run.step + 1)
 
-        totals, reason, outputs = outcomes[0]  # The first phase speaks for the step.
+        totals, reason, outputs = outcomes[0]  # The run reports the first phase's loss.
         run.loss, run.skipped = totals.loss, reason is not None
         batch_and_result = _for_on_step_end(batches, outputs, totals.loss) if run.callbacks else ()
         count_step(run, round(totals.samples), *batch_and_result)

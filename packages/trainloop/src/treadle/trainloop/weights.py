@@ -23,12 +23,12 @@ class WeightSwitch:
     @contextmanager
     def callable_with(self, name: str | None, variants: Variants) -> Iterator[None]:
         """Let the model be called with the weights `name`. Under FSDP every rank must enter."""
-        with self._holding(name, variants), self._strategy.unsharded():
+        with self._holding(name, variants), self._strategy.parameters_as("whole"):
             yield
 
     def copy_of(self, name: str | None, variants: Variants) -> dict[str, Tensor]:
         """Return the whole state dict of the weights `name`, on the CPU. Under FSDP every rank must call it."""
-        with self._strategy.sharded(), self._holding(name, variants):
+        with self._strategy.parameters_as("shards"), self._holding(name, variants):
             state = self._strategy.model.state_dict().items()
             return {key: full_tensor(value).to("cpu", copy=True) for key, value in state if isinstance(value, Tensor)}
 
@@ -43,7 +43,7 @@ class WeightSwitch:
             raise ValueError(f"The model cannot take the weights {name!r} while it holds {self._current!r}.")
         self._current = name
         try:
-            with self._strategy.sharded(), variants[name]():
+            with self._strategy.parameters_as("shards"), variants[name]():
                 yield
         finally:
             self._current = None

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.callbacks.arguments import find_modules
-from treadle.callbacks.messages import join_names
+from treadle.callbacks.checks import find_modules, join_names
 from treadle.callbacks.sharding import is_dtensor, local_shard
 from treadle.trainloop import Run
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from treadle.callbacks.arguments import check_integer
 from treadle.callbacks.averaging.average import VERSION, WeightAverage, check_version, power_decay, power_exponent
+from treadle.callbacks.checks import check_integer
 from treadle.trainloop import Callback, Run, StepResult
 
 

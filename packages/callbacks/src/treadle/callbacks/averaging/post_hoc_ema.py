@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.callbacks.arguments import check_integer
 from treadle.callbacks.averaging import snapshots
 from treadle.callbacks.averaging.average import VERSION, WeightAverage, check_version, power_decay, power_exponent
-from treadle.callbacks.messages import log
+from treadle.callbacks.checks import check_integer, log
 from treadle.trainloop import Callback, Run, StepResult, full_tensor
 
 Score = TypeVar("Score")

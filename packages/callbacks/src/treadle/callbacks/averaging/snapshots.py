@@ -23,6 +23,8 @@ REGULAR, FINAL = "step", "final"
 
 
 class Snapshot(NamedTuple):
+    """A snapshot file, and what its metadata says."""
+
     path: Path
     step: int
     updates: int

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.callbacks.arguments import check_choice, check_integer, check_positive
+from treadle.callbacks.checks import check_choice, check_integer, check_positive, join_names, log
 from treadle.callbacks.gradients.norms import local_elements, norms, parameters_and_gradients
-from treadle.callbacks.messages import join_names, log
 from treadle.trainloop import Callback, Run
 
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.callbacks.arguments import check_integer
+from treadle.callbacks.checks import check_integer, log
 from treadle.callbacks.gradients.norms import norms, parameters_and_gradients
-from treadle.callbacks.messages import log
 from treadle.trainloop import Callback, Run, StepResult
 
 

@@ -7,8 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.callbacks.arguments import check_integer, check_positive
-from treadle.callbacks.messages import log
+from treadle.callbacks.checks import check_integer, check_positive, log
 from treadle.trainloop import Callback, Run, StepResult
 
 _MIN_HISTORY = 20

@@ -5,8 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from treadle.callbacks.arguments import check_choice, check_integer, check_positive
-from treadle.callbacks.messages import log
+from treadle.callbacks.checks import check_choice, check_integer, check_positive, log
 from treadle.trainloop import Callback, Run, StepResult
 
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treadle.callbacks.arguments import check_positive
+from treadle.callbacks.checks import check_positive
 from treadle.trainloop import Callback, Run
 
 _STDERR = 2

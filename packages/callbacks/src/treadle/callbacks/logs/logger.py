@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from treadle.callbacks.messages import log
+from treadle.callbacks.checks import log
 from treadle.trainloop import Callback, Media, Run
 
 

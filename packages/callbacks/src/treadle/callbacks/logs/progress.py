@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from treadle.callbacks.arguments import check_positive
+from treadle.callbacks.checks import check_positive
 from treadle.trainloop import Callback, Run, StepResult
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.callbacks.arguments import check_integer, find_modules
+from treadle.callbacks.checks import check_integer, find_modules
 from treadle.trainloop import Callback, Run, StepResult
 
 

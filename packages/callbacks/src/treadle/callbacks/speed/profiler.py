@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from treadle.callbacks.arguments import check_integer
-from treadle.callbacks.messages import log
+from treadle.callbacks.checks import check_integer, log
 from treadle.trainloop import Callback, Run, StepResult
 
 

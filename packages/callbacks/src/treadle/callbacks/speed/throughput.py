@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from treadle.callbacks.arguments import check_integer
+from treadle.callbacks.checks import check_integer
 from treadle.trainloop import Callback, Run, StepResult
 
 

@@ -137,7 +137,7 @@ class Feed:
         return batches if data_parallel.size == 1 else self._padded(batches, start)
 
     def _padded(self, batches: Batches, position: Position) -> Batches:
-        """Go on until every rank's share has run out. A rank whose share has gets another rank's batch as padding."""
+        """Go on until every rank's share has run out. A rank that runs out early pads with another's batch."""
         ranks = self._ranks
         with closing(batches):
             for batch in itertools.chain(batches, itertools.repeat(None)):

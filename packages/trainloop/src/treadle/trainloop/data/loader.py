@@ -16,7 +16,7 @@ from treadle.trainloop.resume import generators
 
 
 class Loader:
-    """Batches from a dataset, shared out among the ranks, resumable at any position.
+    """Reads a dataset in batches, shares them out among the ranks, and can resume at any position.
 
     While a sample is read, Python's, NumPy's and torch's generators are seeded by the seed, the epoch and the sample's
     position. So augmentations need nothing special, and the number of workers or ranks does not change them.
@@ -109,7 +109,7 @@ def load_batches(
     indices, to_read = itertools.tee(
         order.batches(start, epochs, seed, loader.batch_size, loader.drop_last, data_parallel)
     )
-    reader, keys = _BatchReader(order, loader._collate), (batch.samples for batch in to_read)
+    reader, keys = _BatchReader(order, loader._collate), (batch.data for batch in to_read)
     read = read_in_workers(reader, keys, loader.workers, pin) if loader.workers else map(reader.read_here, keys)
     for data, batch in zip(read, indices, strict=True):
         yield LoadedBatch(data, batch.position, batch.is_padding, batch.ends_epoch)

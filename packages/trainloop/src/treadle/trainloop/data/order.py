@@ -7,13 +7,13 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from treadle.trainloop.data.batch import Position
+from treadle.trainloop.data.batch import LoadedBatch, Position
 from treadle.trainloop.distributed.ranks import DataParallel
 from treadle.trainloop.resume import names
 from treadle.trainloop.resume.generators import derive_seed
@@ -77,19 +77,6 @@ class Mix(Dataset[Any]):
         return picked
 
 
-class BatchIndices(NamedTuple):
-    """One batch before it is read. The last three fields are those of its `LoadedBatch`.
-
-    Attributes:
-        samples: For each sample, its index for `SampleOrder.fetch` and the seed to read it under.
-    """
-
-    samples: list[tuple[int, int]]
-    position: Position
-    is_padding: bool
-    ends_epoch: bool
-
-
 class SampleOrder:
     """The order in which a map-style dataset is read: as it is, shuffled, or by sampling with weights."""
 
@@ -111,8 +98,11 @@ class SampleOrder:
         batch_size: int,
         drop_last: bool,
         data_parallel: DataParallel,
-    ) -> Iterator[BatchIndices]:
-        """Yield this rank's batches from `start` on, for `epochs` epochs or for ever. Ranks take samples in turn."""
+    ) -> Iterator[LoadedBatch]:
+        """Yield this rank's batches from `start` on, for `epochs` epochs or for ever. Ranks take samples in turn.
+
+        They are not read yet: a batch's `data` holds each sample's index for `fetch`, and the seed to read it under.
+        """
         stride = batch_size * data_parallel.size
         if self._length < (stride if drop_last else 1):
             raise ValueError(f"The dataset has {self._length} samples, too few for a batch of {stride} over all ranks.")
@@ -130,7 +120,7 @@ class SampleOrder:
                     mine = range(first + data_parallel.rank, after, data_parallel.size)
                     samples = [(int(indices[at - block]), derive_seed(seed, epoch, at)) for at in mine or [first]]
                     position = Position(epoch + 1) if after == end else Position(epoch, after)
-                    yield BatchIndices(samples, position, is_padding=not mine, ends_epoch=after == end)
+                    yield LoadedBatch(samples, position, is_padding=not mine, ends_epoch=after == end)
             offset = 0
 
     def fetch(self, index: int) -> Any:

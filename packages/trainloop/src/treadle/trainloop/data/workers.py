@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -70,18 +70,11 @@ def _initialise(own: Callable[[int], None] | None, trainer: int, worker: int) ->
 
 def _watch(trainer: int, parent: int) -> None:
     """End this worker once the training process is gone, or tells it to end."""
-    # With the forkserver start method, the parent is the server, which ends with the trainer.
-    while os.getppid() == parent and _alive(trainer) and not _told_to_end(trainer):
-        pass
+    with suppress(OSError):
+        # With the forkserver start method, the parent is the server, which ends with the trainer.
+        while os.getppid() == parent and not _told_to_end(trainer):
+            os.kill(trainer, 0)  # This sends no signal, but raises if the process is gone.
     os._exit(0)
-
-
-def _alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
 
 
 def _told_to_end(trainer: int) -> bool:

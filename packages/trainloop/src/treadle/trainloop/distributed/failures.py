@@ -28,6 +28,7 @@ class _Watcher(threading.Thread):
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def cause(self) -> str | None:
+        """Return the first failure that any rank has reported, if there is one."""
         with suppress(RuntimeError):  # The store's host may have left already.
             if self.store.check([_KEY]):
                 return str(self.store.get(_KEY), "utf-8")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ class FSDPStrategy(Strategy):
     def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks, blocks: Sequence[nn.Module]) -> None:
         super().__init__(model, phases)
         self.model_communicates = bool(blocks) or has_synced_batch_norm(model)
-        self._is_unsharded = False
+        self._form = "shards"
         broadcast([*model.parameters(), *model.buffers()])
 
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -53,24 +54,18 @@ class FSDPStrategy(Strategy):
     def sync_buffers(self) -> None:
         broadcast(self.buffers())
 
-    def unsharded(self) -> AbstractContextManager[None]:
-        return self._switched(unsharded=True)
-
-    def sharded(self) -> AbstractContextManager[None]:
-        return self._switched(unsharded=False)
-
     @contextmanager
-    def _switched(self, *, unsharded: bool) -> Iterator[None]:
-        if unsharded == self._is_unsharded:
+    def parameters_as(self, form: Literal["whole", "shards"]) -> Iterator[None]:
+        if form == (before := self._form):
             yield
             return
-        enter, leave = (self._root.unshard, self._reshard) if unsharded else (self._reshard, self._root.unshard)
+        enter, leave = (self._root.unshard, self._reshard) if form == "whole" else (self._reshard, self._root.unshard)
         enter()
-        self._is_unsharded = unsharded
+        self._form = form
         try:
             yield
         finally:
-            self._is_unsharded = not unsharded
+            self._form = before
             leave()
 
     def _reshard(self) -> None:
@@ -122,13 +117,7 @@ def _rebind(optimizer: Optimizer, shard_of: Callable[[nn.Parameter], nn.Paramete
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
             new = group["params"][index] = shard_of(old)
-            if old in optimizer.state:
-                optimizer.state[new] = {
-                    key: _sharded_like(value, new) for key, value in optimizer.state.pop(old).items()
-                }
-
-
-def _sharded_like(value: object, parameter: Tensor) -> object:
-    if isinstance(value, Tensor) and is_dtensor(parameter) and value.shape == parameter.shape:
-        return distribute_tensor(value.to(parameter.device), parameter.device_mesh, parameter.placements)
-    return value
+            for key, value in optimizer.state.pop(old, {}).items():
+                if isinstance(value, Tensor) and is_dtensor(new) and value.shape == new.shape:
+                    value = distribute_tensor(value.to(new.device), new.device_mesh, new.placements)
+                optimizer.state[new][key] = value

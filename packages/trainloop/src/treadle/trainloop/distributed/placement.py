@@ -56,8 +56,8 @@ def _blocks(model: nn.Module, shard: Shard) -> list[nn.Module]:
 
 def _check_phases(model: nn.Module, phases: Sequence[Phase], ranks: Ranks) -> None:
     names = [phase.name for phase in phases]
-    if not names or len(set(names)) < len(names):
-        raise ValueError(f"A run needs at least one phase, each with a name of its own, not {names}.")
+    if len(set(names)) < len(names):
+        raise ValueError(f"Each phase needs a name of its own, but the names are {names}.")
     if min(phase.start for phase in phases) > 0:
         raise ValueError("At least one phase must start at step 0.")
     in_model = set(model.parameters())

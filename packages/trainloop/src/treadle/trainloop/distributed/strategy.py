@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -63,12 +63,8 @@ class Strategy:
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that a checkpoint holds."""
 
-    def unsharded(self) -> AbstractContextManager[None]:
-        """Return a context in which the model can be called outside a step."""
-        return _NOTHING
-
-    def sharded(self) -> AbstractContextManager[None]:
-        """Return a context that undoes any `unsharded` around it, so that the model's parameters can be changed."""
+    def parameters_as(self, form: Literal["whole", "shards"]) -> AbstractContextManager[None]:
+        """Return a context in which the model can be called outside a step ("whole"), or be changed ("shards")."""
         return _NOTHING
 
 

@@ -2,13 +2,13 @@
 
 import math
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._utils import _take_tensors
 
 from treadle.trainloop.distributed.ranks import Ranks
 
@@ -40,23 +40,11 @@ def mean_over_ranks(scalars: Sequence[Tensor], ranks: Ranks) -> Sequence[Tensor]
 @torch.no_grad()
 def broadcast(tensors: Iterable[Tensor]) -> None:
     """Overwrite the tensors with rank 0's, in few messages."""
-    pending: dict[Any, list[Tensor]] = defaultdict(list)
-    sizes: dict[Any, int] = defaultdict(int)
-
-    def send(group: list[Tensor]) -> None:
+    for group in _take_tensors(tensors, _BROADCAST_BYTES):  # Each group has one dtype.
         flat = torch.cat([tensor.flatten() for tensor in group])
         dist.broadcast(flat.view(torch.uint8), 0)
         for tensor, part in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
             tensor.copy_(part.view(tensor.shape))
-
-    for tensor in tensors:
-        pending[tensor.dtype].append(tensor)
-        sizes[tensor.dtype] += tensor.nbytes
-        if sizes[tensor.dtype] > _BROADCAST_BYTES:
-            del sizes[tensor.dtype]
-            send(pending.pop(tensor.dtype))
-    for group in pending.values():
-        send(group)
 
 
 def is_dtensor(tensor: Tensor) -> "TypeGuard[DTensor]":

@@ -23,7 +23,7 @@ class Totals:
     Attributes:
         loss: The weighted mean.
         returned_none: For how many batches the step function returned None.
-        empty_batches: How many had a weight of 0 while other batches might have more.
+        empty_batches: How many had a weight of 0. It is counted only if the step has several batches.
     """
 
     loss: Any

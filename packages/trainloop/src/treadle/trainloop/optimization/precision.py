@@ -32,25 +32,22 @@ class LossScaling:
     """Drives fp16's `GradScaler` without its `step`, which would wait for the device and skip on one rank alone."""
 
     def __init__(self, scaler: GradScaler, device: torch.device) -> None:
-        self._scaler, self._device = scaler, device
+        self.scaler, self._device = scaler, device
         self._has_unscaled = False
-
-    def scale(self, loss: Tensor) -> Tensor:
-        return self._scaler.scale(loss)
 
     def unscale(self, optimizer: Optimizer) -> Tensor:
         """Bring the gradients back to their true size, and return the largest, which is not finite on an overflow."""
         if local_gradients(optimizer):
             # A scaler sets itself up in its first scale(), which a rank that had no batch may not have called.
-            self._scaler.scale(torch.zeros((), device=self._device))
-            self._scaler.unscale_(optimizer)
+            self.scaler.scale(torch.zeros((), device=self._device))
+            self.scaler.unscale_(optimizer)
             self._has_unscaled = True
         return largest_gradient(optimizer)
 
     def update(self) -> None:
         """Adjust the scale at the end of a step, unless the step had no gradients."""
         if self._has_unscaled:
-            self._scaler.update()
+            self.scaler.update()
         self._has_unscaled = False
 
 
@@ -61,10 +58,8 @@ def deterministic_kernels() -> Iterator[None]:
     Only warning is not the default, because attention then keeps its faster backward pass, which does not repeat.
     """
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    enabled, warn_only = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     torch.use_deterministic_algorithms(True, warn_only=enabled and warn_only)
     try:

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -78,17 +78,15 @@ class Schedulers:
         self._phases = [phase for phase in phases if phase.scheduler is not None]
         self.follow_validation = any(isinstance(phase.scheduler, ReduceLROnPlateau) for phase in phases)
 
-    def after_step(self, step: int) -> None:
-        """Advance those that follow steps. `step` is the step count before the step that was just made."""
+    def advance(self, every: Literal["step", "epoch"], steps_done: int) -> None:
+        """Advance those that follow steps, or those that follow epochs, when one has ended."""
         for phase in self._phases:
-            if phase.scheduler_every == "step" and step >= phase.start:
-                _advance(phase)
-
-    def after_epoch(self, step: int) -> None:
-        """Advance those that follow epochs."""
-        for phase in self._phases:
-            if phase.scheduler_every == "epoch" and step > phase.start:
-                _advance(phase)
+            if phase.scheduler is None or isinstance(phase.scheduler, ReduceLROnPlateau):
+                continue
+            if phase.scheduler_every == every and steps_done > phase.start:
+                # A schedule follows the count of steps, skipped ones too. torch would warn of that as a mistake.
+                phase.optimizer._opt_called = True  # type: ignore[attr-defined]
+                phase.scheduler.step()
 
     def after_validation(self, step: int, metrics: Mapping[str, float], *, advance: bool) -> None:
         """Give each `ReduceLROnPlateau` its metric. Without `advance`, only check that the metric is there."""
@@ -104,13 +102,6 @@ class Schedulers:
         """Work out the next step's rates again, as a run that has been extended needs."""
         for phase in self._phases:
             _refresh_rates(phase.scheduler)
-
-
-def _advance(phase: Phase) -> None:
-    if phase.scheduler is not None and not isinstance(phase.scheduler, ReduceLROnPlateau):
-        # A schedule follows the count of steps, skipped ones too. torch would take that for a mistake, and warn.
-        phase.optimizer._opt_called = True  # type: ignore[attr-defined]
-        phase.scheduler.step()
 
 
 def _refresh_rates(scheduler: LRScheduler | None) -> None:

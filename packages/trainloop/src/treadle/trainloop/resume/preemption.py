@@ -1,16 +1,17 @@
-"""Turns a scheduler's warning, or Ctrl-C, into a request that the loop honours between steps."""
+"""Turns a job scheduler's signal, or Ctrl-C, into a request that the loop honours between steps."""
 
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Self
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Preempted(SystemExit):
-    """The run stopped before its end. Uncaught, it exits with status 75 (EX_TEMPFAIL, "try again").
+    """Raised when a run stops before its end. Uncaught, it exits with status 75 (EX_TEMPFAIL, "try again").
 
     Attributes:
         step: Where it stopped.
@@ -22,24 +23,23 @@ class Preempted(SystemExit):
 
 
 class Preemption:
-    """A context that catches the preemption signals and sets `signalled`. That works on the main thread only.
+    """Records whether a preemption signal has come.
 
     `signalled` stays set until it is acted on, so a signal in the last step of one `fit` stops the next.
     """
 
-    def __init__(self) -> None:
-        self.signalled = False
-        self._previous: dict[int, Any] = {}
+    signalled = False
 
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._catch) for number in SIGNALS}
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._previous = {}
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """Catch the signals for as long as the context lasts. That works on the main thread only."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, self._catch) for number in SIGNALS if on_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         self.signalled = True

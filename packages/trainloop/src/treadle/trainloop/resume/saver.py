@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
 from treadle.trainloop.resume import names
@@ -63,12 +63,10 @@ class Saver:
         self.checkpointer.claim()
         self.checkpointer.add_listener(self)
         try:
-            yield
+            with closing(self.checkpointer):
+                yield
         finally:
-            try:
-                self.checkpointer.close()
-            finally:
-                self.checkpointer.remove_listener(self)
+            self.checkpointer.remove_listener(self)
 
     def load(self) -> bool:
         """Load the newest checkpoint, and return whether there is one. A callback that is not in it starts afresh."""

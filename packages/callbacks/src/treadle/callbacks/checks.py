@@ -1,11 +1,16 @@
-"""Checking the callbacks' arguments, so that a mistake shows before the first step."""
+"""Checking the callbacks' arguments before the first step, and telling the user what is wrong."""
 
 import difflib
 import fnmatch
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
 from torch import nn
+
+log = logging.getLogger("treadle.callbacks")
+
+_MAX_NAMES = 10
 
 
 def check_integer(name: str, value: int, minimum: int = 1) -> int:
@@ -39,3 +44,9 @@ def find_modules(model: nn.Module, pattern: str) -> list[nn.Module]:
         near = difflib.get_close_matches(pattern, named) or [name for name, _ in model.named_children()]
         raise ValueError(f"The model has no submodule {pattern!r}. Its names include {near}.")
     return found
+
+
+def join_names(names: Sequence[str]) -> str:
+    """Return the first few names with commas between them, for a message, and say how many more there are."""
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more
