@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pytest
@@ -180,3 +180,24 @@ def test_the_held_network_follows_copies_and_replaced_children():
         model.encoder, model.quant_conv = other.encoder, other.quant_conv
         assert torch.equal(model.encode(clip), other.encode(clip))
         assert torch.equal(original.encode(clip), tokens)
+
+
+def test_the_held_network_follows_a_new_quantizer_config_and_mode():
+    discrete, clip = tiny("tiny-DV"), noise("clip", (1, 3, 9, 16, 16))
+    model = Tokenizer.from_state_dict(discrete.state_dict(), preset=replace(discrete.config, bottleneck="ae"))
+    model.quantizer, model.config = discrete.quantizer, discrete.config
+    assert torch.equal(model.encode(clip), discrete.encode(clip))
+    assert fingerprint(model.network) == fingerprint(discrete.network)
+    assert [model.train(mode).network.training for mode in (True, False)] == [True, False]
+
+
+def test_a_module_of_one_argument_can_stand_in_for_a_half():
+    model, clip = tiny("tiny-CV"), noise("clip", (1, 3, 9, 16, 16))
+    expected = model(clip).video
+    model.encoder, model.decoder = nn.Sequential(model.encoder), nn.Sequential(model.decoder)
+    assert torch.equal(model(clip).video, expected)
+
+
+def test_encode_compiles_as_one_graph():
+    model, clip = tiny("tiny-CV"), noise("clip", (1, 3, 9, 16, 16))
+    assert torch.equal(torch.compile(model.encode, backend="eager", fullgraph=True)(clip), model.encode(clip))

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from treadle.trainloop import choose_device
+from treadle.videotokenizer import Architecture
 from treadle.videotokenizer.loading import keys, model_folder, sources
 from treadle.videotokenizer.loading.registry import network_class
 from treadle.videotokenizer.loading.weights import FoundWeights, without_other_half
 from treadle.videotokenizer.networks.bottleneck import Reconstruction, reconstruct, to_tokens
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network
+from treadle.videotokenizer.networks.quantizers import Quantizer
 from treadle.videotokenizer.presets import preset as preset_named
 from treadle.videotokenizer.tokens import coding
 from treadle.videotokenizer.tokens.chunks import FRAMES, join
@@ -36,12 +38,15 @@ class Tokenizer(nn.Module):
         latent_stats: The latents' statistics, where training measured them. No method applies them.
     """
 
+    config: Architecture  # The only kind that users can build, so their type checkers may rely on its fields.
     latent_stats: LatentStats | None = None
+    network: Network
+    encoder: nn.Module
+    decoder: nn.Module
+    quantizer: Quantizer | None
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        self.config = config
-        self.network: Network
         self._hold(network_class(config)(config))
 
     def _hold(self, network: Network) -> None:
@@ -50,8 +55,14 @@ class Tokenizer(nn.Module):
         As a child itself, it would put "network." before every key. The two share one table of children instead, so
         a child that is replaced or deleted here changes in the network too.
         """
-        vars(self).update(network=network, _modules=network._modules)
+        vars(self).update(network=network, config=network.config, _modules=network._modules)
         self.quantizer = network.quantizer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # The network reads these too, and the shared table holds only those that are modules.
+        if name in ("config", "training", "quantizer", *HALVES) and "network" in vars(self):
+            setattr(self.network, name, value)
 
     def _replicate_for_data_parallel(self) -> Self:
         """Give each of `DataParallel`'s replicas a network that runs that replica's children."""
@@ -159,7 +170,10 @@ class Tokenizer(nn.Module):
         if video.ndim == 4:
             return self.encode(video.unsqueeze(FRAMES), window=window, tile=tile).squeeze(FRAMES)
         options = self._options("encoder", None, window, tile)
-        return join(self._tokens([_not_empty(self._checked_pixels(video))], options, streamed=False))
+        video = _not_empty(self._checked_pixels(video))
+        if window is None:
+            return to_tokens(self.network, coding.encode_whole(self.network, video, options))
+        return join(self.encode_stream([video], window=window, tile=tile))
 
     def decode(
         self, tokens: Tensor, *, shape: Sequence[int] | None = None, window: int | None = None, tile: int | None = None
@@ -193,7 +207,8 @@ class Tokenizer(nn.Module):
                 and changes the result, as norms and attention see one tile.
         """
         options = self._options("encoder", context_frames, window, tile)
-        return self._tokens(_checked_chunks(chunks, self._checked_pixels), options, streamed=True)
+        chunks = _checked_chunks(chunks, self._checked_pixels)
+        return (to_tokens(self.network, latents) for latents in coding.encode_chunks(self.network, chunks, options))
 
     def decode_stream(
         self,
@@ -224,16 +239,12 @@ class Tokenizer(nn.Module):
         options.check(self.config)
         return options
 
-    def _tokens(self, chunks: Iterable[Tensor], options: CodingOptions, *, streamed: bool) -> Iterator[Tensor]:
-        for latents in coding.encode_chunks(self.network, chunks, options, streamed=streamed):
-            yield to_tokens(self.network, latents)
-
     def _checked_pixels(self, video: Tensor) -> Tensor:
         if video.ndim != 5 or video.shape[1] != 3:
             raise ValueError(f"Pixels must be (batch, 3, frames, height, width), not {tuple(video.shape)}.")
         if not video.is_floating_point():
             raise ValueError(f"Pixels must be floats in [-1, 1], not {video.dtype}. For 8 bits, use x / 127.5 - 1.")
-        return video.to(next(self.get_submodule("encoder").parameters()))
+        return video.to(next(self.encoder.parameters()))
 
     def _checked_tokens(self, tokens: Tensor) -> Tensor:
         lead, vocabulary = self.config.token_shape(1, 1, 1)[:FRAMES], self.config.vocabulary_size
@@ -247,7 +258,7 @@ class Tokenizer(nn.Module):
             tokens = tokens.long()  # Indices are often stored as uint16, which has few operations.
             if not 0 <= (low := int(tokens.min())) <= (high := int(tokens.max())) < vocabulary:
                 raise ValueError(f"This model's indices are 0 to {vocabulary - 1}, but these span {low} to {high}.")
-        return tokens.to(next(self.get_submodule("decoder").parameters()).device)
+        return tokens.to(next(self.decoder.parameters()).device)
 
 
 def _not_empty(clip: Tensor) -> Tensor:

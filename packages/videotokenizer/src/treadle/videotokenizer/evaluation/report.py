@@ -89,7 +89,7 @@ def _score(
 
     def tokens() -> Iterator[Tensor]:
         # `encode_stream` would not show the latents from before a quantizer.
-        for latents in encode_chunks(network, pixels(), options, streamed=True):
+        for latents in encode_chunks(network, pixels(), options):
             stats.add_latents(latents)
             chunk = to_tokens(network, latents)
             if network.config.is_discrete:

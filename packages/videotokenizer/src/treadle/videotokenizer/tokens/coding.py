@@ -16,19 +16,21 @@ from treadle.videotokenizer.tokens.tiles import TiledCoder
 
 
 @torch.no_grad()
-def encode_chunks(
-    network: Network, chunks: Iterable[Tensor], options: CodingOptions, *, streamed: bool
-) -> Iterator[Tensor]:
-    """Yield a clip's latents, before any quantizer. Without `streamed`, the one chunk is the whole clip."""
-    config, window = network.config, options.window
-    encoder = _coder(network, "encoder", options, streamed=streamed and window is None)
-    if window is not None:
-        for frames in regroup(chunks, first=window, step=window):
-            yield encoder(padding.pad_window(config, frames))
+def encode_whole(network: Network, video: Tensor, options: CodingOptions) -> Tensor:
+    """Return the latents of a clip, before any quantizer, from one pass that keeps no state."""
+    return _coder(network, "encoder", options, streamed=False)(padding.pad_clip(network.config, video))
+
+
+@torch.no_grad()
+def encode_chunks(network: Network, chunks: Iterable[Tensor], options: CodingOptions) -> Iterator[Tensor]:
+    """Yield the latents of a clip that arrives in chunks, before any quantizer."""
+    if options.window is not None:
+        for window in regroup(chunks, first=options.window, step=options.window):
+            yield encode_whole(network, padding.pad_window(network.config, window), options)
         return
-    groups = regroup(chunks, first=1, step=config.frames_per_token, greedy=True) if streamed else chunks
-    for index, frames in enumerate(groups):
-        yield encoder(padding.pad_clip(config, frames, first_chunk=index == 0))
+    encoder = _coder(network, "encoder", options, streamed=True)
+    for index, frames in enumerate(regroup(chunks, first=1, step=network.config.frames_per_token, greedy=True)):
+        yield encoder(padding.pad_clip(network.config, frames, first_chunk=index == 0))
 
 
 def decode_chunks(

@@ -29,11 +29,13 @@ class CosmosNetwork(Network):
         self.decoder = CosmosDecoder(config, layers)
 
     def encode(self, video: Tensor, stream: StreamState | None = None) -> Tensor:
-        latents: Tensor = self.quant_conv(self.encoder(video, stream))
+        # A stream is passed only if there is one, so a user's own module of one argument can stand in for a half.
+        latents: Tensor = self.quant_conv(self.encoder(video) if stream is None else self.encoder(video, stream))
         return latents.movedim(4, 1)
 
     def decode(self, codes: Tensor, stream: StreamState | None = None) -> Tensor:
-        pixels: Tensor = self.decoder(self.post_quant_conv(codes.movedim(1, 4)), stream)
+        features = self.post_quant_conv(codes.movedim(1, 4))
+        pixels: Tensor = self.decoder(features) if stream is None else self.decoder(features, stream)
         return pixels
 
     def checkpoint_activations(self, enabled: bool) -> None:
