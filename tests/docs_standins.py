@@ -14,7 +14,7 @@ from treadle import videotokenizer
 from treadle.flowaudio.model_config import PRESETS, EncoderConfig
 from treadle.flowaudio.networks.flow import PRESETS as SHAPES
 from treadle.videotokenizer import video
-from treadle.videotokenizer.training.losses.perceptual import VGG16Features
+from treadle.videotokenizer.losses.perceptual import VGG16Features
 
 sys.path.append(str(ROOT / "packages/flowaudio/tests"))
 import flowaudio_standins

@@ -10,14 +10,14 @@ from training_fixtures import clip
 
 from treadle.trainloop import Run
 from treadle.videotokenizer import Architecture, Tokenizer
+from treadle.videotokenizer.losses.adversarial import PatchDiscriminator, discriminator_loss, generator_loss
+from treadle.videotokenizer.losses.consistency import OverlappingWindows
+from treadle.videotokenizer.losses.flow import FlowLoss, LucasKanade, _warp
+from treadle.videotokenizer.losses.masks import latent_mask, masked_mean
+from treadle.videotokenizer.losses.perceptual import VGG16Features, load_perceptual
+from treadle.videotokenizer.losses.pixels import rms_loss
 from treadle.videotokenizer.training import ExpandLossMask, TrainConfig
 from treadle.videotokenizer.training.config import LossConfig, LossWeight
-from treadle.videotokenizer.training.losses.adversarial import PatchDiscriminator, discriminator_loss, generator_loss
-from treadle.videotokenizer.training.losses.consistency import OverlappingWindows
-from treadle.videotokenizer.training.losses.flow import FlowLoss, LucasKanade, _warp
-from treadle.videotokenizer.training.losses.masks import latent_mask, masked_mean
-from treadle.videotokenizer.training.losses.perceptual import VGG16Features, load_perceptual
-from treadle.videotokenizer.training.losses.pixels import rms_loss
 from treadle.videotokenizer.training.objective import TokenizerObjective
 
 

@@ -6,6 +6,7 @@ networks/     the interface of a causal autoencoder, and the networks behind it.
 kernels/      their convolutions, tuned for a CPU.
 tokens/       streams, windows, tiles and token files.
 loading/      from a name, a folder or a file to weights.
+losses/       the terms of the training loss; evaluation reports the perceptual one too.
 evaluation/   scores of reconstructions.
 training/     training and fine-tuning.
 export/       programs that run with torch alone.

@@ -7,6 +7,7 @@ from treadle.trainloop.cli import count_argument
 from treadle.videotokenizer.commands.options import Commands, add_model_options, add_window_option, load_model
 from treadle.videotokenizer.commands.table import print_table
 from treadle.videotokenizer.tokens.latent_stats import LatentStats
+from treadle.videotokenizer.video.files import media_files
 
 
 def add_command(commands: Commands) -> None:
@@ -27,11 +28,9 @@ def add_command(commands: Commands) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from treadle.videotokenizer.training.index import media_files
-
     files = media_files(args.data)  # Before the slow imports, so that a wrong path is refused at once.
     from treadle.videotokenizer.evaluation.report import evaluate
-    from treadle.videotokenizer.training.losses.perceptual import load_perceptual
+    from treadle.videotokenizer.losses.perceptual import load_perceptual
 
     tokenizer = load_model(args)
     device = next(tokenizer.parameters()).device

@@ -6,7 +6,6 @@ corpus.py      divides the files into training and validation.
 index.py       finds and probes the files.
 data.py        cuts samples from them, and makes batches.
 objective.py   the training and validation steps.
-losses/        the terms of the loss.
 optimizers.py  Muon and AdamW.
 callbacks.py   widens masks, shows reconstructions and counts bad files.
 results.py     writes the summary, the final model and exports.

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpointing import atomic_output
-from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
+from treadle.videotokenizer.video import Video, probe
+from treadle.videotokenizer.video.files import find_masks, media_files
 
 log = logging.getLogger(__name__)
 
 _VERSION = 1
-_MASK = ".mask"
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,6 @@ class TrainingFile:
     name: str
     video: Video
     mask: Video | None = None
-
-
-def media_files(data: str) -> dict[str, Path]:
-    """Return the videos and images that `data` names, without masks, by their paths below their common folder."""
-    paths = [path.absolute() for path in find_media(data) if not path.stem.lower().endswith(_MASK)]
-    if not paths:
-        raise ValueError(f"{data} holds masks only.")
-    root = os.path.commonpath([path.parent for path in paths])
-    return {path.relative_to(root).as_posix(): path for path in paths}
 
 
 def check_skipped(skipped: int, total: int, limit: float) -> None:
@@ -49,7 +40,7 @@ def build_index(data: str, cache: Path, *, min_frames: int, max_skipped: float) 
     A file that cannot be read, or a video of fewer than `min_frames` frames, is named in a warning and skipped.
     """
     files = media_files(data)
-    masks = _find_masks(list(files.values()))
+    masks = find_masks(list(files.values()))
     records = _records([*files.values(), *masks.values()], cache)
     sources = []
     for name, path in files.items():
@@ -68,16 +59,6 @@ def build_index(data: str, cache: Path, *, min_frames: int, max_skipped: float) 
     if skipped:
         log.warning("Skipped %d of %d files in %s.", skipped, len(files), data)
     return sources, skipped
-
-
-def _find_masks(paths: Sequence[Path]) -> dict[Path, Path]:
-    """Return the mask of each file that has one: `walk.mask.png` or `walk.mask.mp4` for `walk.mp4`."""
-    found = {}
-    for folder in {path.parent for path in paths if path.parent.is_dir()}:
-        for file in sorted(folder.iterdir()):
-            if file.stem.lower().endswith(_MASK) and file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
-                found[folder, file.stem[: -len(_MASK)]] = file
-    return {path: found[path.parent, path.stem] for path in paths if (path.parent, path.stem) in found}
 
 
 def _video(path: Path, records: dict[str, Any]) -> Video:

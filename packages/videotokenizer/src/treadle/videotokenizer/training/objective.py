@@ -5,16 +5,16 @@ from torch import Tensor, nn
 
 from treadle.trainloop import Run, StepResult
 from treadle.videotokenizer.evaluation.metrics import FileScores
+from treadle.videotokenizer.losses.adversarial import discriminator_loss, generator_loss
+from treadle.videotokenizer.losses.consistency import OverlappingWindows
+from treadle.videotokenizer.losses.flow import FlowEstimator, FlowLoss
+from treadle.videotokenizer.losses.masks import latent_mask, masked_mean
+from treadle.videotokenizer.losses.perceptual import load_perceptual
+from treadle.videotokenizer.losses.pixels import rms_loss
 from treadle.videotokenizer.networks.bottleneck import Reconstruction
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.config import LossConfig
 from treadle.videotokenizer.training.data import Batch
-from treadle.videotokenizer.training.losses.adversarial import discriminator_loss, generator_loss
-from treadle.videotokenizer.training.losses.consistency import OverlappingWindows
-from treadle.videotokenizer.training.losses.flow import FlowEstimator, FlowLoss
-from treadle.videotokenizer.training.losses.masks import latent_mask, masked_mean
-from treadle.videotokenizer.training.losses.perceptual import load_perceptual
-from treadle.videotokenizer.training.losses.pixels import rms_loss
 
 # The discriminator is a child of the tokenizer during training, so that it is saved and sharded with the rest.
 DISCRIMINATOR = "discriminator"

@@ -12,6 +12,8 @@ from treadle.callbacks import EMA, Compile, GradClip, run_loggers
 from treadle.checkpointing import Checkpointer
 from treadle.trainloop import Callback, Loader, Phase, Ranks, RunFolder, Trainer, freeze
 from treadle.videotokenizer import Architecture
+from treadle.videotokenizer.losses.adversarial import PatchDiscriminator
+from treadle.videotokenizer.losses.flow import FlowEstimator
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.interface import HALVES, Half
 from treadle.videotokenizer.presets import preset, to_settings
@@ -20,8 +22,6 @@ from treadle.videotokenizer.training.callbacks import ExpandLossMask, Reconstruc
 from treadle.videotokenizer.training.config import TrainConfig, architecture_of
 from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.data import collate
-from treadle.videotokenizer.training.losses.adversarial import PatchDiscriminator
-from treadle.videotokenizer.training.losses.flow import FlowEstimator
 from treadle.videotokenizer.training.objective import DISCRIMINATOR, TokenizerObjective
 from treadle.videotokenizer.training.optimizers import build_optimizer
 from treadle.videotokenizer.training.results import ExportCheckpoints, TokenizerResults

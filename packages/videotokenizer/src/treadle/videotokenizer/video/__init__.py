@@ -1,6 +1,6 @@
 """Read, write and mux video. Frames are upright 8-bit RGB arrays, shaped (frames, height, width, 3).
 
-files.py     which files count as media, and where the sample clips are.
+files.py     which files count as media or as their masks, and where the sample clips are.
 probing.py   `probe`: finds out what a file holds.
 reader.py    `Video`: reads frames in order, by index or by time.
 decoding.py  opens a file, and converts its frames.

@@ -11,6 +11,7 @@ VIDEO_SUFFIXES = frozenset(
     | {".ogv", ".ts", ".webm", ".wmv", ".y4m"}
 )
 _LIST_SUFFIXES = frozenset({".txt", ".lst", ".list"})
+_MASK = ".mask"
 
 
 def sample_clips() -> Path:
@@ -51,6 +52,25 @@ def find_media(source: str | os.PathLike[str]) -> list[Path]:
     if not found:
         raise ValueError(f"{source} holds no videos or images.")
     return found
+
+
+def media_files(data: str) -> dict[str, Path]:
+    """Return the videos and images in `data` that are not masks, by their paths below their common folder."""
+    paths = [path.absolute() for path in find_media(data) if not path.stem.lower().endswith(_MASK)]
+    if not paths:
+        raise ValueError(f"{data} holds masks only.")
+    root = os.path.commonpath([path.parent for path in paths])
+    return {path.relative_to(root).as_posix(): path for path in paths}
+
+
+def find_masks(paths: list[Path]) -> dict[Path, Path]:
+    """Return the loss mask of each file that has one: `walk.mask.png` or `walk.mask.mp4` for `walk.mp4`."""
+    found = {}
+    for folder in {path.parent for path in paths if path.parent.is_dir()}:
+        for file in sorted(folder.iterdir()):
+            if file.stem.lower().endswith(_MASK) and file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
+                found[folder, file.stem[: -len(_MASK)]] = file
+    return {path: found[path.parent, path.stem] for path in paths if (path.parent, path.stem) in found}
 
 
 def _is_media(path: Path) -> bool:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.training.losses.masks import as_frames, confine, masked_mean, shrink
+from treadle.videotokenizer.losses.masks import as_frames, confine, masked_mean, shrink
 
 FlowEstimator = Callable[[Tensor, Tensor], Tensor | list[Tensor]]
 """Takes two (n, 3, height, width) batches in [-1, 1] and gives the (n, 2, height, width) flow in pixels, x then y, from

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.videotokenizer.training.losses.masks import masked_mean
+from treadle.videotokenizer.losses.masks import masked_mean
 
 
 class OverlappingWindows:

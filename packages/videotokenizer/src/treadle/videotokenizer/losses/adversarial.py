@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.training.losses.masks import as_frames, confine, masked_mean, shrink
+from treadle.videotokenizer.losses.masks import as_frames, confine, masked_mean, shrink
 
 
 class PatchDiscriminator(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpointing import fetch_from_hub, read_weights
-from treadle.videotokenizer.training.losses.masks import as_frames, confine, masked_mean, shrink
+from treadle.videotokenizer.losses.masks import as_frames, confine, masked_mean, shrink
 
 _VGG_STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
 _VGG_LAYER_WEIGHTS = (1 / 2.6, 1 / 4.8, 1 / 3.7, 1 / 5.6, 10 / 1.5)
