@@ -17,11 +17,11 @@ from treadle.videotokenizer import PRESETS, TokenFile, Tokenizer
 from treadle.videotokenizer.commands.file_coder import FileCoder
 from treadle.videotokenizer.evaluation.report import evaluate
 from treadle.videotokenizer.export import export
-from treadle.videotokenizer.loading.registry import NETWORKS
+from treadle.videotokenizer.loading.weights import NETWORKS
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.interface import Network, is_first_chunk
 from treadle.videotokenizer.networks.quantizers import LFQ
-from treadle.videotokenizer.tokens.options import CodingOptions
+from treadle.videotokenizer.tokens.coding import CodingOptions
 from treadle.videotokenizer.tokens.token_file import fingerprint
 from treadle.videotokenizer.training import TrainConfig, train
 from treadle.videotokenizer.video import probe, to_frames, to_tensor

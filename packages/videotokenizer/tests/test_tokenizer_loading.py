@@ -212,7 +212,9 @@ def test_a_diffusers_folder_computes_what_diffusers_does(space, tmp_path):
 
 def test_what_is_not_a_model_gets_a_message(tmp_path, halves, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("treadle.videotokenizer.loading.hub.fetch", lambda *_, **__: pytest.fail("asked the hub"))
+    monkeypatch.setattr(
+        "treadle.videotokenizer.loading.sources._files_on_hub", lambda *_, **__: pytest.fail("asked the hub")
+    )
     for folder in ("runs", "half", "other", "newer"):
         (tmp_path / folder).mkdir()
     (tmp_path / "half/encoder.jit").write_bytes(b"")

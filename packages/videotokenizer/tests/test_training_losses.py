@@ -13,9 +13,8 @@ from treadle.videotokenizer import Architecture, Tokenizer
 from treadle.videotokenizer.losses.adversarial import PatchDiscriminator, discriminator_loss, generator_loss
 from treadle.videotokenizer.losses.consistency import OverlappingWindows
 from treadle.videotokenizer.losses.flow import FlowLoss, LucasKanade, _warp
-from treadle.videotokenizer.losses.masks import latent_mask, masked_mean
+from treadle.videotokenizer.losses.masks import latent_mask, masked_mean, rms_loss
 from treadle.videotokenizer.losses.perceptual import VGG16Features, load_perceptual
-from treadle.videotokenizer.losses.pixels import rms_loss
 from treadle.videotokenizer.training import ExpandLossMask, TrainConfig
 from treadle.videotokenizer.training.config import LossConfig, LossWeight
 from treadle.videotokenizer.training.objective import TokenizerObjective

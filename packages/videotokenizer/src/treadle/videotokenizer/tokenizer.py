@@ -9,18 +9,14 @@ from torch import Tensor, nn
 
 from treadle.trainloop import choose_device
 from treadle.videotokenizer import Architecture
-from treadle.videotokenizer.loading import keys, model_folder, sources
-from treadle.videotokenizer.loading.registry import network_class
-from treadle.videotokenizer.loading.weights import FoundWeights, without_other_half
-from treadle.videotokenizer.networks.bottleneck import Reconstruction, reconstruct, to_tokens
-from treadle.videotokenizer.networks.config import NetworkConfig
-from treadle.videotokenizer.networks.interface import HALVES, Half, Network
+from treadle.videotokenizer.loading import model_folder, nvidia, sources
+from treadle.videotokenizer.loading.weights import FoundWeights, describe, mismatches, network_class, without_other_half
+from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, LatentStats, NetworkConfig
+from treadle.videotokenizer.networks.interface import HALVES, Half, Network, Reconstruction
 from treadle.videotokenizer.networks.quantizers import Quantizer
 from treadle.videotokenizer.presets import preset as preset_named
-from treadle.videotokenizer.tokens import coding
 from treadle.videotokenizer.tokens.chunks import FRAMES, join
-from treadle.videotokenizer.tokens.latent_stats import LatentStats
-from treadle.videotokenizer.tokens.options import CONTEXT_FRAMES, CodingOptions
+from treadle.videotokenizer.tokens.coding import CodingOptions, decode_chunks, encode_chunks, encode_whole
 from treadle.videotokenizer.tokens.padding import ClipShape, pad_clip
 
 
@@ -110,7 +106,8 @@ class Tokenizer(nn.Module):
         Constant buffers are ignored, and any other key that is missing or unknown is named in a ValueError. Without
         `preset`, the one that fits the keys and shapes is taken.
         """
-        return cls._build(FoundWeights(keys.published(state, ema=True)), preset, None, torch.float32, copy=True)
+        found = FoundWeights(nvidia.published_weights(state, ema=True))
+        return cls._build(found, preset, None, torch.float32, copy=True)
 
     @classmethod
     def _build(
@@ -124,8 +121,8 @@ class Tokenizer(nn.Module):
             for child in model.network.halves["decoder" if half == "encoder" else "encoder"]:
                 delattr(model, child)
         weights = without_other_half(found.weights, type(model.network), half)
-        if mismatched := keys.mismatches(weights, model.state_dict()):
-            raise ValueError(f"The weights do not fit the architecture: {keys.describe(mismatched)}.")
+        if mismatched := mismatches(weights, model.state_dict()):
+            raise ValueError(f"The weights do not fit the architecture: {describe(mismatched)}.")
         weights = {key: value.detach().to("cpu", dtype, copy=copy).contiguous() for key, value in weights.items()}
         model.load_state_dict(weights, assign=True)
         model.latent_stats = found.latent_stats
@@ -155,7 +152,7 @@ class Tokenizer(nn.Module):
         """
         clip = video.unsqueeze(FRAMES) if video.ndim == 4 else video
         frames, height, width = clip.shape[2:]
-        result = reconstruct(self.network, pad_clip(self.config, clip), latent_mask, sample=self.training)
+        result = self.network.reconstruct(pad_clip(self.config, clip), latent_mask)
         fields = [result.video[:, :, :frames, :height, :width], *result[1:]]
         if video.ndim == 4:
             fields = [None if field is None else field.squeeze(FRAMES) for field in fields]
@@ -172,7 +169,7 @@ class Tokenizer(nn.Module):
         options = self._options("encoder", None, window, tile)
         video = _not_empty(self._checked_pixels(video))
         if window is None:
-            return to_tokens(self.network, coding.encode_whole(self.network, video, options))
+            return self.network.to_tokens(encode_whole(self.network, video, options))
         return join(self.encode_stream([video], window=window, tile=tile))
 
     def decode(
@@ -184,7 +181,7 @@ class Tokenizer(nn.Module):
             return self.decode(tokens.unsqueeze(FRAMES), shape=shape, window=window, tile=tile).squeeze(FRAMES)
         options = self._options("decoder", None, window, tile)
         tokens = _not_empty(self._checked_tokens(tokens))
-        return join(coding.decode_chunks(self.network, [tokens], options, _shape(shape), streamed=False))
+        return join(decode_chunks(self.network, [tokens], options, _shape(shape), streamed=False))
 
     def encode_stream(
         self,
@@ -208,7 +205,7 @@ class Tokenizer(nn.Module):
         """
         options = self._options("encoder", context_frames, window, tile)
         chunks = _checked_chunks(chunks, self._checked_pixels)
-        return (to_tokens(self.network, latents) for latents in coding.encode_chunks(self.network, chunks, options))
+        return (self.network.to_tokens(latents) for latents in encode_chunks(self.network, chunks, options))
 
     def decode_stream(
         self,
@@ -230,7 +227,7 @@ class Tokenizer(nn.Module):
         """
         options = self._options("decoder", context_frames, window, tile)
         chunks = _checked_chunks(chunks, self._checked_tokens)
-        return coding.decode_chunks(self.network, chunks, options, _shape(shape), streamed=True)
+        return decode_chunks(self.network, chunks, options, _shape(shape), streamed=True)
 
     def _options(self, half: Half, context_frames: int | None, window: int | None, tile: int | None) -> CodingOptions:
         if not hasattr(self, half):

@@ -8,6 +8,5 @@ heap.py             keeps the memory of a long job from growing.
 train.py            `train`.
 evaluate.py         `evaluate`.
 export.py           `export`.
-options.py          the options that several subcommands share.
-table.py            prints scores.
+shared.py           the options and the table of scores that several subcommands share.
 """

@@ -4,8 +4,8 @@ import argparse
 from importlib import import_module
 
 from treadle.trainloop.cli import count_argument, path_argument
-from treadle.videotokenizer.commands.options import Commands, add_model_options, add_window_option
-from treadle.videotokenizer.tokens.options import CONTEXT_FRAMES
+from treadle.videotokenizer.commands.shared import Commands, add_model_options, add_window_option
+from treadle.videotokenizer.networks.config import CONTEXT_FRAMES
 
 _MODEL = "--model nvidia/Cosmos-Tokenize1-CV8x8x8-720p"
 _MEDIA_HELP = "a video, a still or a folder of frames; for a batch: several files, a folder, a glob or a list file"

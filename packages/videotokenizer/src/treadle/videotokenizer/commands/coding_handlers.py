@@ -9,15 +9,15 @@ from treadle.checkpointing import NewerFormatError
 from treadle.trainloop import Ranks
 from treadle.videotokenizer.commands.file_coder import FileCoder, ProgressBar, source_digest
 from treadle.videotokenizer.commands.heap import return_large_blocks
-from treadle.videotokenizer.commands.options import load_model
+from treadle.videotokenizer.commands.shared import load_model
 from treadle.videotokenizer.commands.tasks import FileTask, batch_tasks, run_tasks, single_task
 from treadle.videotokenizer.kernels.switch import MIN_CHANNELS
-from treadle.videotokenizer.loading.layouts import MODEL_FOLDER_FILES
-from treadle.videotokenizer.tokens.options import CodingOptions
+from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES
+from treadle.videotokenizer.tokens.coding import CodingOptions
 from treadle.videotokenizer.tokens.token_file import TokenFile, fingerprint
 from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TOKEN_SUFFIX = ".safetensors"
 # Ranks meet only at the end of a batch, and their shares can differ by many hours.
@@ -42,7 +42,7 @@ def encode(args: Namespace) -> None:
 
     def work(task: FileTask, bar: ProgressBar) -> None:
         if resuming and _is_done(task, model, coder.options):
-            logger.info("already encoded: %s", task.source)
+            log.info("already encoded: %s", task.source)
         else:
             coder.encode(open_video(task.source), task.output, model, bar)
 

@@ -4,9 +4,14 @@ import argparse
 import json
 
 from treadle.trainloop.cli import count_argument
-from treadle.videotokenizer.commands.options import Commands, add_model_options, add_window_option, load_model
-from treadle.videotokenizer.commands.table import print_table
-from treadle.videotokenizer.tokens.latent_stats import LatentStats
+from treadle.videotokenizer.commands.shared import (
+    Commands,
+    add_model_options,
+    add_window_option,
+    load_model,
+    print_table,
+)
+from treadle.videotokenizer.networks.config import LatentStats
 from treadle.videotokenizer.video.files import media_files
 
 

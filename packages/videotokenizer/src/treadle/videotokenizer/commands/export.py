@@ -3,7 +3,7 @@
 import argparse
 
 from treadle.trainloop.cli import count_argument, path_argument
-from treadle.videotokenizer.commands.options import Commands, add_model_options, dtype_of, load_model
+from treadle.videotokenizer.commands.shared import Commands, add_model_options, dtype_of, load_model
 
 
 def add_command(commands: Commands) -> None:

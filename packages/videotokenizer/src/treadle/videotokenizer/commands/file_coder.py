@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.tokens.chunks import regroup
-from treadle.videotokenizer.tokens.options import CodingOptions
+from treadle.videotokenizer.tokens.coding import CodingOptions
 from treadle.videotokenizer.tokens.padding import ClipShape, token_shape
 from treadle.videotokenizer.tokens.token_file import TokenFile, write_tokens
 from treadle.videotokenizer.video import Video, VideoWriter, to_frames, to_tensor

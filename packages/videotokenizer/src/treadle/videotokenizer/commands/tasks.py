@@ -13,7 +13,7 @@ from treadle.callbacks import progress_bar
 from treadle.trainloop import Ranks
 from treadle.videotokenizer.commands.file_coder import ProgressBar
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class FileTask(NamedTuple):
@@ -82,7 +82,7 @@ def run_tasks(ranks: Ranks, tasks: FileTask | list[FileTask], work: Callable[[Fi
         try:
             run(task, f"{number}/{len(share)} {task.source.name}")
         except (ValueError, OSError) as error:
-            logger.error("failed: %s", error)
+            log.error("failed: %s", error)
             failures += 1
     # Every rank waits here: one that left with an error would make torchrun stop the others.
     failures = sum(ranks.gather(failures))

@@ -4,8 +4,7 @@ from typing import Any
 
 from treadle.trainloop.cli import add_train_command
 from treadle.videotokenizer import training
-from treadle.videotokenizer.commands.options import Commands
-from treadle.videotokenizer.commands.table import print_table
+from treadle.videotokenizer.commands.shared import Commands, print_table
 
 
 def add_command(commands: Commands) -> None:

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from treadle.callbacks import progress_bar
 from treadle.videotokenizer.evaluation.metrics import Distance, FileScores, TokenStats, mean_scores
-from treadle.videotokenizer.networks.bottleneck import to_tokens
+from treadle.videotokenizer.networks.config import CONTEXT_FRAMES
 from treadle.videotokenizer.tokenizer import Tokenizer
-from treadle.videotokenizer.tokens.coding import encode_chunks
-from treadle.videotokenizer.tokens.options import CONTEXT_FRAMES, CodingOptions
+from treadle.videotokenizer.tokens.coding import CodingOptions, encode_chunks
 from treadle.videotokenizer.tokens.padding import ClipShape
 from treadle.videotokenizer.video import Video, probe, to_tensor
 
@@ -91,7 +90,7 @@ def _score(
         # `encode_stream` would not show the latents from before a quantizer.
         for latents in encode_chunks(network, pixels(), options):
             stats.add_latents(latents)
-            chunk = to_tokens(network, latents)
+            chunk = network.to_tokens(latents)
             if network.config.is_discrete:
                 stats.add_indices(chunk)
             yield chunk

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from treadle.videotokenizer.export.exporting import FORMATS, check_replaceable, checked_shape, export
 from treadle.videotokenizer.loading import model_folder
-from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.config import LatentStats, NetworkConfig
 from treadle.videotokenizer.tokenizer import Tokenizer
-from treadle.videotokenizer.tokens.latent_stats import LatentStats
 
 _CHILD = "from treadle.videotokenizer.export.background import main; main()"
 

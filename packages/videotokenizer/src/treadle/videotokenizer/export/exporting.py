@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.checkpointing import atomic_output, is_model_folder
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.export.programs import PROGRAMS, write_programs
-from treadle.videotokenizer.loading.layouts import MODEL_FOLDER_FILES
+from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.video import MAX_PIXELS

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from treadle.videotokenizer.loading.nvidia import ARCHITECTURE_FILE
-from treadle.videotokenizer.networks.bottleneck import to_codes, to_latents, to_tokens
 from treadle.videotokenizer.networks.interface import Half, Network
 from treadle.videotokenizer.tokens.chunks import FRAMES
 
@@ -36,9 +35,9 @@ class Program(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.unsqueeze(FRAMES) if self.stills else x
         if self._half != "decoder":
-            x = to_tokens(self.network, to_latents(self.network, x))
+            x = self.network.to_tokens(self.network.to_latents(x))
         if self._half != "encoder":
-            x = self.network.decode(to_codes(self.network, x).to(self.dtype))
+            x = self.network.decode(self.network.to_codes(x).to(self.dtype))
         return x.squeeze(FRAMES) if self.stills else x
 
 

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from treadle.checkpointing import read_model_config, read_model_weights, read_run_weights, save_model_folder
 from treadle.trainloop.config import from_mapping, read_config
-from treadle.videotokenizer.loading.registry import network_class
-from treadle.videotokenizer.loading.weights import FoundWeights, only_half
-from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.loading.weights import FoundWeights, network_class, only_half
+from treadle.videotokenizer.networks.config import LatentStats, NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.interface import Half
 from treadle.videotokenizer.presets import from_settings
-from treadle.videotokenizer.tokens.latent_stats import LatentStats
 
 KIND = "videotokenizer"
+MODEL_FOLDER_FILES = CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 
 
 def write(
@@ -30,9 +29,9 @@ def write(
 
 def read(folder: Path, half: Half | None) -> FoundWeights:
     record = read_model_config(folder, kind=KIND)
-    config = parse_architecture(record.get("architecture"), folder / "config.json")
+    config = parse_architecture(record.get("architecture"), folder / CONFIG_FILE)
     weights = read_model_weights(folder, kind=KIND, prefix=network_class(config).key_prefixes(half) if half else "")
-    stats = _parse_stats(record.get("latent_stats"), folder / "config.json")
+    stats = _parse_stats(record.get("latent_stats"), folder / CONFIG_FILE)
     return FoundWeights(weights, config, half=only_half(weights), latent_stats=stats)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,13 +12,17 @@ from typing import Any
 from torch import Tensor
 
 from treadle.checkpointing import read_weights
-from treadle.videotokenizer.loading import keys
 from treadle.videotokenizer.loading.model_folder import parse_architecture
 from treadle.videotokenizer.loading.weights import FoundWeights, only_half
 
 # Our own TorchScript exports carry their architecture as this extra file.
 ARCHITECTURE_FILE = "architecture.json"
 _MAX_TEXT_BYTES = 1 << 24
+_WRAPPERS = re.compile(r"^module\.|_orig_mod[.-]")
+# Buffers that follow from the architecture: NVIDIA's, and ours, which TorchScript exports hold.
+_CONSTANTS = re.compile(
+    r"\.((un)?patcher(3d)?|haar)\.|^inv_quant\.|^quantizer\.(.*\.)?(_?levels|_basis|radix|implicit_codebook)$"
+)
 
 
 def read(files: Sequence[Path], *, ema: bool) -> FoundWeights:
@@ -27,7 +32,7 @@ def read(files: Sequence[Path], *, ema: bool) -> FoundWeights:
         # Of a training checkpoint only the model is read, as its optimizer is twice the size.
         is_checkpoint = any(key.startswith("model.") for key in read_weights(file, meta=True).tensors)
         tensors = read_weights(file, prefix="model." if is_checkpoint else "").tensors
-        found.weights |= keys.published(tensors, ema=ema)
+        found.weights |= published_weights(tensors, ema=ema)
         corrections = _stored_levels(tensors) | _traced_groups(file)
         if clash := [name for name, value in corrections.items() if found.corrections.get(name, value) != value]:
             raise ValueError(f"{files[0]} and {file} are from different models: they disagree on {clash[0]}.")
@@ -36,6 +41,20 @@ def read(files: Sequence[Path], *, ema: bool) -> FoundWeights:
         found.config = None if exported is None else parse_architecture(json.loads(exported), file)
     found.half = only_half(found.weights)
     return found
+
+
+def published_weights(state: Mapping[str, Tensor], *, ema: bool) -> dict[str, Tensor]:
+    """Return the learned weights under their published keys, from a plain state dict or NVIDIA's training one."""
+    weights = {_WRAPPERS.sub("", key).removeprefix("model."): value for key, value in state.items()}
+    if any(key.startswith("network.") for key in weights):
+        # The rest of such a checkpoint is its losses and optimizer. Frozen weights have no average.
+        averages = _under("ema.network-", weights) if ema else {}
+        weights = _under("network.", weights) | {key.replace("-", "."): value for key, value in averages.items()}
+    return {key: value for key, value in weights.items() if not _CONSTANTS.search(key)}
+
+
+def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
 
 
 def newest_checkpoint(pointer: Path) -> Path:
@@ -56,11 +75,8 @@ def _stored_levels(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def _traced_groups(file: Path) -> dict[str, Any]:
     """Return the number of groups in the archive's `group_norm` calls. The code is parsed, not run."""
-    counts = set()
-    for text in _archive_texts(file, "code/", ".py"):
-        for line in text.splitlines():
-            if "group_norm(" in line:
-                counts |= set(_group_counts(line))
+    lines = (line for text in _archive_texts(file, "code/", ".py") for line in text.splitlines())
+    counts = {count for line in lines if "group_norm(" in line for count in _group_counts(line)}
     if len(counts) > 1:
         raise ValueError(f"{file} has norms of {sorted(counts)} groups; a Cosmos tokenizer has one number throughout.")
     return {"num_groups": counts.pop()} if counts else {}

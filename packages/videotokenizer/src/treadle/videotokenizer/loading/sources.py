@@ -1,17 +1,27 @@
-"""Telling what kind of thing a user named, and reading it."""
+"""Finding the files of the model that a user named, on disk or on the hub, and choosing their reader."""
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
-from treadle.checkpointing import find_run, is_model_folder, list_steps
+from treadle.checkpointing import fetch_from_hub, find_run, is_model_folder, list_steps
 from treadle.videotokenizer.loading import diffusers, model_folder, nvidia
-from treadle.videotokenizer.loading.layouts import CONFIG_FILE, EXPECTED, WEIGHTS_FILE, pick_files
+from treadle.videotokenizer.loading.model_folder import CONFIG_FILE, MODEL_FOLDER_FILES, WEIGHTS_FILE
 from treadle.videotokenizer.loading.weights import FoundWeights
 from treadle.videotokenizer.networks.interface import Half
 from treadle.videotokenizer.presets import hub_id
 
 _WEIGHT_SUFFIXES = (".jit", ".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+_DIFFUSERS = [
+    (f"{folder}config.json", f"{folder}diffusion_pytorch_model.{suffix}")
+    for folder in ("", "vae/")
+    for suffix in ("safetensors", "bin")
+]
+_EXPECTED = (
+    "model.safetensors or diffusion_pytorch_model.safetensors with its config.json, "
+    "autoencoder.jit, encoder.jit with decoder.jit, or model.pt"
+)
 
 
 def read(source: str | os.PathLike[str], *, half: Half | None, ema: bool, revision: str | None) -> FoundWeights:
@@ -27,28 +37,61 @@ def read(source: str | os.PathLike[str], *, half: Half | None, ema: bool, revisi
     elif path.is_dir():
         if (run := find_run(path)) and not _is_foreign_run(run, half):
             return model_folder.read_run(run, path, half, ema=ema)
-        files = _files_in(path, half, ema=ema)
+        files = _files_in_folder(path, half, ema=ema)
     else:
-        from treadle.videotokenizer.loading.hub import fetch  # Its library is slow to import.
-
-        files = fetch(_repo(source), half, ema=ema, revision=revision)
+        files = _files_on_hub(_repo(source), half, ema=ema, revision=revision)
     return _read_files(files, half, ema=ema)
+
+
+def _pick_files(has: Callable[[str], bool], half: Half | None, *, ema: bool) -> tuple[str, ...] | None:
+    """Return the names of the first complete set of files, given a test of whether a file is there."""
+    archives = [(f"{half}.jit",) if half else ("encoder.jit", "decoder.jit"), ("autoencoder.jit",)]
+    checkpoints = [("model.pt",), ("latest_checkpoint.txt",), ("checkpoints/latest_checkpoint.txt",)]
+    # Only a training checkpoint has weights that are not averaged.
+    nvidia = [*archives, *checkpoints] if ema else [*checkpoints, *archives]
+    return next((files for files in (MODEL_FOLDER_FILES, *nvidia, *_DIFFUSERS) if all(map(has, files))), None)
 
 
 def _is_foreign_run(run: Path, half: Half | None) -> bool:
     """Tell whether a folder with a `config.yaml` holds another tool's weights, as NVIDIA's runs and downloads do."""
-    return bool(pick_files(lambda name: (run / name).is_file(), half, ema=True)) and not list_steps(run / "checkpoints")
+    return bool(_pick_files(lambda name: (run / name).is_file(), half, ema=True)) and not list_steps(
+        run / "checkpoints"
+    )
 
 
-def _files_in(folder: Path, half: Half | None, *, ema: bool) -> list[Path]:
-    if names := pick_files(lambda name: (folder / name).is_file(), half, ema=ema):
+def _files_in_folder(folder: Path, half: Half | None, *, ema: bool) -> list[Path]:
+    if names := _pick_files(lambda name: (folder / name).is_file(), half, ema=ema):
         return [folder / name for name in names]
     if is_model_folder(folder):
         raise FileNotFoundError(f"{folder} has a config.json but no {WEIGHTS_FILE}. Copy or download the folder again.")
     for have, lack in (("encoder", "decoder"), ("decoder", "encoder")):
         if (folder / f"{have}.jit").is_file():
             raise FileNotFoundError(f"{folder} has {have}.jit but no {lack}.jit. Download it, or pass {have}.jit.")
-    raise FileNotFoundError(f"{folder} holds no tokenizer. It needs {EXPECTED}; or pass a weights file itself.")
+    raise FileNotFoundError(f"{folder} holds no tokenizer. It needs {_EXPECTED}; or pass a weights file itself.")
+
+
+def _files_on_hub(repo: str, half: Half | None, *, ema: bool, revision: str | None) -> list[Path]:
+    """Return the files that make the model. If the cache has them, no connection is made."""
+    from huggingface_hub import HfApi, try_to_load_from_cache  # It is slow to import.
+
+    def cached(name: str) -> Path | None:
+        found = try_to_load_from_cache(repo, name, revision=revision)
+        # Archives hold averaged weights. That they are in the cache must not hide the repo's raw ones.
+        return Path(found) if isinstance(found, str) and (ema or not name.endswith(".jit")) else None
+
+    def get(*, local_files_only: bool) -> list[Path]:
+        if local_files_only:
+            if names := _pick_files(lambda name: cached(name) is not None, half, ema=ema):
+                return [path for path in map(cached, names) if path]
+            raise FileNotFoundError(repo)
+        api = HfApi()
+        listed = api.list_repo_files(repo, revision=revision)
+        names = _pick_files(lambda name: name in listed and not name.endswith(".txt"), half, ema=ema)
+        return [Path(api.hf_hub_download(repo, name, revision=revision)) for name in names or ()]
+
+    if not (files := fetch_from_hub(repo, get)):
+        raise FileNotFoundError(f"The hub repo {repo} holds no tokenizer. It needs {_EXPECTED}.")
+    return files
 
 
 def _repo(source: str | os.PathLike[str]) -> str:

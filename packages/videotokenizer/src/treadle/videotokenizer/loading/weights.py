@@ -1,4 +1,4 @@
-"""The weights that a source holds, and which architecture they belong to."""
+"""The weights that a source holds, and which network they fit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer.loading import keys
-from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.config import LatentStats, NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.network import CosmosNetwork
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network
 from treadle.videotokenizer.presets import PRESETS
-from treadle.videotokenizer.tokens.latent_stats import LatentStats
+
+# The network that each kind of config builds.
+NETWORKS: dict[type, type[Network]] = {Architecture: CosmosNetwork}
 
 
 @dataclass
@@ -40,6 +41,14 @@ class FoundWeights:
         return replace(config, **self.corrections) if isinstance(config, Architecture) else config
 
 
+def network_class(config: object) -> type[Network]:
+    """Return the kind of network that `config` describes."""
+    for config_class, network in NETWORKS.items():
+        if isinstance(config, config_class):
+            return network
+    raise TypeError(f"{config!r} is not an Architecture. Pass one, such as PRESETS['tiny-CV'].")
+
+
 def only_half(weights: Mapping[str, Tensor]) -> Half | None:
     """Return the half that `weights` hold, or None if they hold both or neither."""
     halves = [half for half in HALVES if any(key.startswith(f"{half}.") for key in weights)]
@@ -53,21 +62,45 @@ def without_other_half(weights: Mapping[str, Tensor], network: type[Network], ha
 
 
 def _recognise(weights: Mapping[str, Tensor], half: Half | None) -> Architecture:
+    """Return the Cosmos preset that has the keys and shapes of `weights`."""
     if not any(key.startswith(CosmosNetwork.key_prefixes()) for key in weights):
-        raise ValueError(f"These are not a Cosmos tokenizer's weights. The keys are {keys.first_few(list(weights))}.")
+        raise ValueError(f"These are not a Cosmos tokenizer's weights. The keys are {_first_few(list(weights))}.")
     video = any(".conv3d." in key for key in weights)
-    mismatches = {}
+    misfits = {}
     # Building a network to compare with takes a moment, so those of the right width go first.
     widths = {len(value) for key, value in weights.items() if ".mid." in key and value.ndim}
     for name, config in sorted(PRESETS.items(), key=lambda it: it[1].channels * it[1].channels_mult[-1] not in widths):
         if config.is_video == video:
             with torch.device("meta"):
                 expected = without_other_half(CosmosNetwork(config).state_dict(), CosmosNetwork, half)
-            mismatches[name] = keys.mismatches(weights, expected)
-            if not mismatches[name]:
+            misfits[name] = mismatches(weights, expected)
+            if not misfits[name]:
                 return config
-    nearest = min(mismatches, key=lambda name: sum(map(len, mismatches[name].values())))
+    nearest = min(misfits, key=lambda name: sum(map(len, misfits[name].values())))
     raise ValueError(
-        f"The weights fit no preset. Against the nearest, {nearest}: {keys.describe(mismatches[nearest])}. "
+        f"The weights fit no preset. Against the nearest, {nearest}: {describe(misfits[nearest])}. "
         "For a custom model, pass preset=Architecture(...)."
     )
+
+
+def mismatches(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """Return the keys that are "missing", "unknown" or "misshapen". It is empty if the weights fit."""
+    found = {
+        "missing": [key for key in expected if key not in weights],
+        "unknown": [key for key in weights if key not in expected],
+        "misshapen": [
+            f"{key} ({list(weights[key].shape)}, not {list(value.shape)})"
+            for key, value in expected.items()
+            if key in weights and weights[key].shape != value.shape
+        ],
+    }
+    return {kind: names for kind, names in found.items() if names}
+
+
+def describe(mismatched: Mapping[str, list[str]]) -> str:
+    """Return the result of `mismatches` as a phrase for an error message."""
+    return "; ".join(f"{kind} {_first_few(names)}" for kind, names in mismatched.items())
+
+
+def _first_few(names: list[str]) -> str:
+    return (", ".join(names[:5]) or "none") + (f" and {len(names) - 5} more" if len(names) > 5 else "")

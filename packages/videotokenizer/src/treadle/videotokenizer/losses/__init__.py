@@ -1,7 +1,6 @@
 """The terms of the training loss.
 
-masks.py        applies a loss mask at any resolution.
-pixels.py       the root-mean-square error.
+masks.py        the mean and the root mean square under a loss mask, and that mask at any resolution.
 perceptual.py   distances between the features of an image network.
 flow.py         the distance between optical flows.
 consistency.py  the disagreement between overlapping windows of a clip.

@@ -75,23 +75,21 @@ class VGG16Features(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.features = nn.Sequential()
-        self._taps: list[int] = []
         inputs = 3
         for stage in _VGG_STAGES:
-            if self._taps:
+            if len(self.features):
                 self.features.append(nn.MaxPool2d(2, ceil_mode=True))
             for width in stage:
                 self.features.extend([nn.Conv2d(inputs, width, 3, padding=1), nn.ReLU(inplace=True)])
                 inputs = width
-            self._taps.append(len(self.features) - 1)
 
     def forward(self, x: Tensor) -> list[Tensor]:
         maps = []
-        for index, layer in enumerate(self.features):
-            x = layer(x)
-            if index in self._taps:
+        for layer in self.features:
+            if isinstance(layer, nn.MaxPool2d):
                 maps.append(x)
-        return maps
+            x = layer(x)
+        return [*maps, x]
 
 
 class TransformersFeatures(nn.Module):

@@ -1,8 +1,7 @@
 """The causal autoencoders that a tokenizer can hold: plain modules that know nothing of files or training.
 
 interface.py   `Network`: all that the rest of the package may ask of one; and `StreamState`, its memory of a clip.
-config.py      `NetworkConfig`: a network's compression and bottleneck, and the shape of its tokens.
-bottleneck.py  what happens between encoder and decoder, in coding and in training.
+config.py      `NetworkConfig`: a network's compression and bottleneck; and `LatentStats`.
 quantizers.py  the discrete bottlenecks: FSQ, residual FSQ, LFQ and VQ.
 cosmos/        NVIDIA's Cosmos networks.
 """

@@ -1,9 +1,12 @@
-"""What the settings of every network say about its tokens. Importing this does not import torch."""
+"""The numbers that describe any network's tokens. Importing this does not import torch."""
 
 import math
+from dataclasses import dataclass
 
 CONTINUOUS = ("ae", "vae")
 DISCRETE = ("fsq", "residual_fsq", "lfq", "vq")
+# How far back a stream looks by default: the longest clip that a published model was tuned on.
+CONTEXT_FRAMES = 121
 
 
 class NetworkConfig:
@@ -42,3 +45,15 @@ class NetworkConfig:
         """Return the shape of a clip's tokens, without the batch axis."""
         grid = (self.latent_frames(frames), *(math.ceil(side / self.spatial_compression) for side in (height, width)))
         return grid if self.is_discrete else (self.latent_channels, *grid)
+
+
+@dataclass(frozen=True)
+class LatentStats:
+    """Each latent channel's mean and standard deviation over some data, for a diffusion model to normalise with."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std"):
+            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))

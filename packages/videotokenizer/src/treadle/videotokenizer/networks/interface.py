@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from treadle.videotokenizer.networks.config import NetworkConfig
@@ -34,11 +35,32 @@ def is_first_chunk(stream: StreamState | None) -> bool:
     return stream is None or not stream.started
 
 
+class Reconstruction(NamedTuple):
+    """The result of a pass through the whole model. For an input without a frame axis, no field has one.
+
+    Attributes:
+        video: The decoded pixels, shaped as the input and not clamped.
+        latents: (batch, channels, frames', height', width'), before any sampling or quantizer. A VAE's mean.
+        codes: What the decoder was given: `latents`, a VAE's sample, or the quantized latents.
+        indices: int32 (batch, frames', height', width'), for a discrete model. Residual FSQ has stages at axis 1.
+        kl: (batch, 1, frames', height', width'), for a VAE: the KL to a unit Gaussian, summed over channels.
+        quantizer_loss: The same shape, for LFQ and VQ, with the weights of its terms applied.
+    """
+
+    video: Tensor
+    latents: Tensor
+    codes: Tensor
+    indices: Tensor | None = None
+    kl: Tensor | None = None
+    quantizer_loss: Tensor | None = None
+
+
 class Network(nn.Module, ABC):
     """A causal autoencoder, built from its config alone. It codes a clip's first frame alone, and the rest in groups.
 
     A `Tokenizer` takes the network's children as its own. So they hold every weight and buffer, their names begin the
     keys, and their order is that of an optimizer's state. Two are called `encoder` and `decoder`: those are compiled.
+    A subclass writes the abstract methods. The bottleneck between them, in coding and in training, is done here.
 
     Attributes:
         halves: The names of the children that each half needs. A quantizer belongs to both, and is not listed.
@@ -83,3 +105,45 @@ class Network(nn.Module, ABC):
         """Return how the keys of one half begin, or those of both."""
         children = [child for each in HALVES if half in (None, each) for child in cls.halves[each]]
         return tuple(f"{child}." for child in (*children, "quantizer"))
+
+    def reconstruct(self, video: Tensor, latent_mask: Tensor | None) -> Reconstruction:
+        """Encode and decode a padded clip with gradients. In training mode a VAE decodes a sample, not its mean."""
+        latents = codes = self.encode(video).movedim(1, 4)  # Quantizers take channels last.
+        indices = kl = loss = None
+        if self.config.bottleneck == "vae":
+            latents, log_variance = latents.chunk(2, dim=-1)
+            log_variance = log_variance.float().clamp(-30, 20)
+            kl = (latents.float().square() + log_variance.exp() - 1 - log_variance).sum(-1).unsqueeze(1) / 2
+            codes = latents
+            if self.training:
+                codes = latents + (torch.randn_like(log_variance) * (log_variance / 2).exp()).to(latents.dtype)
+        elif self.quantizer is not None:
+            with torch.autocast(latents.device.type, enabled=False):
+                codes, indices = self.quantizer(latents.float())
+                loss = self.quantizer.loss(latents.float(), indices, latent_mask)
+            codes, indices = codes.to(latents.dtype), _stages_first(indices)
+            loss = None if loss is None else loss.unsqueeze(1)
+        codes = codes.movedim(4, 1)
+        return Reconstruction(self.decode(codes), latents.movedim(4, 1), codes, indices, kl, loss)
+
+    def to_latents(self, video: Tensor, stream: StreamState | None = None) -> Tensor:
+        """Return the latents of padded pixels, before any quantizer. A VAE's are its means."""
+        return self.encode(video, stream)[:, : self.config.latent_channels]
+
+    def to_tokens(self, latents: Tensor) -> Tensor:
+        """Return the quantizer's indices for these latents, or the latents themselves if there is no quantizer."""
+        if self.quantizer is None:
+            return latents.contiguous()
+        with torch.autocast(latents.device.type, enabled=False):
+            return _stages_first(self.quantizer(latents.movedim(1, 4).float()).indices)
+
+    def to_codes(self, tokens: Tensor) -> Tensor:
+        """Return the decoder's input for these tokens."""
+        if self.quantizer is None:
+            return tokens
+        return self.quantizer.to_codes(tokens.movedim(1, 4) if tokens.ndim == 5 else tokens).movedim(4, 1)
+
+
+def _stages_first(indices: Tensor) -> Tensor:
+    """Move residual FSQ's stages to axis 1. Other indices have no such axis."""
+    return indices.movedim(4, 1).contiguous() if indices.ndim == 5 else indices

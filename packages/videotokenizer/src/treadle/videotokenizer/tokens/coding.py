@@ -1,18 +1,35 @@
 """Running a clip through the network: whole or as a stream, in one piece or in windows and tiles."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer.networks.bottleneck import to_codes, to_latents
+from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.interface import Half, Network, StreamState
 from treadle.videotokenizer.tokens import padding
 from treadle.videotokenizer.tokens.chunks import FRAMES, regroup
-from treadle.videotokenizer.tokens.options import CodingOptions
 from treadle.videotokenizer.tokens.padding import ClipShape
 from treadle.videotokenizer.tokens.tiles import TiledCoder
+
+
+@dataclass(frozen=True)
+class CodingOptions:
+    """How a clip is cut up on its way through the network. `Tokenizer.encode_stream` describes the fields."""
+
+    context_frames: int | None = None
+    window: int | None = None
+    tile: int | None = None
+
+    def check(self, config: NetworkConfig) -> None:
+        """Refuse options that a network with this config cannot follow."""
+        for name, value in vars(self).items():
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise ValueError(f"{name} is {value!r}; it takes a whole number of 1 or more.")
+        cell = config.spatial_compression
+        if self.tile is not None and (self.tile % cell or self.tile < 2 * cell):
+            raise ValueError(f"tile is {self.tile}; this model needs a multiple of {cell} pixels, {2 * cell} or more.")
 
 
 @torch.no_grad()
@@ -50,7 +67,7 @@ def decode_chunks(
     @torch.no_grad()
     def decode(tokens: Tensor) -> Tensor:
         nonlocal done
-        pixels = decoder(to_codes(network, tokens).to(dtype))
+        pixels = decoder(network.to_codes(tokens).to(dtype))
         frames, height, width = pixels.shape[2:] if shape is None else shape._replace(frames=shape.frames - done)
         if window is None:
             pixels = pixels[:, :, :frames, :height, :width]
@@ -66,7 +83,7 @@ def decode_chunks(
 def _coder(network: Network, half: Half, options: CodingOptions, *, streamed: bool) -> TiledCoder:
     config, cell = network.config, network.config.spatial_compression
     context = None if options.context_frames is None else config.latent_frames(options.context_frames)
-    run, scales = (partial(to_latents, network), (cell, 1)) if half == "encoder" else (network.decode, (1, cell))
+    run, scales = (network.to_latents, (cell, 1)) if half == "encoder" else (network.decode, (1, cell))
     tile = None if options.tile is None else options.tile // cell
     return TiledCoder(run, tile, scales, lambda: StreamState(context) if streamed and config.is_video else None)
 

@@ -8,10 +8,9 @@ from treadle.videotokenizer.evaluation.metrics import FileScores
 from treadle.videotokenizer.losses.adversarial import discriminator_loss, generator_loss
 from treadle.videotokenizer.losses.consistency import OverlappingWindows
 from treadle.videotokenizer.losses.flow import FlowEstimator, FlowLoss
-from treadle.videotokenizer.losses.masks import latent_mask, masked_mean
+from treadle.videotokenizer.losses.masks import latent_mask, masked_mean, rms_loss
 from treadle.videotokenizer.losses.perceptual import load_perceptual
-from treadle.videotokenizer.losses.pixels import rms_loss
-from treadle.videotokenizer.networks.bottleneck import Reconstruction
+from treadle.videotokenizer.networks.interface import Reconstruction
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.config import LossConfig
 from treadle.videotokenizer.training.data import Batch

@@ -11,7 +11,7 @@ from treadle.videotokenizer.evaluation.metrics import TokenStats
 from treadle.videotokenizer.export import BackgroundExporter
 from treadle.videotokenizer.export.exporting import checked_shape
 from treadle.videotokenizer.loading import model_folder
-from treadle.videotokenizer.tokens.latent_stats import LatentStats
+from treadle.videotokenizer.networks.config import LatentStats
 from treadle.videotokenizer.training.config import TrainConfig, architecture_of
 from treadle.videotokenizer.training.data import Batch
 from treadle.videotokenizer.training.objective import DISCRIMINATOR
@@ -116,12 +116,17 @@ class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
         self._step: int | None = None
 
     def on_checkpoint_start(self, run: Run) -> None:
-        self._export(run)
+        weights = _averaged_weights(run)
+        self._step, options = run.step, dict(vars(self._config.export))  # Its keys are named as `submit`'s options.
+        options["dtype"] = {"fp32": torch.float32, "bf16": torch.bfloat16}[options.pop("precision")]
+        if run.is_main:
+            model, stats = architecture_of(self._config), self._results.latent_stats
+            self._exporter.submit(model, weights, self._folder(run), latent_stats=stats, **options)
 
     def on_fit_end(self, run: Run) -> None:
         # The last checkpoint may come from a run that was killed before its export was written.
         if self._step != run.step and not run.ranks.broadcast(self._folder(run).is_dir()):
-            self._export(run)
+            self.on_checkpoint_start(run)
         self._exporter.wait()
 
     def teardown(self, run: Run) -> None:
@@ -129,11 +134,3 @@ class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
 
     def _folder(self, run: Run) -> Path:
         return Path(self._config.run_dir) / "exports" / f"step_{run.step:09d}"
-
-    def _export(self, run: Run) -> None:
-        weights = _averaged_weights(run)
-        self._step, options = run.step, dict(vars(self._config.export))  # Its keys are named as `submit`'s options.
-        options["dtype"] = {"fp32": torch.float32, "bf16": torch.bfloat16}[options.pop("precision")]
-        if run.is_main:
-            model, stats = architecture_of(self._config), self._results.latent_stats
-            self._exporter.submit(model, weights, self._folder(run), latent_stats=stats, **options)

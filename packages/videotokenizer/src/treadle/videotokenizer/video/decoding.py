@@ -74,10 +74,13 @@ def _orientation(frame: av.VideoFrame) -> Orientation:
 
 
 class RGBConverter:
-    """Converts frames to upright RGB of one size. It keeps the scaler's tables, which are slow to build."""
+    """Converts a file's frames to upright RGB of one size. It keeps the scaler's tables, which are slow to build."""
 
-    def __init__(self, size: Size) -> None:
-        self._size = size
+    def __init__(self, path: Path, height: int, width: int) -> None:
+        if min(height, width) < 1:
+            raise ValueError(f"Frames cannot be resized to {width}x{height}.")
+        check_size(path, height, width)
+        self._size = (height, width)
         self._scaler = VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame, orientation: Orientation) -> Pixels:

@@ -15,7 +15,7 @@ from treadle.videotokenizer.video.reader import Video
 from treadle.videotokenizer.video.sound import Interleaver, Packets, Samples, new_track
 from treadle.videotokenizer.video.writer import VideoWriter, open_output, video_format
 
-_LOG = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def check_add_sound(video: Video, path: str | os.PathLike[str]) -> None:
@@ -95,7 +95,7 @@ def _encode_again(video: Video, path: Path, samples: Samples, sample_rate: int, 
         def _sound_track(self, output: OutputContainer) -> Packets:
             return new_track(output, samples, sample_rate, length_s)
 
-    _LOG.warning("The picture of %s cannot be copied into a %s file, so it is encoded again.", video.path, path.suffix)
+    log.warning("The picture of %s cannot be copied into a %s file, so it is encoded again.", video.path, path.suffix)
     with WriterWithSound(path, rate=video.rate, times_s=video.times_s, pixel_aspect=video.pixel_aspect) as writer:
         for frames in islice(video.chunks(1), int((video.times_s < length_s).sum())):
             writer.write(frames)

@@ -13,15 +13,7 @@ import av
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle.videotokenizer.video.decoding import (
-    Orientation,
-    Pixels,
-    RGBConverter,
-    Size,
-    check_size,
-    first_frame,
-    open_video,
-)
+from treadle.videotokenizer.video.decoding import Orientation, Pixels, RGBConverter, Size, first_frame, open_video
 from treadle.videotokenizer.video.seeking import Timeline, frames_after_seek
 
 _SEEK_CHECK_FRAMES = 4
@@ -162,11 +154,7 @@ class Video:
         return cls(path, height, width, rate, aspect, has_sound, timeline, orientation, names, seek_works)
 
     def _converter(self, size: Size | None) -> RGBConverter:
-        height, width = size or (self.height, self.width)
-        if min(height, width) < 1:
-            raise ValueError(f"Frames cannot be resized to {width}x{height}.")
-        check_size(self.path, height, width)
-        return RGBConverter((height, width))
+        return RGBConverter(self.path, *(size or (self.height, self.width)))
 
     def _decode(self, start: int = 0) -> Iterator[tuple[av.VideoFrame, Orientation]]:
         """Yield the frames from index `start` on, with no seeking."""
@@ -204,9 +192,8 @@ class Video:
             if key := next((index for index in self._timeline.keyframes if index), 0):
                 stop = min(self.frames, key + _SEEK_CHECK_FRAMES)
                 with suppress(ValueError):
-                    pairs = zip(
-                        frames_after_seek(self.path, self._timeline, key, stop), self._decode(key), strict=False
-                    )
+                    sought = frames_after_seek(self.path, self._timeline, key, stop)
+                    pairs = zip(sought, self._decode(key), strict=False)
                     convert = self._converter(None)
                     self._seek_works = all(np.array_equal(convert(a, turn), convert(b, turn)) for a, (b, turn) in pairs)
         return self._seek_works

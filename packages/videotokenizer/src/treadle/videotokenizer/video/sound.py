@@ -14,6 +14,8 @@ Samples = NDArray[np.floating[Any]]
 Packets = Iterator["av.Packet[Any]"]
 
 _CODECS = {"matroska": "flac", "webm": "libopus"}
+_MP4_CODECS = {"aac", "ac3", "eac3", "mp3"}
+_COPYABLE = {"webm": {"opus", "vorbis"}, "matroska": _MP4_CODECS | {"flac", "opus", "vorbis"}}
 _LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 _BITS_PER_CHANNEL = 96_000
 _BLOCK = 16_384
@@ -56,16 +58,10 @@ def kept_track(output: OutputContainer, source: InputContainer, start_s: float) 
     old = source.streams.audio[0]
     # Other formats' packets (ADTS, or PCM in MP4) need rewriting or play badly, even where the muxer accepts them.
     same_format = output.format.name in source.format.name.split(",")
-    if same_format and old.codec_context.codec.canonical_name in _copyable(output):
+    if same_format and old.codec_context.codec.canonical_name in _COPYABLE.get(output.format.name, _MP4_CODECS):
         return _moved(source.demux(old), output.add_stream_from_template(old), start_s)
     stream = _add_stream(output, old.layout.nb_channels, old.sample_rate)
     return _encode(stream, _frames_from(source, old, start_s))
-
-
-def _copyable(output: OutputContainer) -> set[str]:
-    if output.format.name == "webm":
-        return {"opus", "vorbis"}
-    return {"aac", "ac3", "eac3", "mp3"} | ({"flac", "opus", "vorbis"} if output.format.name == "matroska" else set())
 
 
 def _moved(packets: Packets, stream: AudioStream, start_s: float) -> Packets:

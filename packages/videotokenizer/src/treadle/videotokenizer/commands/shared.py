@@ -1,8 +1,9 @@
-"""The options that several subcommands share."""
+"""What several subcommands share: the options that name a model, loading it, and printing scores."""
 
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle import videotokenizer
@@ -37,3 +38,11 @@ def dtype_of(args: argparse.Namespace) -> torch.dtype:
     import torch
 
     return {"fp32": torch.float32, "bf16": torch.bfloat16}[args.precision]
+
+
+def print_table(header: Sequence[str], rows: Mapping[str, Sequence[float | None]], *, digits: int) -> None:
+    """Print scores in aligned columns, with a dash for one that is missing."""
+    lines = [header, *([name, *("-" if x is None else f"{x:.{digits}f}" for x in row)] for name, row in rows.items())]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for name, *cells in lines:
+        print(f"  {name:<{first}}", *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True)), sep="  ")
