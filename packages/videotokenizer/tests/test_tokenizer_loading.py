@@ -31,6 +31,7 @@ from tokenizer_fixtures import (
 
 from treadle.checkpointing import Checkpointer
 from treadle.videotokenizer import PRESETS, LatentStats, Tokenizer
+from treadle.videotokenizer.loading import sources
 from treadle.videotokenizer.tokens.token_file import fingerprint
 
 
@@ -212,9 +213,7 @@ def test_a_diffusers_folder_computes_what_diffusers_does(space, tmp_path):
 
 def test_what_is_not_a_model_gets_a_message(tmp_path, halves, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "treadle.videotokenizer.loading.sources._files_on_hub", lambda *_, **__: pytest.fail("asked the hub")
-    )
+    monkeypatch.setattr(sources, "_files_on_hub", lambda *_, **__: pytest.fail("asked the hub"))
     for folder in ("runs", "half", "other", "newer"):
         (tmp_path / folder).mkdir()
     (tmp_path / "half/encoder.jit").write_bytes(b"")

@@ -83,7 +83,7 @@ def from_settings(name: str | None, model: Architecture) -> NetworkConfig:
 
 
 def to_settings(config: NetworkConfig) -> dict[str, Any]:
-    """Undo `from_settings`. The `model` keys describe a Cosmos network, so any other is stored by its preset's name."""
+    """Return the keys of a run that name this architecture: `model` for a Cosmos network, `preset` for any other."""
     if isinstance(config, Architecture):
         return {"model": config}
     for name, known in PRESETS.items():

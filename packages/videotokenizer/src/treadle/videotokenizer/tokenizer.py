@@ -1,4 +1,4 @@
-"""`Tokenizer`, the class that users work with."""
+"""`Tokenizer`, which holds a network, and checks what goes into it."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ from treadle.videotokenizer.tokens.padding import ClipShape, pad_clip
 
 
 class Tokenizer(nn.Module):
-    """Turns video or images into tokens and back. `Tokenizer(Architecture(...))` has untrained weights.
+    """A model that turns video or images into tokens and back. `Tokenizer(Architecture(...))` is untrained.
 
     Pixels are (batch, 3, frames, height, width) in [-1, 1], of any size. Tokens are latents (batch, channels, frames',
     height', width'), or for a discrete model int32 indices (batch, frames', height', width'); residual FSQ adds its

@@ -55,7 +55,7 @@ def decode(args: Namespace) -> None:
         tasks = single_task(args.inputs, args.output)
         TokenFile.open(tasks.source)  # A bad input is refused before the model is fetched.
     else:
-        tasks = batch_tasks(args.inputs, args.output, _find_tokens, lambda name: _playable(Path(name).stem, args))
+        tasks = batch_tasks(args.inputs, args.output, _find_tokens, lambda name: _video_name(Path(name).stem, args))
     ranks, coder = _start(args)
     model = fingerprint(coder.tokenizer.network)
 
@@ -76,7 +76,7 @@ def reconstruct(args: Namespace) -> None:
     if _names_a_file(args.output) or _is_one_file(args.inputs):
         tasks = single_task(args.inputs, args.output)
     else:
-        tasks = batch_tasks(args.inputs, args.output, find_media, lambda name: _playable(name, args))
+        tasks = batch_tasks(args.inputs, args.output, find_media, lambda name: _video_name(name, args))
     open_video = _opener(args, tasks)
     ranks, coder = _start(args, args.context_frames, args.window)
 
@@ -88,7 +88,7 @@ def reconstruct(args: Namespace) -> None:
 
 
 def _opener(args: Namespace, tasks: FileTask | list[FileTask]) -> Callable[[Path], Video]:
-    """Return what opens the inputs. A lone one is opened at once, to refuse a bad input before a model is fetched."""
+    """Return a function that opens an input. A lone one is opened now, to refuse it before a model is fetched."""
     lone = probe(tasks.source, folder_rate=args.rate) if isinstance(tasks, FileTask) else None
     return lambda path: lone or probe(path, folder_rate=args.rate)
 
@@ -137,7 +137,7 @@ def _find_tokens(path: Path) -> list[Path]:
     raise ValueError(f"{path} holds no {TOKEN_SUFFIX} files.")
 
 
-def _playable(name: str, args: Namespace) -> str:
+def _video_name(name: str, args: Namespace) -> str:
     """Return a batch output's name: the input's, with the suffix of what is written added if it differs."""
     suffix = Path(name).suffix.lower()
     written = ".png" if suffix in IMAGE_SUFFIXES else ".mkv" if args.lossless else ".mp4"

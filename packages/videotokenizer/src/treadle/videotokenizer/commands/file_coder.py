@@ -21,7 +21,7 @@ from treadle.videotokenizer.tokens.token_file import TokenFile, write_tokens
 from treadle.videotokenizer.video import Video, VideoWriter, to_frames, to_tensor
 from treadle.videotokenizer.video.decoding import Pixels
 
-# Given a file's frames in all, this opens a bar, and yields the function that counts frames as done.
+# A function that opens a bar for a number of frames. The bar is a function that counts frames as done.
 ProgressBar = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 _DIGEST_BYTES = 1 << 16
 
@@ -64,13 +64,13 @@ class FileCoder:
         pixels = self.tokenizer.decode_stream(
             chunks, shape=shape, context_frames=tokens.context_frames, window=tokens.window, tile=self.options.tile
         )
-        _write(tokens, output, map(_as_frames, pixels), bar, lossless=lossless)
+        _write(tokens, output, map(_to_rgb, pixels), bar, lossless=lossless)
 
     def reconstruct(self, video: Video, output: Path, bar: ProgressBar, *, side_by_side: bool, lossless: bool) -> None:
         originals: deque[Pixels] = deque()
 
         def compose(pixels: Tensor) -> Pixels:
-            frames = _as_frames(pixels)
+            frames = _to_rgb(pixels)
             return np.concatenate([[originals.popleft() for _ in frames], frames], axis=2) if side_by_side else frames
 
         chunks = self._read(video, lambda frames: originals.extend(frames if side_by_side else ()))
@@ -99,7 +99,7 @@ class FileCoder:
             raise ValueError(f"{video.path} is damaged: it stores {video.frames} frames, but {count} were decoded.")
 
 
-def _as_frames(pixels: Tensor) -> Pixels:
+def _to_rgb(pixels: Tensor) -> Pixels:
     return to_frames(pixels[0])
 
 

@@ -44,7 +44,7 @@ def ssim(a: Tensor, b: Tensor) -> Tensor:
 
 
 class FileScores:
-    """The scores of one video or still, which is added in order. `perceptual` is a further distance to report."""
+    """The scores of one video or still, given chunk by chunk. `perceptual` is a further distance to report."""
 
     def __init__(self, perceptual: Distance | None = None) -> None:
         self.frames = 0
@@ -53,7 +53,7 @@ class FileScores:
         self._last_error: Tensor | None = None
 
     def add(self, reconstruction: Tensor, target: Tensor) -> None:
-        """Count (3, frames, height, width) chunks in [-1, 1]."""
+        """Score the next chunk. Both are (3, frames, height, width) in [-1, 1]."""
         for made, wanted in zip(reconstruction.float().clamp(-1, 1).unbind(1), target.float().unbind(1), strict=True):
             error = (made - wanted) / 2
             squared = error.square().mean().item()
@@ -98,7 +98,7 @@ class TokenStats:
     positions: int = 0
     sums: Tensor | float = 0.0
     squares: Tensor | float = 0.0
-    codes: list[Counter[int]] = field(default_factory=list)  # How often each index was seen, per quantizer stage.
+    counts: list[Counter[int]] = field(default_factory=list)  # How often each index was seen, per quantizer stage.
 
     def add_latents(self, latents: Tensor) -> None:
         """Count (batch, channels, ...) latents."""
@@ -109,15 +109,15 @@ class TokenStats:
         """Count (batch, frames, height, width) indices, or (batch, stages, frames, height, width)."""
         stages = indices.unbind(1) if indices.ndim == 5 else [indices]
         seen = (stage.unique(return_counts=True) for stage in stages)
-        self.merge(TokenStats(codes=[Counter(dict(zip(k.tolist(), n.tolist(), strict=True))) for k, n in seen]))
+        self.merge(TokenStats(counts=[Counter(dict(zip(k.tolist(), n.tolist(), strict=True))) for k, n in seen]))
 
     def merge(self, other: "TokenStats") -> None:
         self.positions += other.positions
         self.sums, self.squares = self.sums + other.sums, self.squares + other.squares
-        for stage, counts in enumerate(other.codes):
-            if stage == len(self.codes):
-                self.codes.append(Counter())
-            self.codes[stage].update(counts)
+        for stage, seen in enumerate(other.counts):
+            if stage == len(self.counts):
+                self.counts.append(Counter())
+            self.counts[stage].update(seen)
 
     def mean_and_std(self) -> tuple[list[float], list[float]]:
         """Return each channel's mean and standard deviation, over every position seen."""
@@ -126,9 +126,9 @@ class TokenStats:
 
     def codebook(self, size: int) -> dict[str, float]:
         """Return the share of the `size` codes that were seen, and exp(entropy) of their use, as means over stages."""
-        totals = [(stage, stage.total()) for stage in self.codes]
+        totals = [(stage, stage.total()) for stage in self.counts]
         entropies = (-sum(n / total * math.log(n / total) for n in stage.values()) for stage, total in totals)
         return {
-            "codebook_usage": sum(map(len, self.codes)) / (size * len(self.codes)),
-            "perplexity": sum(map(math.exp, entropies)) / len(self.codes),
+            "codebook_usage": sum(map(len, self.counts)) / (size * len(self.counts)),
+            "perplexity": sum(map(math.exp, entropies)) / len(self.counts),
         }

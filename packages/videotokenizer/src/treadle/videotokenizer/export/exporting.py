@@ -61,6 +61,7 @@ def export(
 
 
 def checked_shape(config: NetworkConfig, formats: Collection[str], shape: Sequence[int] | None) -> tuple[int, ...]:
+    """Return the shape of the programs' pixels: `shape`, or else the default. Refuse a bad shape or format."""
     if not formats or set(formats) - set(FORMATS):
         raise ValueError(f"formats is {formats!r}; choose one or more of {', '.join(FORMATS)}.")
     time, space = config.frames_per_token, config.spatial_compression

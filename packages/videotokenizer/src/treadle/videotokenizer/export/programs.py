@@ -43,9 +43,9 @@ class Program(nn.Module):
 
 # With gradients on, the layers take their plain path, which is the one traced. The weights need none, so none is kept.
 @torch.enable_grad()
-def write_programs(model: Network, folder: Path, pixels: Tensor, formats: Collection[str], *, strict: bool) -> None:
-    """Write each program of a frozen model in each of `formats`, for inputs like `pixels`."""
-    programs = {name: Program(model, half, stills=pixels.ndim == 4).eval() for name, half in PROGRAMS.items()}
+def write_programs(network: Network, folder: Path, pixels: Tensor, formats: Collection[str], *, strict: bool) -> None:
+    """Write each program of a frozen network in each of `formats`, for inputs like `pixels`."""
+    programs = {name: Program(network, half, stills=pixels.ndim == 4).eval() for name, half in PROGRAMS.items()}
     tokens = programs["tokenizer_enc"](pixels)
     decoded = programs["tokenizer_dec"](tokens)
     for name, program in programs.items():
@@ -66,7 +66,7 @@ def write_programs(model: Network, folder: Path, pixels: Tensor, formats: Collec
             if "jit" in formats:
                 path = folder / f"{name}.jit"
                 traced = torch.jit.trace(program, example, strict=strict, check_trace=False)
-                torch.jit.save(traced, path, {ARCHITECTURE_FILE: json.dumps(vars(model.config))})
+                torch.jit.save(traced, path, {ARCHITECTURE_FILE: json.dumps(vars(network.config))})
                 check(torch.jit.load(path), given, expected, path.name)
 
 

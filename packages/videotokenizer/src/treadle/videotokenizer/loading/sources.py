@@ -48,15 +48,14 @@ def _pick_files(has: Callable[[str], bool], half: Half | None, *, ema: bool) -> 
     archives = [(f"{half}.jit",) if half else ("encoder.jit", "decoder.jit"), ("autoencoder.jit",)]
     checkpoints = [("model.pt",), ("latest_checkpoint.txt",), ("checkpoints/latest_checkpoint.txt",)]
     # Only a training checkpoint has weights that are not averaged.
-    nvidia = [*archives, *checkpoints] if ema else [*checkpoints, *archives]
-    return next((files for files in (MODEL_FOLDER_FILES, *nvidia, *_DIFFUSERS) if all(map(has, files))), None)
+    from_nvidia = [*archives, *checkpoints] if ema else [*checkpoints, *archives]
+    return next((files for files in (MODEL_FOLDER_FILES, *from_nvidia, *_DIFFUSERS) if all(map(has, files))), None)
 
 
 def _is_foreign_run(run: Path, half: Half | None) -> bool:
     """Tell whether a folder with a `config.yaml` holds another tool's weights, as NVIDIA's runs and downloads do."""
-    return bool(_pick_files(lambda name: (run / name).is_file(), half, ema=True)) and not list_steps(
-        run / "checkpoints"
-    )
+    names = _pick_files(lambda name: (run / name).is_file(), half, ema=True)
+    return bool(names) and not list_steps(run / "checkpoints")
 
 
 def _files_in_folder(folder: Path, half: Half | None, *, ema: bool) -> list[Path]:

@@ -20,7 +20,7 @@ class OverlappingWindows:
         return torch.cat([clip.narrow(2, index * self.step, self.frames) for index in range(self.count)])
 
     def average(self, windows: Tensor) -> Tensor:
-        """Undo `split`, with each frame the mean of its windows."""
+        """Join the windows of `split` into a clip again, with each frame the mean of its windows."""
 
         def add_up(stacked: Tensor) -> Tensor:
             shifts = [(index * self.step, (self.count - 1 - index) * self.step) for index in range(self.count)]

@@ -37,7 +37,7 @@ def pad_window(config: NetworkConfig, window: Tensor) -> Tensor:
 
 
 def crop_window(window: Tensor, shape: ClipShape) -> Tensor:
-    """Undo `pad_window`."""
+    """Cut `shape` from the middle of a window, which removes what `pad_window` added."""
     for dim, size in enumerate(shape, start=2):
         window = window.narrow(dim, (window.shape[dim] - size) // 2, size)
     return window

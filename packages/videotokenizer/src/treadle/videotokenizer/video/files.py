@@ -27,9 +27,8 @@ def natural_order(path: Path) -> tuple[list[int | str], Path]:
 
 def frame_files(folder: Path) -> list[Path]:
     """Return the images directly inside `folder`, in natural order."""
-    return sorted(
-        (p for p in folder.iterdir() if _is_media(p) and p.suffix.lower() in IMAGE_SUFFIXES), key=natural_order
-    )
+    images = (path for path in folder.iterdir() if _is_media(path) and path.suffix.lower() in IMAGE_SUFFIXES)
+    return sorted(images, key=natural_order)
 
 
 def find_media(source: str | os.PathLike[str]) -> list[Path]:

@@ -63,8 +63,8 @@ def _probe_folder(folder: Path, rate: Fraction) -> Video:
 
 
 @dataclass
-class _Packets:
-    """The picture packets that will be shown, in stored order."""
+class _PictureStamps:
+    """The time stamps of the picture packets that will be shown, in stored order."""
 
     pts: list[int | None] = field(default_factory=list)
     dts: list[int | None] = field(default_factory=list)
@@ -72,8 +72,8 @@ class _Packets:
     last_duration: int = 0
 
 
-def _scan(path: Path, container: InputContainer, stream: VideoStream) -> _Packets:
-    packets = _Packets()
+def _scan(path: Path, container: InputContainer, stream: VideoStream) -> _PictureStamps:
+    packets = _PictureStamps()
     end_s = 0.0
     newest = None
     ends_in_half_a_packet = False
@@ -113,7 +113,9 @@ def _stated_length_s(container: InputContainer, stream: VideoStream) -> float:
     return (container.duration or 0) / 1e6 if name in _FORMATS_WITH_A_STATED_LENGTH else 0.0
 
 
-def _timeline(packets: _Packets, tick: Fraction, rate: Fraction, reorders: bool, first_pts: int | None) -> Timeline:
+def _timeline(
+    packets: _PictureStamps, tick: Fraction, rate: Fraction, reorders: bool, first_pts: int | None
+) -> Timeline:
     pts = [stamp for stamp in packets.pts if stamp is not None]
     dts = [stamp for stamp in packets.dts if stamp is not None]
     count = len(packets.pts)

@@ -53,7 +53,7 @@ class Video:
 
     @property
     def duration_s(self) -> float:
-        """From the start of the first frame to the end of the last."""
+        """The time from the start of the first frame to the end of the last."""
         return float((self._timeline.end - self._timeline.stamps[0]) * self._timeline.tick)
 
     @property
@@ -144,7 +144,7 @@ class Video:
 
     @classmethod
     def from_record(cls, path: Path, record: dict[str, Any]) -> Self:
-        """Undo `to_record`, for a file that has not changed since."""
+        """Rebuild a video from what `to_record` gave, for a file that has not changed since."""
         height, width = record["size"]
         rate, aspect, tick = map(Fraction, record["fractions"])
         has_sound, labelled, seek_works = record["flags"]

@@ -39,7 +39,7 @@ def _stages(groups: Iterable[nn.Module]) -> Iterator[nn.Module]:
 
 
 class CosmosHalf(nn.Module):
-    """What the encoder and the decoder share: a convolution, a run of stages, a norm and a convolution."""
+    """The base of the encoder and the decoder: a convolution, a run of stages, a norm and a convolution."""
 
     conv_in: nn.Module
     norm_out: nn.Module

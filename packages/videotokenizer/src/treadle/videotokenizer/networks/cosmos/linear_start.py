@@ -49,12 +49,12 @@ def fit_linear_start(
 
     fit = _LinearFit(bands, config.num_groups)
     fit.set_half(encoder)
-    fit.set_conv(encoder.conv_out, _seen_1x1(fit.signal), plain=config.z_channels)
+    fit.set_conv(encoder.conv_out, first=config.z_channels)
     # A quantizer gives every channel the same few levels, so each should fill them.
-    fit.set_conv(quant_conv, _seen_1x1(fit.signal), plain=config.latent_channels, even=config.is_discrete)
+    fit.set_conv(quant_conv, first=config.latent_channels, even=config.is_discrete)
     if config.bottleneck == "vae":
         _bias(quant_conv)[config.latent_channels :] = _LOG_VARIANCE
-        fit.reader = fit.reader[:, : config.latent_channels]
+        fit.readout = fit.readout[:, : config.latent_channels]
     if quantizer is not None:
         count = fit.signal.shape[4]
         latents = F.pad(fit.signal, (0, config.latent_channels - count))
@@ -63,21 +63,21 @@ def fit_linear_start(
             book.copy_(seen[torch.randint(len(seen), (len(book),))] + 0.05 * torch.randn_like(book))
         fit.signal = quantizer(latents).codes[..., :count]
 
-    fit.set_conv(post_quant_conv, _seen_1x1(fit.signal), plain=config.z_channels)
+    fit.set_conv(post_quant_conv, first=config.z_channels)
     fit.set_half(decoder)
     features = _seen_3x3(fit.signal)
     fit.store(_first_conv(decoder.conv_out), _least_squares(features.flatten(4), bands), features, None)
 
 
 class _LinearFit:
-    """Sets layers one after another, and follows the clips through those set so far.
+    """The state of the fit, which sets layers one after another and follows the clips through those set so far.
 
-    `signal` is the few mixtures of the pixels that have come through. `reader` reads them off the layer's channels.
+    `signal` is the few mixtures of the pixels that have come through. The matrix `readout` gets them from the channels.
     """
 
     def __init__(self, bands: Tensor, groups: int) -> None:
         self.signal, self._bands, self._groups = bands, bands, groups
-        self.reader = torch.eye(bands.shape[4])
+        self.readout = torch.eye(bands.shape[4])
         self._last: Conv | None = None
 
     def set_half(self, half: CosmosHalf) -> None:
@@ -86,12 +86,12 @@ class _LinearFit:
         # The last layer outside the residual branches makes the pairs (x, −x) for the final SiLU.
         trunk = [conv for stage in stages for conv in _convs(getattr(stage, "nin_shortcut", stage))]
         self._last = trunk[-1] if trunk else _first_conv(half.conv_in)
-        self.set_conv(half.conv_in, _seen_1x1(self.signal))
+        self.set_conv(half.conv_in)
         for before, stage in zip([half.conv_in, *stages], stages, strict=False):
             if isinstance(stage, CosmosResBlock):
                 self._set_norm(stage.norm1, _BRANCH_GAINS[0])
                 if not isinstance(stage.nin_shortcut, nn.Identity):
-                    self.set_conv(stage.nin_shortcut, _seen_1x1(self.signal))
+                    self.set_conv(stage.nin_shortcut)
             else:
                 # Large constants would swamp the gradients of a layer with no norm before it.
                 self._add_constants(_convs(cast(CosmosResBlock, before).conv2)[-1], -_CONSTANT)
@@ -108,45 +108,46 @@ class _LinearFit:
             self._replace_skip(stage.conv1, _seen_2x2(self.signal), [[[0.25, 0.25, 0], [0.25, 0.25, 0], [0, 0, 0]]])
             if stage.conv2 is not None:
                 self._replace_skip(stage.conv2, _seen_over_time(self.signal, step=2), [[[0]], [[0.5]], [[0.5]]])
-            self.set_conv(stage.conv3, _seen_1x1(self.signal))
+            self.set_conv(stage.conv3)
         elif isinstance(stage, VideoUp):
             if stage.conv1 is not None:
                 self._replace_skip(stage.conv1, _seen_over_time(doubled(self.signal, 1)[:, 1:]), [[[0]], [[0]], [[1]]])
             self._replace_skip(stage.conv2, _seen_3x3(doubled(self.signal, 3, 2)), [[[0, 0, 0], [0, 1, 0], [0, 0, 0]]])
-            self.set_conv(stage.conv3, _seen_1x1(self.signal))
+            self.set_conv(stage.conv3)
 
     def _replace_skip(self, layer: nn.Module, features: Tensor, skip: list[list[list[float]]]) -> None:
         """Fit a layer whose output is added to a fixed filter of its input, and subtract that filter from it."""
         conv = _first_conv(layer)
-        self.set_conv(conv, features, constants=False)
+        self.set_conv(conv, features, constant=False)
         conv.weight -= torch.eye(len(conv.weight))[:, :, None, None, None] * torch.tensor(skip)
 
     def set_conv(
-        self, layer: nn.Module, features: Tensor, *, plain: int = 0, even: bool = False, constants: bool = True
+        self, layer: nn.Module, seen: Tensor | None = None, *, first: int = 0, even: bool = False, constant: bool = True
     ) -> None:
-        """Make a layer give the best few mixtures of `features`, which are (..., channels, frames, rows, columns).
+        """Make a layer give the best few mixtures of what it sees: `seen`, or else the signal at one position.
 
-        They go to the channels that hold no constant, or with `plain` to that many first channels.
+        They go to the channels that hold no constant, or with `first` to that many first channels.
         """
+        features = self.signal[..., None, None, None] if seen is None else seen
         conv = _first_conv(layer)
         width = len(conv.weight)
-        slots = torch.eye(width)[:plain] if plain else torch.eye(width)[~self._is_constant(width)]
+        slots = torch.eye(width)[:first] if first else torch.eye(width)[~self._is_constant(width)]
         if conv is self._last:
             slots = slots[: len(slots) - 1 : 2] - slots[1::2]
         rows = features.flatten(4)
         slots = slots[: min(_MOST_SIGNALS, rows.shape[4])]
         mixtures = _best_mixtures(rows, self._pixels_under(rows), len(slots), even=even)
         self.store(conv, mixtures, features, slots)
-        if not plain:
+        if not first:
             conv.weight[self._is_constant(width)] = 0
-            self._add_constants(conv, _CONSTANT * constants)
-        self.signal, self.reader = rows @ mixtures.T, slots
+            self._add_constants(conv, _CONSTANT * constant)
+        self.signal, self.readout = rows @ mixtures.T, slots
 
     def store(self, conv: Conv, mixtures: Tensor, features: Tensor, slots: Tensor | None) -> None:
         """Store (signals, flattened features) `mixtures` as weights. `slots` (signals, outputs) places the signals."""
         slots = torch.eye(len(mixtures)) if slots is None else slots
         weight = conv.weight if conv.weight.ndim == 5 else conv.weight.unsqueeze(2)
-        kernel = torch.einsum("so,sitrc,ij->ojtrc", slots, mixtures.unflatten(1, features.shape[4:]), self.reader)
+        kernel = torch.einsum("so,sitrc,ij->ojtrc", slots, mixtures.unflatten(1, features.shape[4:]), self.readout)
         weight *= (_SPARE_SCALE * (slots == 0).all(0))[:, None, None, None, None]
         _bias(conv).zero_()
         # Features of one position belong at the kernel's centre, and those of a 2×2 block at its top left.
@@ -216,10 +217,6 @@ def _moments(x: Tensor) -> Tensor:
 
 
 # What a kernel sees at each position, as (..., channels, frames, rows, columns).
-def _seen_1x1(signal: Tensor) -> Tensor:
-    return signal[..., None, None, None]
-
-
 def _seen_2x2(signal: Tensor) -> Tensor:
     return signal.unsqueeze(5).unfold(2, 2, 2).unfold(3, 2, 2)
 
