@@ -192,7 +192,7 @@ def test_the_held_network_follows_a_new_quantizer_config_and_mode():
 
 
 def test_a_module_of_one_argument_can_stand_in_for_a_half():
-    model, clip = tiny("tiny-CV"), noise("clip", (1, 3, 9, 16, 16))
+    model, clip = copy.deepcopy(tiny("tiny-CV")), noise("clip", (1, 3, 9, 16, 16))
     expected = model(clip).video
     model.encoder, model.decoder = nn.Sequential(model.encoder), nn.Sequential(model.decoder)
     assert torch.equal(model(clip).video, expected)

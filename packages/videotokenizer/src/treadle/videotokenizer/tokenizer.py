@@ -13,7 +13,6 @@ from treadle.videotokenizer.loading import model_folder, nvidia, sources
 from treadle.videotokenizer.loading.weights import FoundWeights, describe, mismatches, network_class, without_other_half
 from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, LatentStats, NetworkConfig
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network, Reconstruction
-from treadle.videotokenizer.networks.quantizers import Quantizer
 from treadle.videotokenizer.presets import preset as preset_named
 from treadle.videotokenizer.tokens.chunks import FRAMES, join
 from treadle.videotokenizer.tokens.coding import CodingOptions, decode_chunks, encode_chunks, encode_whole
@@ -36,13 +35,12 @@ class Tokenizer(nn.Module):
 
     config: Architecture  # The only kind that users can build, so their type checkers may rely on its fields.
     latent_stats: LatentStats | None = None
-    network: Network
-    encoder: nn.Module
-    decoder: nn.Module
-    quantizer: Quantizer | None
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
+        self.network: Network
+        self.encoder: nn.Module
+        self.decoder: nn.Module
         self._hold(network_class(config)(config))
 
     def _hold(self, network: Network) -> None:
