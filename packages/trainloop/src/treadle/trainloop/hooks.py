@@ -29,15 +29,12 @@ class CallbackBase:
 
 
 class Hooks:
-    """The callbacks of one run.
-
-    Attributes:
-        callbacks: Each under the name of its checkpoint entry. A second callback of one name gets `_2`.
-    """
+    """The callbacks of one run."""
 
     def __init__(self, callbacks: Sequence[CallbackBase], device: torch.device) -> None:
         self._device = device
         self._listeners: dict[str, tuple[list[Callable[..., None]], bool]] = {}
+        # Each under the name of its checkpoint entry. A second callback of one name gets `_2`.
         self.callbacks: dict[str, Any] = {}
         for callback in callbacks:
             if not isinstance(callback, CallbackBase):

@@ -70,17 +70,12 @@ class Phase:
 
 
 class BatchOutput:
-    """What the forward pass of one training batch gave. It is no dataclass, so that DDP and FSDP do not look inside.
+    """What the forward pass of one training batch gave. It is no dataclass, so that DDP and FSDP do not look inside."""
 
-    Attributes:
-        result: What the step function returned. It is None for padding too.
-        loss: What the batch adds to the step's gradients, before weighting, or None if it adds nothing.
-        weight: How much the batch counts. Padding has none.
-    """
-
-    result: StepResult | None = None
+    result: StepResult | None = None  # What the step function returned. It is None for padding too.
+    # What the batch adds to the step's gradients, before weighting, or None if it adds nothing.
     loss: Tensor | None = None
-    weight: float | Tensor = 0
+    weight: float | Tensor = 0  # How much the batch counts. Padding has none.
     samples = 0
     returned_none = False
 

@@ -41,9 +41,6 @@ class WeightAverage:
 
     Each tensor's average is sharded as that tensor is. Frozen parameters, counters and masks that hold infinities are
     not averaged: the averaged model shares them with the live one.
-
-    Attributes:
-        weights: The averages, under the whole model's state-dict keys. Tied keys share one tensor.
     """
 
     def __init__(self, run: Run, modules: str | Sequence[str], average_buffers: bool) -> None:
@@ -76,6 +73,7 @@ class WeightAverage:
         sources = [each.detach() for each in (*self._parameters, *buffers)]
         self._averages = [each.to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in sources]
         self._keys = [keys[live][0] for _, live in self._pairs()]
+        # The averages, under the whole model's state-dict keys. Tied keys share one tensor.
         self.weights = {key: average for average, live in self._pairs() for key in keys[live]}
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:

@@ -44,24 +44,18 @@ _KeyPath = tuple[Any, ...]
 
 
 class EncodedEntry:
-    """One entry's state, split into JSON and tensors. A value that cannot be stored raises `UnstorableError`.
-
-    Attributes:
-        tree: The state as JSON, with a key in place of each tensor. It shares nothing with the state.
-        tensors: The live tensors by key. Of a DTensor there is only the local shard, and only if this rank owns it.
-        shard_offsets: Where each of those shards lies in its whole tensor.
-        shapes: The whole shape of every tensor.
-        sharded: The keys of all DTensors.
-    """
+    """One entry's state, split into JSON and tensors. A value that cannot be stored raises `UnstorableError`."""
 
     def __init__(self, entry: str, state: Any) -> None:
+        # The live tensors by key. Of a DTensor there is only the local shard, and only if this rank owns it.
         self.tensors: dict[str, Tensor] = {}
-        self.shard_offsets: dict[str, tuple[int, ...]] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.sharded: list[str] = []
+        self.shard_offsets: dict[str, tuple[int, ...]] = {}  # Where each of those shards lies in its whole tensor.
+        self.shapes: dict[str, tuple[int, ...]] = {}  # The whole shape of every tensor.
+        self.sharded: list[str] = []  # The keys of all DTensors.
         self._entry = entry
         self._tied: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._ancestors: set[int] = set()
+        # The state as JSON, with a key in place of each tensor. It shares nothing with the state.
         self.tree = self._encode(state, ())
 
     def _encode(self, value: Any, path: _KeyPath) -> Any:

@@ -41,16 +41,12 @@ class Retention:
 
 
 class Pruner:
-    """Deletes expired checkpoints. One that is damaged or of a newer format is neither counted nor deleted.
-
-    Attributes:
-        damaged: The names of the checkpoints in which a load has found damage.
-        manifests: Those of the permanent checkpoints. A long run has many, and each read is a request.
-    """
+    """Deletes expired checkpoints. One that is damaged or of a newer format is neither counted nor deleted."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self.damaged: set[str] = set()
+        self.damaged: set[str] = set()  # The names of the checkpoints in which a load has found damage.
+        # Those of the permanent checkpoints. A long run has many, and each read is a request.
         self.manifests: dict[str, Manifest] = {}
 
     def prune(self, kind: str, saved: int, retention: Retention) -> None:

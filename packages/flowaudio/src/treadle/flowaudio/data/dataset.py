@@ -20,18 +20,13 @@ from treadle.trainloop import Ranks
 
 @dataclass(frozen=True)
 class FeatureDataset:
-    """A dataset of some of a store's clips. Each is a dict of its arrays, with `video_exist` and `text_exist`.
-
-    Attributes:
-        rows: The clips' indices in the store.
-        shapes: The shape of each array. A clip with no video gets zeros of these shapes, which its mask then hides.
-        files: Where each source file is, if that is known.
-    """
+    """A dataset of some of a store's clips. Each is a dict of its arrays, with `video_exist` and `text_exist`."""
 
     store: FeatureStore
-    rows: Sequence[int]
+    rows: Sequence[int]  # The clips' indices in the store.
+    # The shape of each array. A clip with no video gets zeros of these shapes, which its mask then hides.
     shapes: Mapping[str, tuple[int, int]]
-    files: Mapping[str, Path] = field(default_factory=dict)
+    files: Mapping[str, Path] = field(default_factory=dict)  # Where each source file is, if that is known.
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -28,16 +28,11 @@ EncodedClip = tuple[StoredClip, dict[str, Tensor]]  # A clip, and its arrays by 
 
 @dataclass(frozen=True)
 class ExtractSettings:
-    """The settings that say how a media file is cut into clips.
-
-    Attributes:
-        normalize: Scale each file to a peak of 0.95. MMAudio leaves validation and test sets as they are.
-        max_clips: Take at most this many from the start of each file.
-    """
+    """The settings that say how a media file is cut into clips."""
 
     duration_s: float
-    normalize: bool = True
-    max_clips: int | None = None
+    normalize: bool = True  # Scale each file to a peak of 0.95. MMAudio leaves validation and test sets as they are.
+    max_clips: int | None = None  # Take at most this many from the start of each file.
 
     def starts_s(self, length_s: float) -> list[float]:
         """Return where a file's clips start, end to end. A short last one is kept if over half full, or alone."""

@@ -31,15 +31,10 @@ CLIP_KEYS = ("source", "start_s", "caption", "has_video")  # What an index calls
 
 @dataclass(frozen=True, slots=True)
 class StoredClip:
-    """What a store says about one clip, apart from its arrays.
+    """What a store says about one clip, apart from its arrays."""
 
-    Attributes:
-        source: The file that it was cut from, relative to the media folder.
-        start_s: Where in that file it starts.
-    """
-
-    source: str
-    start_s: float
+    source: str  # The file that it was cut from, relative to the media folder.
+    start_s: float  # Where in that file it starts.
     caption: str
     has_video: bool
 
@@ -67,17 +62,12 @@ def digest(value: object) -> str:
 
 
 class FeatureStore(ABC):
-    """A folder of encoded clips. Their arrays stay on disk until they are read.
-
-    Attributes:
-        key: Changes when the store is extracted again from other clips.
-        normalized: Whether each file was scaled to a common peak.
-    """
+    """A folder of encoded clips. Their arrays stay on disk until they are read."""
 
     path: Path
     items: list[StoredClip]
-    key: str
-    normalized = False
+    key: str  # Changes when the store is extracted again from other clips.
+    normalized = False  # Whether each file was scaled to a common peak.
 
     @abstractmethod
     def read(self, index: int, name: str) -> Tensor:

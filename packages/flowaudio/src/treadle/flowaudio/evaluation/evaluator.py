@@ -90,18 +90,13 @@ class _ClipMeasures(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Scores a network on a set of clips.
-
-    Attributes:
-        cache: The folder that keeps the real sounds and their embeddings from one call to the next.
-        videos: How many clips are also muxed into their videos.
-    """
+    """Scores a network on a set of clips."""
 
     sounds: ClipSounds
     embedder: Embedder
-    cache: Path
+    cache: Path  # The folder that keeps the real sounds and their embeddings from one call to the next.
     batch_size: int = 8
-    videos: int = 4
+    videos: int = 4  # How many clips are also muxed into their videos.
 
     def __call__(
         self, network: FlowNetwork, clips: FeatureDataset, ranks: Ranks, output: Path | None, *, show: bool = False

@@ -12,18 +12,13 @@ from treadle.trainloop.resume.names import POSITION_KEYS
 
 
 class Position(NamedTuple):
-    """How far the data has been read.
-
-    Attributes:
-        offset: How far into the epoch: the samples of all ranks for a map-style `Loader`, else this rank's batches.
-        state: The data's own `state_dict`, if it has one.
-        ended: Whether this rank's share of the epoch is used up.
-    """
+    """How far the data has been read."""
 
     epoch: int = 0
+    # How far into the epoch: the samples of all ranks for a map-style `Loader`, else this rank's batches.
     offset: int = 0
-    state: Any = None
-    ended: bool = False
+    state: Any = None  # The data's own `state_dict`, if it has one.
+    ended: bool = False  # Whether this rank's share of the epoch is used up.
 
     def to_dict(self) -> dict[str, Any]:
         return dict(zip(POSITION_KEYS, self, strict=True))

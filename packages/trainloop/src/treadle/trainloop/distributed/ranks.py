@@ -24,16 +24,11 @@ class DataParallel(NamedTuple):
 
     Under DDP and FSDP those are all the ranks. Ranks that split one model's tensors between them would share their
     batches, and so a data-parallel rank. Code that divides, seeds or sums over the data uses this, not `Ranks.rank`.
-
-    Attributes:
-        rank: Which share of the data this process gets, from 0.
-        size: How many shares there are.
-        group: A process group with one rank for each share. None is the group of all ranks.
     """
 
-    rank: int
-    size: int
-    group: Any = None
+    rank: int  # Which share of the data this process gets, from 0.
+    size: int  # How many shares there are.
+    group: Any = None  # A process group with one rank for each share. None is the group of all ranks.
 
 
 def data_parallel_over_all_ranks() -> DataParallel:

@@ -15,13 +15,10 @@ _NOTHING = nullcontext()
 
 
 class Strategy:
-    """Runs the model in one process. A hand-written loop's has no `phases`, and is used only to switch weights.
+    """Runs the model in one process. A hand-written loop's has no `phases`, and is used only to switch weights."""
 
-    Attributes:
-        model_communicates: Whether the model's forward pass talks to other ranks, as FSDP's blocks and synced batch
-            norm do. A rank with no batch of its own must then run the model on padding, or the others would hang.
-    """
-
+    # Whether the model's forward pass talks to other ranks, as FSDP's blocks and synced batch norm do. A rank with no
+    # batch of its own must then run the model on padding, or the others would hang.
     model_communicates = False
 
     def __init__(self, model: nn.Module, phases: Sequence[Phase] = ()) -> None:

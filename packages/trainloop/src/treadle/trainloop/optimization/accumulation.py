@@ -18,19 +18,13 @@ from treadle.trainloop.step import BatchOutput
 
 @dataclass
 class Totals:
-    """What the batches of a step add up to, on all ranks. Each is a number, or a tensor that is still on the device.
+    """What the batches of a step add up to, on all ranks. Each is a number, or a tensor that is still on the device."""
 
-    Attributes:
-        loss: The weighted mean.
-        returned_none: For how many batches the step function returned None.
-        empty_batches: How many had a weight of 0. It is counted only if the step has several batches.
-    """
-
-    loss: Any
+    loss: Any  # The weighted mean.
     weight: Any
     samples: Any
-    returned_none: Any
-    empty_batches: Any
+    returned_none: Any  # For how many batches the step function returned None.
+    empty_batches: Any  # How many had a weight of 0. It is counted only if the step has several batches.
 
 
 class Accumulator:
@@ -39,13 +33,11 @@ class Accumulator:
     Each loss should count by its share of the step's total weight, but that total is known only after the last
     backward pass. So the total of the previous update stands in for it. That keeps gradients near their final size, as
     fp16 needs, and is all it takes when the total repeats. When it does not, `finish` rescales the gradients.
-
-    Attributes:
-        usual_weight: One rank's share of the previous update's total weight. It is None before the first batch.
     """
 
     def __init__(self, optimizer: Optimizer, ranks: Ranks) -> None:
         self._optimizer, self._ranks = optimizer, ranks
+        # One rank's share of the previous update's total weight. It is None before the first batch.
         self.usual_weight: float | None = None
 
     def weighted_loss(self, output: BatchOutput, batches: int) -> Tensor | None:

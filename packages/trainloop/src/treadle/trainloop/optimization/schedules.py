@@ -68,14 +68,11 @@ class _Schedule(LambdaLR):
 
 
 class Schedulers:
-    """The schedulers of a run. Each stands still until its phase starts.
-
-    Attributes:
-        follow_validation: Whether any of them is a `ReduceLROnPlateau`.
-    """
+    """The schedulers of a run. Each stands still until its phase starts."""
 
     def __init__(self, phases: Sequence[Phase]) -> None:
         self._phases = [phase for phase in phases if phase.scheduler is not None]
+        # Whether any of them is a `ReduceLROnPlateau`.
         self.follow_validation = any(isinstance(phase.scheduler, ReduceLROnPlateau) for phase in phases)
 
     def advance(self, every: Literal["step", "epoch"], steps_done: int) -> None:

@@ -31,11 +31,7 @@ class CheckpointerProtocol(Protocol):
 
 
 class Saver:
-    """Saves and loads the entries of one run, and tells its callbacks.
-
-    Attributes:
-        saved_step: The step that was last saved or loaded, if any.
-    """
+    """Saves and loads the entries of one run, and tells its callbacks."""
 
     def __init__(
         self,
@@ -52,7 +48,7 @@ class Saver:
         self.checkpointer, self._run, self._entries = checkpointer, run, entries
         self._every, self._every_s = every, every_s
         self._saved_at = time.monotonic()
-        self.saved_step: int | None = None
+        self.saved_step: int | None = None  # The step that was last saved or loaded, if any.
         if checkpointer.keep_last is not None:
             older = checkpointer.keep_last - 1
             run.rollback_reach = 1 + older * (every or math.inf) if older else 1

@@ -10,15 +10,12 @@ from treadle.trainloop.step import Phase
 
 
 class Settings:
-    """The settings that the run has been trained with so far. Both dicts are empty before the first `fit`.
-
-    Attributes:
-        fixed: Those that the position in the data depends on. A resume with others is refused.
-        free: Those that may change. The run then no longer equals an unbroken one, so a warning names them.
-    """
+    """The settings that the run has been trained with so far. Both dicts are empty before the first `fit`."""
 
     def __init__(self, phases: Sequence[Phase], accumulate: int, precision: str) -> None:
+        # Those that the position in the data depends on. A resume with others is refused.
         self.fixed: dict[str, Any] = {}
+        # Those that may change. The run then no longer equals an unbroken one, so a warning names them.
         self.free: dict[str, Any] = {}
         # These are read now, before a checkpoint overwrites the optimizers and schedulers that the script made.
         self._of_trainer = {names.ACCUMULATE: accumulate, names.PRECISION: precision, **_optimizer_settings(phases)}

@@ -37,16 +37,6 @@ class TrainerState:
     """What the loop must remember from one step to the next, beyond the counters of `Run`. It is the entry "trainer".
 
     A global batch is all the batches of one step, on all ranks. They are numbered from 0 as they are read.
-
-    Attributes:
-        budget: The `steps` and `epochs` of the latest `fit`, or None if they are not known.
-        global_batches_read: How many have been read, dropped ones included.
-        dropped_global_batches: The numbers of those that rollbacks have ruled out.
-        epoch_start_step: The step count at the start of the current epoch.
-        last_validated_step: The step count at the latest validation.
-        validation_due: Whether a validation is due and has not been made. A preemption can put one off.
-        is_up_to_date: Whether this process's last `fit` ended between two steps, so that the next need not load a
-            checkpoint. It is not saved.
     """
 
     def __init__(self, run: Run, phases: Sequence[PhaseState], settings: Settings) -> None:
@@ -54,12 +44,15 @@ class TrainerState:
         self.settings = settings
         self.data = DataPosition()
         self.generators = GlobalGenerators(run.device)
+        # The `steps` and `epochs` of the latest `fit`, or None if they are not known.
         self.budget: tuple[float, float] | None = None
-        self.global_batches_read = 0
-        self.dropped_global_batches: list[int] = []
-        self.epoch_start_step = 0
-        self.last_validated_step = -1
-        self.validation_due = False
+        self.global_batches_read = 0  # How many have been read, dropped ones included.
+        self.dropped_global_batches: list[int] = []  # The numbers of those that rollbacks have ruled out.
+        self.epoch_start_step = 0  # The step count at the start of the current epoch.
+        self.last_validated_step = -1  # The step count at the latest validation.
+        self.validation_due = False  # Whether a validation is due and has not been made. A preemption can put one off.
+        # Whether this process's last `fit` ended between two steps, so that the next need not load a checkpoint. It is
+        # not saved.
         self.is_up_to_date = False
 
     def entries(self, scaler: GradScaler | None, extra: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,18 +19,13 @@ NETWORKS: dict[type, type[Network]] = {Architecture: CosmosNetwork}
 
 @dataclass
 class FoundWeights:
-    """Weights under the published keys, with whatever else their source says.
-
-    Attributes:
-        config: The architecture, where the source states it.
-        corrections: Fields of `Architecture` that no shape shows, but the source does. They win over a preset's.
-        half: The only half that the source has, as with `encoder.jit`.
-    """
+    """Weights under the published keys, with whatever else their source says."""
 
     weights: dict[str, Tensor]
-    config: NetworkConfig | None = None
+    config: NetworkConfig | None = None  # The architecture, where the source states it.
+    # Fields of `Architecture` that no shape shows, but the source does. They win over a preset's.
     corrections: dict[str, Any] = field(default_factory=dict)
-    half: Half | None = None
+    half: Half | None = None  # The only half that the source has, as with `encoder.jit`.
     latent_stats: LatentStats | None = None
 
     def architecture(self, asked: NetworkConfig | None, half: Half | None) -> NetworkConfig:

@@ -17,16 +17,12 @@ HALVES: tuple[Half, ...] = ("encoder", "decoder")
 
 @dataclass
 class StreamState:
-    """The state of one clip on its way through an encoder or a decoder. Layers hold none, so streams share a model.
+    """The state of one clip on its way through an encoder or a decoder. Layers hold none, so streams share a model."""
 
-    Attributes:
-        context: How many latent frames attention over time sees, the current one included. None is all of them.
-        started: Whether a chunk has gone through. The network's caller sets it.
-        past: The frames that each layer has kept for the next chunk.
-    """
-
+    # How many latent frames attention over time sees, the current one included. None is all of them.
     context: int | None = None
-    started: bool = False
+    started: bool = False  # Whether a chunk has gone through. The network's caller sets it.
+    # The frames that each layer has kept for the next chunk.
     past: dict[nn.Module, Tensor] = field(default_factory=dict)
 
 
@@ -61,16 +57,12 @@ class Network(nn.Module, ABC):
     A `Tokenizer` takes the network's children as its own. So they hold every weight and buffer, their names begin the
     keys, and their order is that of an optimizer's state. Two are called `encoder` and `decoder`: those are compiled.
     A subclass writes the abstract methods. The bottleneck between them, in coding and in training, is done here.
-
-    Attributes:
-        halves: The names of the children that each half needs. A quantizer belongs to both, and is not listed.
-        block_type: The kind of module that FSDP shards one at a time.
-        quantizer: The bottleneck of a discrete network.
     """
 
+    # The names of the children that each half needs. A quantizer belongs to both, and is not listed.
     halves: ClassVar[Mapping[Half, tuple[str, ...]]]
-    block_type: ClassVar[type[nn.Module]]
-    quantizer: Quantizer | None
+    block_type: ClassVar[type[nn.Module]]  # The kind of module that FSDP shards one at a time.
+    quantizer: Quantizer | None  # The bottleneck of a discrete network.
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
