@@ -33,6 +33,10 @@ def imported_by(path):
 
 def test_no_files_import_each_other_in_a_circle():
     graph = {module: set(imported_by(path)) & FILES.keys() for module, path in FILES.items()}
+    for module, path in FILES.items():  # A package's stub lists what it imports lazily.
+        for node in nodes(stub) if (stub := path.with_suffix(".pyi")).exists() else ():
+            if isinstance(node, ast.ImportFrom):
+                graph[module].add(f"{module}.{node.module or node.names[0].name}")
     assert "treadle.trainloop.run" in graph["treadle.trainloop.callback"]
     graphlib.TopologicalSorter(graph).prepare()  # Its error names the circle.
 

@@ -2,6 +2,7 @@
 
 import math
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from flowaudio_standins import distance, given, golden, manifest, noise, small_m
 from treadle.flowaudio import AudioVAE, CodecConfig, FlowNetwork, Synchformer, Vocoder
 from treadle.flowaudio.chunks import in_chunks
 from treadle.flowaudio.generation.sampler import Sampler
-from treadle.flowaudio.kernels.switch import plain_kernels
+from treadle.flowaudio.kernels import switch
 from treadle.flowaudio.kernels.winograd import WinogradConv
 from treadle.flowaudio.networks.flow import PRESETS, fast_velocity
 from treadle.flowaudio.networks.vocoder import SnakeActivation, lowpass_filter
@@ -150,7 +151,7 @@ def test_with_the_switch_off_plain_torch_generates_the_same_sound(monkeypatch):
     monkeypatch.setattr(WinogradConv, "forward", lambda *args: calls.append(1) or forward(*args))
     model, latents = small_model(width=128), []
     monkeypatch.setattr(model.parts.codec, "decode", lambda each: latents.append(each) or torch.zeros(1, 9))
-    with plain_kernels():
+    with mock.patch.object(switch, "enabled", False):
         model.generate(prompt="rain", steps=2)
     assert not calls
     model.generate(prompt="rain", steps=2)
@@ -165,7 +166,7 @@ def test_with_the_switch_off_the_vocoder_s_activation_takes_the_signal_whole_and
     calls, conv2d = [], torch.nn.functional.conv2d
     monkeypatch.setattr(torch.nn.functional, "conv2d", lambda *args, **kw: calls.append(1) or conv2d(*args, **kw))
     activation, x = SnakeActivation(3), noise("x", (2, 3, 1, 40))
-    with plain_kernels():
+    with mock.patch.object(switch, "enabled", False):
         plain = activation(x, lowpass_filter())
     assert len(calls) == 4
     assert distance(activation(x, lowpass_filter()), plain) < 1e-5

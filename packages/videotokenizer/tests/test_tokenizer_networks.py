@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -233,7 +234,7 @@ def test_the_switch_turns_every_tuned_kernel_off(training, monkeypatch):
     expected = pointwise.conv3d(time(F.pad(expected, (0, 0, 0, 0, 2, 0), "replicate"))).movedim(1, 4)
     with torch.set_grad_enabled(training):
         tuned = pointwise(pair(x))
-        with switch.plain_kernels():
+        with mock.patch.object(switch, "enabled", False):
             for module in ("winograd", "winograd_training"):
                 monkeypatch.setattr(convolution, module, None)
             plain = pointwise(pair(x))

@@ -1,5 +1,3 @@
-"""Work that is done every so many steps or seconds."""
-
 import inspect
 import time
 from collections.abc import Callable, Mapping

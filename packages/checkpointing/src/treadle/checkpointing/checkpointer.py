@@ -1,5 +1,3 @@
-"""`Checkpointer`: saves state in the background, and loads the newest checkpoint that verifies."""
-
 import logging
 import operator
 import os

@@ -1,5 +1,3 @@
-"""Running a function over a long sequence chunk by chunk, so that its working memory does not grow."""
-
 import math
 from collections.abc import Callable
 from fractions import Fraction

@@ -1,5 +1,3 @@
-"""`FlowAudio`, the model that users load, generate with and save."""
-
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext

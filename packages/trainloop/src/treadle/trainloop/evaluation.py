@@ -1,5 +1,3 @@
-"""Passes over data that do not train: validation and prediction."""
-
 import itertools
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -20,7 +18,7 @@ from treadle.trainloop.weights import eval_mode
 
 
 @dataclass(frozen=True)
-class Evaluator:
+class EvaluationPass:
     """Runs a step function over one set of data, without training, on at most `limit` batches on each rank."""
 
     run: Run

@@ -19,10 +19,7 @@ class CallbackBase:
     """
 
     draws_random: bool
-
-    @property
-    def name(self) -> str:
-        raise NotImplementedError
+    name: Any
 
     def _overrides_callback_method(self, method: str) -> bool:
         raise NotImplementedError

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from treadle.trainloop.data.batch import LoadedBatch, Position
 from treadle.trainloop.data.feed import Feed
-from treadle.trainloop.evaluation import Evaluator
+from treadle.trainloop.evaluation import EvaluationPass
 from treadle.trainloop.resume import generators
 from treadle.trainloop.resume.preemption import Preempted, Preemption
 from treadle.trainloop.resume.saver import Saver
@@ -46,7 +46,7 @@ class Loop:
     options: LoopOptions
     feed: Feed
     updater: Updater
-    validator: Evaluator | None
+    validator: EvaluationPass | None
     saver: Saver | None
     preemption: Preemption
     steps: int | None

@@ -14,7 +14,7 @@ from treadle.trainloop.distributed.ranks import Ranks
 from treadle.trainloop.distributed.strategy import Strategy
 from treadle.trainloop.hooks import CallbackBase, Hooks
 from treadle.trainloop.metrics import Media, Metrics
-from treadle.trainloop.optimization.skipping import FiniteChecks, reason_to_skip
+from treadle.trainloop.optimization.skipping import FiniteCheck, read_checks, reason_to_skip
 from treadle.trainloop.resume import generators, names
 from treadle.trainloop.step import StepResult, add_to_means
 from treadle.trainloop.weights import WeightSwitch, eval_mode
@@ -117,7 +117,7 @@ class Run:
         self._requests = NO_REQUESTS
 
         # These carry a callback's calls to the parts of the trainer that act on them. They are not for users.
-        self.finite_checks = FiniteChecks(self.ranks)
+        self.finite_checks: list[FiniteCheck] = []
         self.weight_switch = WeightSwitch(Strategy(model))
         self.logged_at: dict[str, int] = {}
 
@@ -158,7 +158,7 @@ class Run:
         It is read in the step's one sync with the device. `then` gets its mean over the ranks, and may raise. It is
         not called after an fp16 overflow, which the scaler handles.
         """
-        self.finite_checks.pending.append((value, then))
+        self.finite_checks.append((value, then))
 
     @contextmanager
     def evaluating(self, weights: str | None = None) -> Iterator[None]:
@@ -217,7 +217,7 @@ class Run:
     def approve_update(self, loss: Tensor) -> bool:
         """Call after `backward`, on every rank. Step the optimizer only if it returns True."""
         self.fire("before_update", self.optimizers[self.phase])
-        _, (self.loss,), checked = self.finite_checks.read(to_average=[loss])
+        _, (self.loss,), checked = read_checks(self.finite_checks, self.ranks, [], [loss])
         self.skipped = reason_to_skip(self.loss, checked) is not None
         return not self.skipped
 

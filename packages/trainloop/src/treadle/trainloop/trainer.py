@@ -16,7 +16,7 @@ from treadle.trainloop.data.feed import Feed
 from treadle.trainloop.distributed import failures
 from treadle.trainloop.distributed.placement import Shard, place_model
 from treadle.trainloop.distributed.ranks import Ranks
-from treadle.trainloop.evaluation import Evaluator
+from treadle.trainloop.evaluation import EvaluationPass
 from treadle.trainloop.loop import Loop, LoopOptions
 from treadle.trainloop.optimization.precision import LossScaling, deterministic_kernels, mixed_precision
 from treadle.trainloop.resume.preemption import Preemption
@@ -168,7 +168,7 @@ class Trainer:
         with self._session():
             validator = None
             if validation is not None:
-                validator = self._evaluator(validation, self._validation_step, self._loop_options.validation_batches)
+                validator = self._evaluation(validation, self._validation_step, self._loop_options.validation_batches)
             loop = Loop(
                 self.run,
                 self._state,
@@ -197,7 +197,7 @@ class Trainer:
         run = self.run
         with self._session():
             run.fire("setup")
-            metrics = self._evaluator(data, self._validation_step, batches).validate()
+            metrics = self._evaluation(data, self._validation_step, batches).validate()
             assert metrics is not None
             run.fire("on_validation_end", metrics)
         return metrics
@@ -219,10 +219,10 @@ class Trainer:
         with self._session():
             run.fire("setup")
             bound = BoundStep(step or (lambda model, batch: model(batch)), run, self._dtype, compile=False)
-            return self._evaluator(data, bound, batches).predict(weights)
+            return self._evaluation(data, bound, batches).predict(weights)
 
-    def _evaluator(self, data: Iterable[Any], step: BoundStep, limit: int | None) -> Evaluator:
-        return Evaluator(self.run, self._strategy, Feed(data, self.run.ranks, self.run.seed), step, limit)
+    def _evaluation(self, data: Iterable[Any], step: BoundStep, limit: int | None) -> EvaluationPass:
+        return EvaluationPass(self.run, self._strategy, Feed(data, self.run.ranks, self.run.seed), step, limit)
 
     @contextmanager
     def _session(self) -> Iterator[None]:

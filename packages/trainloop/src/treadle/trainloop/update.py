@@ -14,7 +14,7 @@ from treadle.trainloop.distributed.tensors import mean_over_ranks
 from treadle.trainloop.optimization.accumulation import Accumulator, Totals, largest_gradient
 from treadle.trainloop.optimization.precision import LossScaling
 from treadle.trainloop.optimization.schedules import Schedulers
-from treadle.trainloop.optimization.skipping import CheckedValue, SkipReason, reason_to_skip
+from treadle.trainloop.optimization.skipping import CheckedValue, SkipReason, read_checks, reason_to_skip
 from treadle.trainloop.run import Run, count_step
 from treadle.trainloop.step import BatchOutput, BoundStep, Phase, StepResult
 
@@ -103,10 +103,11 @@ class Updater:
         """Read the totals in the step's one sync with the device. Return them as numbers, and any reason to skip."""
         checks = self._run.finite_checks
         checked: list[CheckedValue]
-        if largest is None and not checks.pending and type(totals.weight) is int and totals.weight:
+        if largest is None and not checks and type(totals.weight) is int and totals.weight:
             totals.loss, checked, overflowed = totals.loss.tolist(), [], False  # The loss is the only tensor to read.
         else:
-            numbers, sizes, checked = checks.read([*vars(totals).values()], [] if largest is None else [largest])
+            to_average = [] if largest is None else [largest]
+            numbers, sizes, checked = read_checks(checks, self._run.ranks, [*vars(totals).values()], to_average)
             totals, overflowed = Totals(*numbers), not all(map(math.isfinite, sizes))
         if totals.returned_none or not totals.weight:
             totals.loss = math.nan

@@ -1,5 +1,3 @@
-"""`Tokenizer`, which holds a network, and checks what goes into it."""
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -8,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from treadle.trainloop import choose_device
-from treadle.videotokenizer import Architecture
 from treadle.videotokenizer.loading import model_folder, nvidia, sources
 from treadle.videotokenizer.loading.weights import FoundWeights, describe, mismatches, network_class, without_other_half
 from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, LatentStats, NetworkConfig
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network, Reconstruction
 from treadle.videotokenizer.presets import preset as preset_named
 from treadle.videotokenizer.tokens.chunks import FRAMES, join

@@ -1,5 +1,3 @@
-"""An exponential moving average of the weights."""
-
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

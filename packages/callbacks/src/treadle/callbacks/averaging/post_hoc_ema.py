@@ -1,5 +1,3 @@
-"""Post-hoc EMA: choose the length of the average after training."""
-
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path

@@ -1,5 +1,3 @@
-"""Gradient clipping, and what to do about gradients that are not finite."""
-
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial

@@ -1,5 +1,3 @@
-"""Logging the norms of weights and gradients."""
-
 import math
 from collections import defaultdict
 from typing import Any

@@ -1,5 +1,3 @@
-"""Recovery from a diverging loss."""
-
 import math
 import statistics
 import warnings

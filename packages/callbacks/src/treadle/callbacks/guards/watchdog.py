@@ -1,5 +1,3 @@
-"""Showing where a run hangs."""
-
 import faulthandler
 import os
 import time

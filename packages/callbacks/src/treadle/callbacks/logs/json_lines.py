@@ -1,5 +1,3 @@
-"""Logging numbers to a JSON Lines file."""
-
 import json
 import math
 import os

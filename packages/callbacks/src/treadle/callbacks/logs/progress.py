@@ -1,5 +1,3 @@
-"""Showing how far a run has come, on stderr."""
-
 import math
 import sys
 import time

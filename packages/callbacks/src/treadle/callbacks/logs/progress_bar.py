@@ -1,5 +1,3 @@
-"""Showing how far a long job outside the loop has come, such as preparing data or evaluating."""
-
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

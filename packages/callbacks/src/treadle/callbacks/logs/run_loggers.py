@@ -1,5 +1,3 @@
-"""The logging callbacks of a `train` command."""
-
 from pathlib import Path
 
 from treadle.callbacks.logs.json_lines import JSONLines

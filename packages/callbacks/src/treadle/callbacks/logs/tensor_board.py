@@ -1,5 +1,3 @@
-"""Logging numbers and media for TensorBoard."""
-
 import dataclasses
 import json
 import os

@@ -1,5 +1,3 @@
-"""Applying `torch.compile` from a chosen step on."""
-
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import MethodType

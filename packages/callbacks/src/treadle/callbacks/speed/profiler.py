@@ -1,5 +1,3 @@
-"""Recording a few steps with `torch.profiler`."""
-
 import os
 from pathlib import Path
 from typing import Any

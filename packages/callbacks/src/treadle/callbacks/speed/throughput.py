@@ -1,5 +1,3 @@
-"""Where a run's time and memory go."""
-
 import operator
 import resource
 import sys

@@ -1,5 +1,3 @@
-"""Converting between other tools' `torch.save` files, checkpoints, and single files of weights."""
-
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path

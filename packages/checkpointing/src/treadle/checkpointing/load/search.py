@@ -1,5 +1,3 @@
-"""The search for the newest checkpoint that verifies."""
-
 import warnings
 from collections.abc import Callable
 from typing import TypeVar

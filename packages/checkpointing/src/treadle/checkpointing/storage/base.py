@@ -1,5 +1,3 @@
-"""`Storage`: the interface of a place that holds checkpoints."""
-
 import itertools
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager

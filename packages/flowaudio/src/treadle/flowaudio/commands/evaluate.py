@@ -1,5 +1,3 @@
-"""`flowaudio evaluate`."""
-
 import argparse
 import json
 import os

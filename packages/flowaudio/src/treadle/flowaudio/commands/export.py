@@ -1,5 +1,3 @@
-"""`flowaudio export`."""
-
 import argparse
 
 from treadle.flowaudio.commands.options import Subcommands, add_source_options

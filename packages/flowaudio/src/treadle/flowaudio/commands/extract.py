@@ -1,5 +1,3 @@
-"""`flowaudio extract`."""
-
 import argparse
 from functools import partial
 

@@ -1,5 +1,3 @@
-"""`flowaudio generate`."""
-
 import argparse
 import logging
 import os

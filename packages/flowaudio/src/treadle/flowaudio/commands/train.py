@@ -1,5 +1,3 @@
-"""`flowaudio train`."""
-
 from typing import Any
 
 from treadle.flowaudio import training

@@ -1,5 +1,3 @@
-"""Making and remaking sound of any length, a window at a time."""
-
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence

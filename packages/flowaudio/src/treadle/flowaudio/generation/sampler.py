@@ -1,5 +1,3 @@
-"""Turning noise and encoded conditions into latents, with guidance and with some latents held fixed."""
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,19 +1,15 @@
-"""The one switch between the tuned CPU kernels and plain torch."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 _MIN_WINOGRAD_CHANNELS = 128  # With fewer, the transforms cost what the multiplications save.
-_enabled = True  # Not a ContextVar, which torch.compile cannot trace.
+enabled = True  # The switch. False runs every layer with plain torch.
 
 
 def use_tuned_kernels(kernel: Literal["winograd", "snake"], tensor: Tensor) -> bool:
     """Return whether to run `kernel` on `tensor`: a convolution's weight for "winograd", or a signal for "snake"."""
-    if not _enabled or not tensor.is_cpu:
+    if not enabled or not tensor.is_cpu:
         return False
     return kernel == "snake" or (
         min(tensor.shape[:2]) >= _MIN_WINOGRAD_CHANNELS
@@ -22,14 +18,3 @@ def use_tuned_kernels(kernel: Literal["winograd", "snake"], tensor: Tensor) -> b
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     )
-
-
-@contextmanager
-def plain_kernels() -> Iterator[None]:
-    """Turn the tuned kernels off within the block, in all threads."""
-    global _enabled
-    before, _enabled = _enabled, False
-    try:
-        yield
-    finally:
-        _enabled = before

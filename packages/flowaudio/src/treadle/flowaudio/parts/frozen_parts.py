@@ -1,5 +1,3 @@
-"""Building the codec and the encoders that a model's config names."""
-
 import difflib
 from dataclasses import dataclass
 from typing import Any

@@ -1,5 +1,3 @@
-"""A frozen video tokenizer's latents as a video condition."""
-
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING

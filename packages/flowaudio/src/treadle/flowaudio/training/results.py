@@ -1,5 +1,3 @@
-"""What a run leaves in its folder, beside logs and checkpoints."""
-
 import math
 from collections.abc import Mapping
 from typing import Any

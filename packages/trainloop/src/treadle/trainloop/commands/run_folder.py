@@ -1,5 +1,3 @@
-"""The folder that a `train` command works in. docs/formats/run-folder.md lists what it holds."""
-
 import dataclasses
 import json
 import logging

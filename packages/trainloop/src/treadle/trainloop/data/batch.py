@@ -30,18 +30,13 @@ class Position(NamedTuple):
 
 
 class LoadedBatch:
-    """A user's batch, and what the loop knows about it. It is no dataclass, so that FSDP does not look inside.
-
-    Attributes:
-        data: What the step function gets.
-        position: Where reading goes on after this batch.
-        is_padding: Whether it only fills a gap, on a rank whose share ran out before the others'. It has no weight.
-        ends_epoch: Whether it is the last of its epoch.
-    """
+    """A user's batch, and what the loop knows about it. It is no dataclass, so that FSDP does not look inside."""
 
     def __init__(self, data: Any, position: Position, is_padding: bool = False, ends_epoch: bool = False) -> None:
-        self.data, self.position = data, position
-        self.is_padding, self.ends_epoch = is_padding, ends_epoch
+        self.data = data  # What the step function gets.
+        self.position = position  # Where reading goes on after this batch.
+        self.is_padding = is_padding  # Padding has no weight. It fills the gap on a rank whose share ran out first.
+        self.ends_epoch = ends_epoch
 
 
 Batches = Generator[LoadedBatch, None, None]

@@ -1,5 +1,3 @@
-"""Moving batches to the device."""
-
 from contextlib import closing
 from typing import Any
 

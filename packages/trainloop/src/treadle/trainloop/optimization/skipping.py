@@ -10,8 +10,9 @@ from treadle.trainloop.distributed.ranks import Ranks
 from treadle.trainloop.distributed.tensors import mean_over_ranks
 from treadle.trainloop.metrics import to_numbers
 
+# The arguments of one call of `Run.check_finite`: a value, and whom to tell of it. Then the same, once it is read.
+FiniteCheck = tuple[Tensor, Callable[[float], None] | None]
 CheckedValue = tuple[float, Callable[[float], None] | None]
-"""A number that a callback asked `Run.check_finite` to check, and the function that wants to be told of it."""
 
 
 class SkipReason(StrEnum):
@@ -57,22 +58,17 @@ def reason_to_skip(
     return None
 
 
-class FiniteChecks:
-    """Holds the tensors that callbacks give `Run.check_finite` until the step's one sync with the device."""
+def read_checks(
+    checks: list[FiniteCheck], ranks: Ranks, same_on_all_ranks: Sequence[float | Tensor], to_average: Sequence[Tensor]
+) -> tuple[list[float], list[float], list[CheckedValue]]:
+    """Empty `checks`, and read their values together with the caller's own, in the step's one sync with the device.
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self.pending: list[tuple[Tensor, Callable[[float], None] | None]] = []
-
-    def read(
-        self, same_on_all_ranks: Sequence[float | Tensor] = (), to_average: Sequence[Tensor] = ()
-    ) -> tuple[list[float], list[float], list[CheckedValue]]:
-        """Read the pending values, and the caller's own with them, in one sync. Every rank must call it.
-
-        Returns both arguments as numbers, and the pending values. Those and `to_average` are means over the ranks.
-        """
-        pending, self.pending = self.pending, []
-        means = mean_over_ranks([*to_average, *(value for value, _ in pending)], self._ranks)
-        numbers = iter(to_numbers([*same_on_all_ranks, *means]))
-        same, averaged = ([next(numbers) for _ in values] for values in (same_on_all_ranks, to_average))
-        return same, averaged, [(next(numbers), tell) for _, tell in pending]
+    Returns the caller's two lists as numbers, and the checked values. All but `same_on_all_ranks` are means over the
+    ranks, so every rank must call it.
+    """
+    means = mean_over_ranks([*to_average, *(value for value, _ in checks)], ranks)
+    numbers = iter(to_numbers([*same_on_all_ranks, *means]))
+    same, averaged = ([next(numbers) for _ in values] for values in (same_on_all_ranks, to_average))
+    checked = [(next(numbers), tell) for _, tell in checks]
+    checks.clear()
+    return same, averaged, checked

@@ -1,5 +1,3 @@
-"""The settings that a checkpoint records, so that a resume can refuse or name those that have changed."""
-
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,5 +1,3 @@
-"""The options of `encode`, `decode` and `reconstruct`."""
-
 import argparse
 from importlib import import_module
 

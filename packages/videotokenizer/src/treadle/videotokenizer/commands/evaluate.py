@@ -1,5 +1,3 @@
-"""`videotokenizer evaluate`."""
-
 import argparse
 import json
 

@@ -1,5 +1,3 @@
-"""`videotokenizer export`."""
-
 import argparse
 
 from treadle.trainloop.cli import count_argument, path_argument

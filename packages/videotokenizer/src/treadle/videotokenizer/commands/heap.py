@@ -1,5 +1,3 @@
-"""Keeping the C heap of a long job from growing."""
-
 import ctypes
 import platform
 

@@ -1,5 +1,3 @@
-"""`videotokenizer train`."""
-
 from typing import Any
 
 from treadle.trainloop.cli import add_train_command

@@ -1,8 +1,5 @@
 """The switch between the tuned CPU kernels and plain torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -11,7 +8,7 @@ MIN_CHANNELS = 128
 MIN_POSITIONS = 1024
 MIN_TRAINING_POSITIONS = 256
 
-_enabled = True
+enabled = True  # The switch. False runs every layer with plain torch.
 
 
 def use_tuned_kernels(x: Tensor, weight: Tensor) -> bool:
@@ -21,7 +18,7 @@ def use_tuned_kernels(x: Tensor, weight: Tensor) -> bool:
     """
     training = torch.is_grad_enabled()
     return (
-        _enabled
+        enabled
         and not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
         and min(weight.shape[:2]) >= MIN_CHANNELS
         and x.shape[:4].numel() >= (MIN_TRAINING_POSITIONS if training else MIN_POSITIONS)
@@ -31,14 +28,3 @@ def use_tuned_kernels(x: Tensor, weight: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
     )
-
-
-@contextmanager
-def plain_kernels() -> Iterator[None]:
-    """Run every layer with plain torch inside this block, in all threads."""
-    global _enabled
-    before, _enabled = _enabled, False
-    try:
-        yield
-    finally:
-        _enabled = before

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
-from treadle.videotokenizer import Architecture
 from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.presets import from_settings, to_settings
 
 READY_CONFIGS = Path(__file__).parent / "configs"
+DEFAULT_MODEL = Architecture()  # What `model` is when none of its keys is given.
 
 
 @dataclass

@@ -21,17 +21,12 @@ _CALIBRATION_CLIPS = 32
 
 
 class Corpus:
-    """The frames of a run's `data` and `val_data`. Without the latter, some of the former is held out for validation.
-
-    Attributes:
-        files: How many files were found.
-        skipped: How many of them cannot be used.
-    """
+    """The frames of a run's `data` and `val_data`. Without `val_data`, some of `data` is held out to validate on."""
 
     def __init__(self, config: TrainConfig, ranks: Ranks) -> None:
         self._config, self._model, clips = config, architecture_of(config), config.clips
         self._frames = clips.frames if self._model.is_video else 1
-        self.files = self.skipped = 0
+        self.files = self.skipped = 0  # How many files were found, and how many of those cannot be used.
         sources = self._index(config.data or str(sample_clips()), "index.json", self._frames, ranks)
         if config.val_data is None:
             training, validation = split(sources, clips, self._frames)

@@ -11,7 +11,6 @@ from torch import nn
 from treadle.callbacks import EMA, Compile, GradClip, run_loggers
 from treadle.checkpointing import Checkpointer
 from treadle.trainloop import Callback, Loader, Phase, Ranks, RunFolder, Trainer, freeze
-from treadle.videotokenizer import Architecture
 from treadle.videotokenizer.losses.adversarial import PatchDiscriminator
 from treadle.videotokenizer.losses.flow import FlowEstimator
 from treadle.videotokenizer.networks.config import NetworkConfig
@@ -19,7 +18,7 @@ from treadle.videotokenizer.networks.interface import HALVES, Half
 from treadle.videotokenizer.presets import preset, to_settings
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.callbacks import ExpandLossMask, ReconstructionGrid, SkippedFiles
-from treadle.videotokenizer.training.config import TrainConfig, architecture_of
+from treadle.videotokenizer.training.config import DEFAULT_MODEL, TrainConfig, architecture_of
 from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.data import collate
 from treadle.videotokenizer.training.objective import DISCRIMINATOR, TokenizerObjective
@@ -83,9 +82,9 @@ def train(
 def _architecture(config: TrainConfig, saved: TrainConfig | None) -> NetworkConfig:
     """Return the architecture that the config asks for. A resumed run that asks for none has its checkpoint's."""
     asked = preset(config.preset) if config.preset else config.model
-    if config.preset and config.model not in (Architecture(), asked):
+    if config.preset and config.model not in (DEFAULT_MODEL, asked):
         raise ValueError("preset= replaces the model.* keys. Give one or the other.")
-    return architecture_of(saved) if saved and asked == Architecture() else asked
+    return architecture_of(saved) if saved and asked == DEFAULT_MODEL else asked
 
 
 def _pretrained(config: TrainConfig) -> Tokenizer:
@@ -94,7 +93,7 @@ def _pretrained(config: TrainConfig) -> Tokenizer:
     model = Tokenizer.from_pretrained(config.init_from, preset=config.preset, device="cpu")
     if not all(hasattr(model, half) for half in HALVES):
         raise ValueError(f"{config.init_from} holds half a tokenizer. Training needs the encoder and the decoder.")
-    if config.model not in (model.config, Architecture()):
+    if config.model not in (model.config, DEFAULT_MODEL):
         raise ValueError("init_from sets the architecture, so leave out the model.* keys.")
     return model.train().requires_grad_(True)
 

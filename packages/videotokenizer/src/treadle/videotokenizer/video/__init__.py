@@ -15,5 +15,4 @@ This package imports no model code, and only tensors.py imports torch.
 
 import lazy_loader
 
-# The public names are listed in __init__.pyi. Each is imported on first use.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

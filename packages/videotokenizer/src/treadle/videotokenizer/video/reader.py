@@ -1,5 +1,3 @@
-"""Reading frames: all in order, a clip by seeking, or picked by time."""
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress

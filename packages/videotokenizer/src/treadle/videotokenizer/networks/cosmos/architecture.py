@@ -1,5 +1,3 @@
-"""The settings of a Cosmos network. Importing this does not import torch."""
-
 import math
 from dataclasses import dataclass
 

@@ -1,5 +1,3 @@
-"""The Cosmos network as a whole."""
-
 from torch import Tensor
 
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
