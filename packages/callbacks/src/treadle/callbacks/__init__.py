@@ -12,5 +12,4 @@ sharding.py   treats whole and sharded tensors alike.
 
 import lazy_loader
 
-# The public names are listed in __init__.pyi. Each is imported on first use, so `--help` does not wait for torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

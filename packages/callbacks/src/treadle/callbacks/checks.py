@@ -1,5 +1,3 @@
-"""Checking the callbacks' arguments before the first step, and telling the user what is wrong."""
-
 import difflib
 import fnmatch
 import logging

@@ -1,5 +1,3 @@
-"""The `flowaudio` command."""
-
 from collections.abc import Sequence
 
 from treadle.flowaudio.commands import evaluate, export, extract, generate, train

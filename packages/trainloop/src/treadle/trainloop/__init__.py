@@ -19,5 +19,4 @@ config.py      a command's config. commands/ reads its text, and keeps the folde
 
 import lazy_loader
 
-# The public names are listed in __init__.pyi. Each is imported on first use, so `--help` does not wait for torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

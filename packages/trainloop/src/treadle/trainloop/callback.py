@@ -1,5 +1,3 @@
-"""`Callback`: the hooks through which a run calls optional work."""
-
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar

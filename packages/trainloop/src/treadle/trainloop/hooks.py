@@ -13,10 +13,7 @@ _PART_OF_THE_STEP = ("on_batch", "before_update")
 
 
 class CallbackBase:
-    """What `Hooks` needs of a `Callback`, which fills it in.
-
-    It stands apart so that run.py need not import callback.py, whose hooks take a `Run`.
-    """
+    """What `Hooks` needs of a `Callback`. It spares run.py importing callback.py, whose hooks take a `Run`."""
 
     draws_random: bool
     name: Any

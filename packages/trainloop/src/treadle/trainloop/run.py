@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,7 +17,7 @@ from treadle.trainloop.metrics import Media, Metrics
 from treadle.trainloop.optimization.skipping import FiniteCheck, read_checks, reason_to_skip
 from treadle.trainloop.resume import generators, names
 from treadle.trainloop.step import StepResult, add_to_means
-from treadle.trainloop.weights import WeightSwitch, eval_mode
+from treadle.trainloop.weights import Variants, WeightSwitch, eval_mode
 
 
 class Requests(NamedTuple):
@@ -110,7 +110,7 @@ class Run:
         self.data_wait_s = self.checkpoint_stall_s = 0.0
         self.metrics = Metrics(self.ranks)
         self.logged: dict[str, float] = {}
-        self.weight_variants: dict[str, Callable[[], AbstractContextManager[Any]]] = {}
+        self.weight_variants: Variants = {}
 
         self._hooks = Hooks(callbacks, self.device)
         self.callbacks = self._hooks.callbacks

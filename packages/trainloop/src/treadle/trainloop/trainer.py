@@ -1,5 +1,3 @@
-"""`Trainer`: gathers the parts of a run, and offers `fit`, `validate` and `predict`."""
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -194,12 +192,11 @@ class Trainer:
 
     def validate(self, data: Iterable[Any], *, batches: int | None = None) -> dict[str, float]:
         """Return the means of the validation step over `data`, with the weights as they are. Nothing is logged."""
-        run = self.run
         with self._session():
-            run.fire("setup")
+            self.run.fire("setup")
             metrics = self._evaluation(data, self._validation_step, batches).validate()
             assert metrics is not None
-            run.fire("on_validation_end", metrics)
+            self.run.fire("on_validation_end", metrics)
         return metrics
 
     def predict(
@@ -215,10 +212,9 @@ class Trainer:
         The default step is `model(batch)`. Over all ranks, each sample of a `Loader` is in exactly one batch. `weights`
         names a variant, such as "ema".
         """
-        run = self.run
         with self._session():
-            run.fire("setup")
-            bound = BoundStep(step or (lambda model, batch: model(batch)), run, self._dtype, compile=False)
+            self.run.fire("setup")
+            bound = BoundStep(step or (lambda model, batch: model(batch)), self.run, self._dtype, compile=False)
             return self._evaluation(data, bound, batches).predict(weights)
 
     def _evaluation(self, data: Iterable[Any], step: BoundStep, limit: int | None) -> EvaluationPass:

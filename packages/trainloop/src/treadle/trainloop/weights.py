@@ -1,6 +1,6 @@
 """Using the model outside a training step: in eval mode, and with other weights such as an average."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from treadle.trainloop.distributed.strategy import Strategy
 from treadle.trainloop.distributed.tensors import full_tensor
 
-Variants = Mapping[str, Callable[[], AbstractContextManager[Any]]]
-"""Other weights by name. Each function returns a context in which the model holds them."""
+Variants = dict[str, Callable[[], AbstractContextManager[Any]]]  # As `Run.weight_variants` describes them.
 
 
 class WeightSwitch:

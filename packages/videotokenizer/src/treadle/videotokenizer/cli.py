@@ -1,5 +1,3 @@
-"""The `videotokenizer` command."""
-
 from collections.abc import Sequence
 
 from treadle.trainloop.cli import CommandParser, run_command

@@ -1,5 +1,3 @@
-"""Stopping a run before its last step, because it has stopped improving or its time is up."""
-
 import math
 import time
 from collections.abc import Mapping

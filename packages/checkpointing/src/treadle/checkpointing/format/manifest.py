@@ -1,5 +1,3 @@
-"""The manifest, which lists a checkpoint's files and covers them all with its checksums."""
-
 import json
 import math
 import re

@@ -1,5 +1,3 @@
-"""Putting the states that were read into the live objects: all of them on all ranks, or none."""
-
 import contextlib
 import warnings
 from collections.abc import Callable, Collection

@@ -1,5 +1,3 @@
-"""Which checkpoints to keep, and pruning the others."""
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

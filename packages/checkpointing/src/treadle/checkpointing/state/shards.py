@@ -1,5 +1,3 @@
-"""Where a rank's shard of a DTensor lies within the whole tensor."""
-
 import sys
 from typing import Any, NamedTuple
 

@@ -1,5 +1,3 @@
-"""A store's clips as a dataset, and opening one from a store or, by extracting it first, a media folder."""
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,5 +1,3 @@
-"""Cutting one media file into clips, and encoding them."""
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,5 +1,3 @@
-"""Listing a folder's videos and sounds, and giving each its caption from a table or a text file."""
-
 import collections
 import os
 import re

@@ -1,5 +1,3 @@
-"""Finding the moments at which sounds begin, and scoring their timing."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

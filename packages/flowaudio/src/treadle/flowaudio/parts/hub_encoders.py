@@ -1,5 +1,3 @@
-"""Any text or image model of the `transformers` library as a frozen encoder."""
-
 import json
 from collections.abc import Sequence
 from functools import cached_property

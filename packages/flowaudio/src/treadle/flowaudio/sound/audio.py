@@ -1,5 +1,3 @@
-"""Sound in memory, and reading, resampling and writing it."""
-
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress

@@ -1,5 +1,3 @@
-"""Putting generated sound into a video file."""
-
 import math
 import os
 from fractions import Fraction

@@ -1,5 +1,3 @@
-"""The loss that trains and validates the flow network."""
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

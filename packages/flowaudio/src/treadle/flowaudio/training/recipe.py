@@ -31,8 +31,7 @@ _CACHE = "cache"  # Inside the run folder: extracted features, and the real soun
 def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Do what `flowaudio train` does, and return what `summary.json` holds.
 
-    Args:
-        callbacks: Further callbacks. `run.model` is the `FlowNetwork`.
+    For any further `callbacks`, `run.model` is the `FlowNetwork`.
     """
     batch_size, ranks = config.batch_size(), Ranks(config.device)
     with RunFolder(config, Checkpointer) as folder:

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from treadle.trainloop.config import RunConfig, from_mapping, read_config, save_config, write_atomically
 from treadle.trainloop.resume.saver import CheckpointerProtocol
 from treadle.trainloop.trainer import Trainer
 
+if TYPE_CHECKING:  # The methods import it when they need it, as OmegaConf takes a fifth of a second.
+    from treadle.trainloop.config import RunConfig
+
 log = logging.getLogger("treadle.trainloop")
 
-Config = TypeVar("Config", bound=RunConfig)
+Config = TypeVar("Config", bound="RunConfig")
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINTS_FOLDER = "checkpoints"
@@ -24,10 +26,7 @@ class RunFolder(Generic[Config]):
     """The folder `config.run_dir`, where a `train` command keeps its checkpoints, its config and its results.
 
     Entering it claims the folder, so that a second job is refused before it writes anything. Under torchrun every rank
-    enters, after `Ranks()` has joined them.
-
-    Args:
-        checkpointer_class: `treadle.checkpointing.Checkpointer`, which this package does not import.
+    enters, after `Ranks()` has joined them. As `checkpointer_class`, pass `treadle.checkpointing.Checkpointer`.
 
     Attributes:
         path: The folder.
@@ -54,6 +53,8 @@ class RunFolder(Generic[Config]):
 
     def saved_config(self) -> Config | None:
         """Return the config that the folder's checkpoints were trained with, or None if there is nothing to resume."""
+        from treadle.trainloop.config import from_mapping, read_config
+
         if not (self.checkpointer.steps() and (self.path / CONFIG_FILE).is_file()):
             return None
         return from_mapping(type(self._config), read_config(self.path / CONFIG_FILE))
@@ -78,10 +79,14 @@ class RunFolder(Generic[Config]):
 
     def write_config(self, config: Config) -> None:
         """Write `config.yaml`. Call it on rank 0 in `on_fit_start`, so that a resume that is refused leaves the old."""
+        from treadle.trainloop.config import save_config
+
         save_config(config, self.path / CONFIG_FILE)
 
     def write_json(self, name: str, record: Any) -> None:
         """Write the file `name`, such as "summary.json", whole or not at all. Call it on rank 0."""
+        from treadle.trainloop.config import write_atomically
+
         write_atomically(self.path / name, json.dumps(record, indent=2) + "\n")
 
     @staticmethod

@@ -79,11 +79,8 @@ def reported_to_all_ranks() -> Iterator[None]:
         with suppress(RuntimeError):
             _watcher.store.compare_set(_KEY, "", own)
         cause = _watcher.cause()
-        if cause not in (None, own) and _is_lost_connection(error):
+        # gloo reports a dead peer as a plain RuntimeError that names its own source file.
+        lost_peer = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+        if cause not in (None, own) and lost_peer:
             raise RuntimeError(f"Rank {_watcher.rank} is leaving because {cause}") from None
         raise
-
-
-def _is_lost_connection(error: Exception) -> bool:
-    # gloo reports a dead peer as a plain RuntimeError that names its own source file.
-    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))

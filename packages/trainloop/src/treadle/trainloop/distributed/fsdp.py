@@ -1,3 +1,5 @@
+"""FSDP2: each rank holds a shard of the model, of its gradients and of the optimizer's state."""
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal

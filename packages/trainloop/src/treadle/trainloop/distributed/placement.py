@@ -1,5 +1,3 @@
-"""Moving a model to its device, and choosing the strategy that runs it on its ranks."""
-
 from collections.abc import Callable, Sequence
 
 from torch import nn

@@ -20,10 +20,8 @@ def mixed_precision(
         raise ValueError(f"precision is {precision!r}; choose 'fp32', 'bf16' or 'fp16'.")
     if scaler is not None and precision != "fp16":
         raise ValueError(f"A scaler is for precision='fp16'; {precision} needs none.")
-    if precision == "fp32":
-        return None, None
-    if precision == "bf16":
-        return torch.bfloat16, None
+    if precision != "fp16":
+        return torch.bfloat16 if precision == "bf16" else None, None
     scaler = scaler or GradScaler(device.type)
     return torch.float16, scaler if scaler.is_enabled() else None
 

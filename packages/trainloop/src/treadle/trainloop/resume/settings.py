@@ -19,11 +19,7 @@ class Settings:
         self._of_trainer = {names.ACCUMULATE: accumulate, names.PRECISION: precision, **_optimizer_settings(phases)}
 
     def update(self, run: Run, data_settings: Mapping[str, Any], batch_size: int | None, new_data: bool) -> bool:
-        """Take on the settings of this call of `fit`, and return whether the fixed ones have changed.
-
-        Raises:
-            ValueError: If they have, and `new_data` does not allow it.
-        """
+        """Take on this `fit`'s settings. Return whether the fixed ones have changed, which only `new_data` allows."""
         fixed = {names.SEED: run.seed, **data_settings}
         free = {names.BATCH_SIZE: batch_size, names.NUMBER_OF_RANKS: run.world_size, **self._of_trainer}
         free[names.CALLBACKS] = list(run.callbacks)

@@ -1,5 +1,3 @@
-"""The weights that a source holds, and which network they fit."""
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,5 +1,3 @@
-"""Distances between the features of a frozen image network."""
-
 import os
 from collections.abc import Sequence
 from functools import partial

@@ -1,5 +1,3 @@
-"""A run's files, divided into what is trained on and what is validated."""
-
 import logging
 import random
 from dataclasses import replace

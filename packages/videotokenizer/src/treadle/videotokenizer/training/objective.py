@@ -1,5 +1,3 @@
-"""The step functions: what the tokenizer and the discriminator minimise, and what validation measures."""
-
 import torch
 from torch import Tensor, nn
 

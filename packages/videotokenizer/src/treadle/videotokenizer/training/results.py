@@ -1,5 +1,3 @@
-"""What a run leaves beside its checkpoints: the config, a summary, latent statistics, the model and exports."""
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any

@@ -1,3 +1,5 @@
+"""Finding out what a file holds. Headers are often wrong about counts and rates, so the packets are counted."""
+
 import os
 from dataclasses import dataclass, field
 from fractions import Fraction

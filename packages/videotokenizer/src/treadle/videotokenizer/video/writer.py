@@ -1,5 +1,3 @@
-"""Writing frames as they come."""
-
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress

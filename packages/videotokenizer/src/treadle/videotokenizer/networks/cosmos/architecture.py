@@ -1,3 +1,5 @@
+"""The settings of a Cosmos network. Importing this does not import torch."""
+
 import math
 from dataclasses import dataclass
 

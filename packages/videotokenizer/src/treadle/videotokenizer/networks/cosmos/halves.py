@@ -1,5 +1,3 @@
-"""The encoder and the decoder, for video and for images."""
-
 from collections.abc import Iterable, Iterator
 
 import torch
