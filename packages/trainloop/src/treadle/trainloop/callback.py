@@ -97,6 +97,3 @@ class Callback(CallbackBase):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` returned."""
-
-    def _overrides_callback_method(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is not getattr(Callback, method)

@@ -18,9 +18,6 @@ class CallbackBase:
     draws_random: bool
     name: Any
 
-    def _overrides_callback_method(self, method: str) -> bool:
-        raise NotImplementedError
-
 
 class Hooks:
     """The callbacks of one run."""
@@ -41,7 +38,7 @@ class Hooks:
 
     def overriding(self, method: str) -> dict[str, Any]:
         """Return the callbacks that have their own version of a method of `Callback`."""
-        return {name: each for name, each in self.callbacks.items() if each._overrides_callback_method(method)}
+        return {name: each for name, each in self.callbacks.items() if _overrides(each, method)}
 
     def call(self, hook: str, *arguments: Any) -> None:
         """Call a hook on each callback that overrides it. `setup` is called the first time only."""
@@ -57,3 +54,8 @@ class Hooks:
                 method(*arguments)
         if hook == "setup":
             methods.clear()
+
+
+def _overrides(callback: CallbackBase, method: str) -> bool:
+    callback_class = next(kind for kind in type(callback).__mro__ if CallbackBase in kind.__bases__)
+    return getattr(getattr(callback, method), "__func__", None) is not getattr(callback_class, method)
