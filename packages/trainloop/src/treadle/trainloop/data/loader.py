@@ -109,7 +109,7 @@ def load_batches(
     indices, to_read = itertools.tee(
         order.batches(start, epochs, seed, loader.batch_size, loader.drop_last, data_parallel)
     )
-    reader, keys = _BatchReader(order, loader._collate), (batch.data for batch in to_read)
+    reader, keys = _BatchReader(order.fetch, loader._collate), (batch.data for batch in to_read)
     read = read_in_workers(reader, keys, loader.workers, pin) if loader.workers else map(reader.read_here, keys)
     for data, batch in zip(read, indices, strict=True):
         yield LoadedBatch(data, batch.position, batch.is_padding, batch.ends_epoch)
@@ -118,14 +118,14 @@ def load_batches(
 class _BatchReader(Dataset[Any]):
     """Reads and collates a whole batch of a map-style dataset, with the generators seeded for each sample."""
 
-    def __init__(self, order: SampleOrder, collate: Callable[[list[Any]], Any]) -> None:
-        self._order, self._collate = order, collate
+    def __init__(self, fetch: Callable[[int], Any], collate: Callable[[list[Any]], Any]) -> None:
+        self._fetch, self._collate = fetch, collate
 
     def __getitem__(self, indices_and_seeds: list[tuple[int, int]]) -> Any:
         samples = []
         for index, seed in indices_and_seeds:
             generators.seed_all(seed)
-            samples.append(self._order.fetch(index))
+            samples.append(self._fetch(index))
         return self._collate(samples)
 
     def read_here(self, indices_and_seeds: list[tuple[int, int]]) -> Any:

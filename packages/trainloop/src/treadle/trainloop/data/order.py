@@ -6,7 +6,9 @@ The sample at a position is computed from the seed, so a resume can start anywhe
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -85,6 +87,8 @@ class SampleOrder:
         if weights is not None and isinstance(dataset, Mix):
             raise ValueError("A Mix has its own weights; it cannot take sample weights too.")
         self._shares = None if weights is None else _cumulative_shares(weights, self._length, "samples")
+        # Reads the sample for an index that `batches` gave.
+        self.fetch: Callable[[int], Any] = dataset._fetch if isinstance(dataset, Mix) else partial(getitem, dataset)
 
     def batches_per_epoch(self, batch_size: int, drop_last: bool, data_parallel: DataParallel) -> int:
         full, rest = divmod(self._length, batch_size * data_parallel.size)
@@ -122,10 +126,6 @@ class SampleOrder:
                     position = Position(epoch + 1) if after == end else Position(epoch, after)
                     yield LoadedBatch(samples, position, is_padding=not mine, ends_epoch=after == end)
             offset = 0
-
-    def fetch(self, index: int) -> Any:
-        """Return the sample for an index that `batches` gave."""
-        return self._dataset._fetch(index) if isinstance(self._dataset, Mix) else self._dataset[index]
 
     def _indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
         """Return the index of the sample at each of an epoch's positions."""
