@@ -19,15 +19,14 @@ PROMPTS = ("a large cartoon rabbit", "a soft snare drum hit", "a bass drum", "a 
 EVALUATIONS = (6, 8, 10, 12, 16, 25, 50)
 
 
-def trained_model(run):
+def trained_model(run=RUN):
     if not Path(run).exists() and flowaudio(["train", f"run_dir={run}", "steps=400"]):
         sys.exit(1)
     return FlowAudio.from_pretrained(run)
 
 
 @torch.no_grad()
-def main(run=RUN):
-    model = trained_model(run)
+def main(model):
     parts, network, duration_s = model.parts, model.network, model.config.duration_s
     # The first prompt has its video, and the others none, as in training.
     [video] = video_features(probe(sample_clips() / "rabbit.mp4"), parts, [(1, duration_s)])
@@ -64,4 +63,4 @@ def main(run=RUN):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(trained_model(*sys.argv[1:]))
