@@ -13,6 +13,7 @@ from treadle.trainloop.evaluation import EvaluationPass
 from treadle.trainloop.resume import generators
 from treadle.trainloop.resume.preemption import Preempted, Preemption
 from treadle.trainloop.resume.saver import Saver
+from treadle.trainloop.resume.settings import differences
 from treadle.trainloop.resume.state import TrainerState
 from treadle.trainloop.run import Requests, Run, report_means
 from treadle.trainloop.update import Updater
@@ -222,9 +223,10 @@ class Loop:
         from_step, rollbacks, fixed, free = run.step, run.rollbacks, settings.fixed, settings.free
         dropped = sorted(state.dropped_global_batches + state.last_global_batches(bad_steps))
         self.saver.rewind(max(from_step - bad_steps, 0))
-        if settings.fixed != fixed:
+        if differences(settings.fixed, fixed):
             raise ValueError(f"A rollback cannot go back to step {run.step}, which was trained on other data.")
-        run.rollbacks, state.dropped_global_batches, settings.free = rollbacks + 1, dropped, free
+        run.rollbacks, state.dropped_global_batches = rollbacks + 1, dropped
+        settings.fixed, settings.free = fixed, free
         if run.is_main:
             message = "Rolled back from step %d to step %d; the batches of the last %d steps will be left out."
             log.warning(message, from_step, run.step, bad_steps)

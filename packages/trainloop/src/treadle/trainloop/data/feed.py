@@ -13,6 +13,7 @@ from treadle.trainloop.data.batch import Batches, LoadedBatch, Position, map_ten
 from treadle.trainloop.data.device import to_device
 from treadle.trainloop.data.iterables import copy_state, has_state, iterable_epoch, list_epoch
 from treadle.trainloop.data.loader import Loader, load_batches
+from treadle.trainloop.data.nesting import fingerprints
 from treadle.trainloop.distributed.ranks import Ranks
 from treadle.trainloop.resume import generators, names
 
@@ -48,9 +49,11 @@ class Feed:
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that must stay the same for a position to keep its meaning."""
+        identity = self._ranks.broadcast(fingerprints(self._data))  # A checkpoint holds the settings of rank 0.
         if self._order is not None:
-            return {names.DATA_KIND: names.MAP_STYLE_LOADER, names.DATA_SEED: self._seed, **self._order.settings()}
-        return {
+            kind = {names.DATA_KIND: names.MAP_STYLE_LOADER, names.DATA_SEED: self._seed}
+            return kind | self._order.settings() | identity
+        return identity | {
             names.DATA_KIND: names.ITERABLE_LOADER if isinstance(self._data, Loader) else names.OTHER_ITERABLE,
             names.DATA_SEED: self._seed,
             names.DATA_LENGTH: self.batches_per_epoch(),

@@ -24,6 +24,9 @@ class Loader:
     An iterable dataset is taken as this rank's own share. It resumes through its `state_dict` and `load_state_dict`,
     and is read by one worker at most, which keeps its order the same for any `workers`.
 
+    A dataset may have a `fingerprint`, a string that changes whenever its samples do. `Trainer` then refuses to resume
+    on a dataset with another.
+
     Args:
         dataset: Anything with `len` and indexing, a `Mix`, or an iterable of samples.
         batch_size: Per rank.

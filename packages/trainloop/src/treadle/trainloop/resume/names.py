@@ -35,6 +35,8 @@ DATA_LENGTH = "data length"
 SHUFFLE = "shuffle"
 SAMPLE_WEIGHTS = "sample weights (hash)"
 MIX = "mix"
+# Begins the name of a setting that is compared only if both the checkpoint and the data have it.
+FINGERPRINT = "the fingerprint of "
 BATCH_SIZE = "batch size"
 NUMBER_OF_RANKS = "number of ranks"
 ACCUMULATE = "accumulate"

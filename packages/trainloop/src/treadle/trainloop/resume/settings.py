@@ -23,13 +23,13 @@ class Settings:
         fixed = {names.SEED: run.seed, **data_settings}
         free = {names.BATCH_SIZE: batch_size, names.NUMBER_OF_RANKS: run.world_size, **self._of_trainer}
         free[names.CALLBACKS] = list(run.callbacks)
-        data_changes = _differences(self.fixed, fixed)
+        data_changes = differences(self.fixed, fixed)
         if data_changes and not new_data:
             raise ValueError(
                 f"The run cannot go on from step {run.step}: {'; '.join(data_changes)}. Undo that, or start a new run "
                 "in another folder, or allow it with new_data to go on from the start of an epoch."
             )
-        if run.is_main and (changes := dict.fromkeys(data_changes + _differences(self.free, free))):
+        if run.is_main and (changes := dict.fromkeys(data_changes + differences(self.free, free))):
             warnings.warn(f"The run goes on from step {run.step}, but {'; '.join(changes)}.", stacklevel=5)
         self.fixed = fixed
         self.free = free | {name: value for name, value in self.free.items() if name.endswith(names.KEPT)}
@@ -50,6 +50,11 @@ def _optimizer_settings(phases: Sequence[Phase]) -> dict[str, Any]:
     return settings
 
 
-def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    changed = [name for name in {**saved, **current} if saved and saved.get(name) != current.get(name)]
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """Describe each setting that has changed. A fingerprint that only one side has says nothing."""
+    on_both_sides = saved.keys() & current.keys()
+    compared = [
+        name for name in {**saved, **current} if name in on_both_sides or not name.startswith(names.FINGERPRINT)
+    ]
+    changed = [name for name in compared if saved and saved.get(name) != current.get(name)]
     return [f"{name} was {saved.get(name)} and is now {current.get(name)}" for name in changed]
