@@ -40,4 +40,7 @@ def test_a_fingerprint_on_one_side_only_stops_neither_a_resume_nor_a_rollback(be
     once = hooks(on_step_end=lambda run, *unused: (run.step, run.rollbacks) == (2, 0) and run.request_rollback())
     fit(build(tmp_path, callbacks=[once]), 1, data=Loader(marked(before), 3))
     outcome = fit(build(tmp_path, callbacks=[once]), 2, data=Loader(marked(after), 3))
-    assert (outcome["seen"][1][0], outcome["counters"]["rollbacks"]) == (12, 1)
+    assert (outcome["seen"][1][0], outcome["counters"]["rollbacks"]) == (
+        15,
+        1,
+    )  # The third global batch ends with 15 to 17.
