@@ -1,5 +1,8 @@
 """Reading, resampling and writing sound, alone and in a video."""
 
+import tracemalloc
+import wave
+
 import av
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import torch
 from flowaudio_standins import noise, write_steady_video, write_video
 
 from treadle.flowaudio import Audio, save_video
+from treadle.flowaudio.sound.audio import stream_audio
 from treadle.flowaudio.sound.mel import spectrogram
 from treadle.videotokenizer.video import VideoWriter, probe
 
@@ -146,3 +150,39 @@ def test_the_spectrogram_shows_when_and_how_high():
     assert 1 - row / brightness.shape[0] == pytest.approx(15 / 45.25, abs=0.02)  # 1 kHz of 8 on the mel scale.
     assert spectrogram(Audio(torch.zeros(40 * 16_000), 16_000)).shape[1] <= 2048
     assert spectrogram(Audio(torch.zeros(3), 48_000)).size
+
+
+def write_wav(path, samples, rate):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes((samples * 32767).short().numpy().tobytes())
+    return path
+
+
+def test_a_tiny_file_that_lasts_long_is_streamed_in_little_memory(tmp_path):
+    path = write_wav(tmp_path / "slow.wav", torch.full((600,), 0.5), 1)
+    tracemalloc.start()
+    lengths = [len(chunk.samples) for chunk in stream_audio(path, sample_rate=16_000)]
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert sum(lengths) == 600 * 16_000
+    assert max(lengths) <= 65_536
+    assert peak_bytes < 4e6  # The whole sound has 38 MB.
+
+
+@pytest.mark.parametrize("rate", [0, -16_000, 0.5, 10**9, float("nan")])
+def test_a_sample_rate_has_a_range(tmp_path, rate):
+    beep = beep_at(0, 0.2)
+    path = write_wav(tmp_path / "a.wav", beep.samples, 16_000)
+    for attempt in (
+        lambda: Audio.load(path, sample_rate=rate),
+        lambda: beep.resample(rate),
+        lambda: Audio(beep.samples, rate).save(tmp_path / "b.wav"),
+    ):
+        with pytest.raises(ValueError, match="from 1 to 768,000 Hz"):
+            attempt()
+
+
+def test_a_file_that_claims_an_absurd_rate_is_refused_before_resampling(tmp_path):
+    with pytest.raises(ValueError, match=r"sample rate of .*fast\.wav must be"):
+        Audio.load(write_wav(tmp_path / "fast.wav", torch.zeros(99), 1_999_999_999), sample_rate=16_000)

@@ -25,6 +25,7 @@ FORMATS = {
     ".opus": ("opus", "libopus", "flt", 80_000),
 }
 _BLOCK_SAMPLES = 1 << 16
+_MAX_SAMPLE_RATE = 768_000  # The highest in use. The resampler's filter grows with the rate.
 
 
 class Audio(NamedTuple):
@@ -50,6 +51,8 @@ class Audio(NamedTuple):
 
     def resample(self, sample_rate: int) -> "Audio":
         """Change the rate with a Kaiser-windowed sinc, without delay."""
+        _check_rate(self.sample_rate, "The sound's sample rate")
+        _check_rate(sample_rate, "sample_rate")
         if sample_rate == self.sample_rate or not self.samples.numel():
             return Audio(self.samples, sample_rate)
         blocks = _resampled(_split_blocks(self), self.sample_rate, sample_rate)
@@ -110,7 +113,9 @@ def without_clipping(audio: Audio) -> Audio:
 
 
 def stream_audio(path: str | os.PathLike[str], *, sample_rate: int | None = None, mono: bool = True) -> Iterator[Audio]:
-    """Yield what `Audio.load` returns in consecutive short chunks, for files too long to hold."""
+    """Yield what `Audio.load` returns in consecutive chunks of at most 65,536 samples, for files too long to hold."""
+    if sample_rate is not None:
+        _check_rate(sample_rate, "sample_rate")
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
@@ -127,13 +132,24 @@ def stream_audio(path: str | os.PathLike[str], *, sample_rate: int | None = None
                 blocks = (block.mean(1, keepdims=True) for block in blocks)
             rate = sample_rate or first.sample_rate
             if rate != first.sample_rate:
+                _check_rate(first.sample_rate, f"The sample rate of {path}")
                 blocks = _resampled(blocks, first.sample_rate, rate)
             if (head := next(blocks, None)) is None:
                 raise ValueError(f"{path} has no sound from its first frame on.")
-            for block in chain([head], blocks):
+            for block in _no_longer_than(_BLOCK_SAMPLES, chain([head], blocks)):
                 yield _to_audio(block, rate)
     except av.FFmpegError as error:
         raise ValueError(f"Cannot read sound from {path}: {error.strerror}.") from error
+
+
+def _check_rate(rate: int, name: str) -> None:
+    if not 1 <= rate <= _MAX_SAMPLE_RATE or rate % 1:
+        raise ValueError(f"{name} must be a whole number from 1 to {_MAX_SAMPLE_RATE:,} Hz, not {rate}.")
+
+
+def _no_longer_than(samples: int, blocks: Iterable[SampleBlock]) -> Iterator[SampleBlock]:
+    for block in blocks:
+        yield from (block[start : start + samples] for start in range(0, len(block), samples))
 
 
 def _picture_start_s(container: av.container.InputContainer) -> float | None:
@@ -180,15 +196,18 @@ def _resampled(blocks: Iterable[SampleBlock], source_rate: int, rate: int) -> It
     ).configure()
     # The filter holds back its last samples; silence pushes them out, and the count cuts the silence off.
     silence = np.zeros((256 * (source_rate // rate + 1), first.shape[1]), np.float32)
+    # From a low rate, one block could become hours of samples at once.
+    step = max(1, _BLOCK_SAMPLES * source_rate // rate)
     taken = given = 0
     for block in chain([first], blocks, [silence]):
-        graph.push(_to_frame(block, source_rate, taken))
-        taken += 0 if block is silence else len(block)
-        with suppress(av.BlockingIOError):  # Raised when the filter needs the next block.
-            while isinstance(frame := graph.pull(), av.AudioFrame):
-                out = _from_frame(frame)[: max(1, round(taken * rate / source_rate)) - given]
-                given += len(out)
-                yield out
+        for piece in _no_longer_than(step, [block]):
+            graph.push(_to_frame(piece, source_rate, taken))
+            taken += 0 if block is silence else len(piece)
+            with suppress(av.BlockingIOError):  # Raised when the filter needs the next piece.
+                while isinstance(frame := graph.pull(), av.AudioFrame):
+                    out = _from_frame(frame)[: max(1, round(taken * rate / source_rate)) - given]
+                    given += len(out)
+                    yield out
 
 
 def _to_frame(block: SampleBlock, rate: int, position: int) -> av.AudioFrame:
