@@ -127,6 +127,15 @@ def full_disk(limit=20_000):
 
 
 @contextlib.contextmanager
+def umask(mask):
+    before = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+@contextlib.contextmanager
 def slow_disk():
     """Hold each background write at its first fsync until the block ends."""
     go, original = threading.Event(), os.fsync

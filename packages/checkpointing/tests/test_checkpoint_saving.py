@@ -145,6 +145,21 @@ def test_listeners_adapt_state_in_and_out(tmp_path):
     assert (state["box"].state, state["added"]) == ({"renamed": 1}, 5)
 
 
+def test_check_refuses_what_save_would_and_writes_and_tells_nothing(tmp_path):
+    class Adapter:
+        def adapt_save(self, step, states):
+            del states["box"]["cache"]
+
+    checkpoints, events, state = Checkpointer(tmp_path / "run"), Events(), {"box": Box({"cache": object()})}
+    checkpoints.add_listener(events)
+    checkpoints.check(stamped(1))
+    with pytest.raises(TypeError, match=r"state\['box'\]\['cache'\]"):
+        checkpoints.check(state)
+    checkpoints.add_listener(Adapter())
+    checkpoints.check(state)
+    assert (events.seen, names(tmp_path), checkpoints._buffers["step"]) == ([], [], {})
+
+
 def test_saving_and_loading_draw_no_random_numbers(tmp_path):
     def generators():
         return (

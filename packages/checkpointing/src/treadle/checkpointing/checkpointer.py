@@ -9,18 +9,19 @@ from typing import Any, Literal, Self
 
 import torch
 
-from treadle.checkpointing.errors import CheckpointWarning
+from treadle.checkpointing.errors import CheckpointError, CheckpointWarning, UnstorableError
 from treadle.checkpointing.format.codec import EncodedEntry
 from treadle.checkpointing.format.names import CHECKPOINT, FOLDER_NAME, SNAPSHOT, folder_name
+from treadle.checkpointing.listeners import Listeners
 from treadle.checkpointing.load.apply import apply_states, fit_states
 from treadle.checkpointing.load.assemble import StateReader, gc_paused
 from treadle.checkpointing.load.search import read_newest
 from treadle.checkpointing.ranks import GlooGroups, RankGroup
 from treadle.checkpointing.save.retention import Retention
-from treadle.checkpointing.save.staging import HostBuffer, check_agreement, stage
+from treadle.checkpointing.save.staging import HostBuffer, check_agreement, stage, summarize
 from treadle.checkpointing.save.writer import CheckpointWriter, PendingSave
 from treadle.checkpointing.state.entry import Entry
-from treadle.checkpointing.state.trees import as_tuple, map_leaves
+from treadle.checkpointing.state.trees import as_tuple
 from treadle.checkpointing.storage.location import Location, open_storage
 
 
@@ -28,8 +29,8 @@ class Checkpointer:
     """Writes checkpoints to one folder and loads them back. Use it from one thread.
 
     A `state` maps entry names to objects with `state_dict` and `load_state_dict`, or to tensors, random
-    generators or plain values. Under `torch.distributed`, every rank calls `save`, `snapshot`, `load`,
-    `claim` and `rewind` together.
+    generators or plain values. Under `torch.distributed`, every rank calls `save`, `snapshot`, `check`,
+    `load`, `claim` and `rewind` together.
 
     Args:
         folder: A path, or an fsspec URL such as "s3://bucket/run". Nothing is written before `claim` or `save`.
@@ -72,14 +73,16 @@ class Checkpointer:
             raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
         steps = frozenset(_check_integer("Each of keep_steps", step) for step in keep_steps)
         self._retention = Retention(keep_last, keep_every, steps, best=keep_best, metric=monitor, mode=mode)
-        self._snapshot_retention = Retention(keep_snapshots)
         self._snapshot_every, self._snapshot_entries = snapshot_every, as_tuple(snapshot_entries)
         self._storage = open_storage(folder, storage_options)
         if FOLDER_NAME.fullmatch(self.folder.rpartition("/")[2]):  # `load` would find nothing in it, and start afresh.
             raise ValueError(f"{folder} is one checkpoint. Give the folder above it, and `step=` to `load`.")
-        self._writer = CheckpointWriter(self._storage)
+        self._writer = CheckpointWriter(
+            self._storage, {CHECKPOINT: self._retention, SNAPSHOT: Retention(keep_snapshots)}
+        )
+        self._pruner = self._writer.pruners[CHECKPOINT]
         self._groups = GlooGroups(collective=collective)
-        self._listeners: list[object] = []
+        self._listeners = Listeners()
         self._buffers: dict[str, dict[str, HostBuffer]] = {CHECKPOINT: {}, SNAPSHOT: {}}
         self._pending: list[PendingSave] = []
         self._loaded_metrics: dict[int, Mapping[str, float]] = {}
@@ -100,6 +103,20 @@ class Checkpointer:
         """The steps whose checkpoints are always kept. It is up to the loop to save at them."""
         return self._retention.steps
 
+    @property
+    def monitor(self) -> str | None:
+        """The metric by which `keep_best` ranks the checkpoints, or None."""
+        return self._retention.metric
+
+    def is_among_best(self, step: int, metrics: Mapping[str, float]) -> bool:
+        """Return whether `keep_best` would keep a save of `step` with these metrics. Of equal ones the earlier wins.
+
+        Saves in flight count, and are not waited for. This is not collective: go by rank 0's answer.
+        """
+        saves = (save for save in self._pending if save.kind == CHECKPOINT and save.error is None)
+        unwritten = {save.step: self._retention.score(save.metrics) for save in saves}
+        return self._pruner.is_among_best(_check_integer("step", step), metrics, unwritten)
+
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None:
         """Copy `state`, and write it in the background. A checkpoint of the same step is replaced.
 
@@ -113,7 +130,7 @@ class Checkpointer:
             metrics = self._loaded_metrics.get(step)
         self._loaded_metrics = {}
         values = {str(name): float(value) for name, value in (metrics or {}).items()}
-        self._save(PendingSave(CHECKPOINT, step, values, self._retention), state)
+        self._save(PendingSave(CHECKPOINT, step, values), state)
 
     def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
         """Write a weights-only snapshot if `snapshot_every` makes one due. A run never resumes from one."""
@@ -123,24 +140,26 @@ class Checkpointer:
         if not chosen:
             raise ValueError(f"snapshot_entries is {self._snapshot_entries}, but the state has only {tuple(state)}.")
         self._finish_together(lambda save: save.kind == SNAPSHOT)
-        self._save(PendingSave(SNAPSHOT, _check_integer("step", step), {}, self._snapshot_retention), chosen)
+        self._save(PendingSave(SNAPSHOT, _check_integer("step", step), {}), chosen)
 
     def _save(self, save: PendingSave, state: Mapping[str, Any]) -> None:
         """Take the state, encode it and copy it, all while the caller waits. Then hand the copy to the writer."""
         _check_state(state)
         ranks, writer_ranks = self._groups.get()
-        tell = self._tell if save.kind == CHECKPOINT else lambda *_: None
+        tell = self._listeners.tell if save.kind == CHECKPOINT else lambda *_: None
         try:
             with ranks.together(then=check_agreement) as staged:
                 tell("on_save_start", save.step)
                 with torch.no_grad():
                     entries = [Entry(state, name) for name in state]
-                    states = self._adapt("adapt_save", save.step, {entry.name: entry.state for entry in entries})
+                    states = self._listeners.adapt(
+                        "adapt_save", save.step, {entry.name: entry.state for entry in entries}
+                    )
                     if ranks.rank == 0:  # Only now: a refusal must not strand the others in a collective `state_dict`.
                         self._writer.claim()
                     encoded = {name: EncodedEntry(name, value) for name, value in states.items()}
-                    save.parts, summary = stage(encoded, entries, self._buffers[save.kind], ranks)
-                staged.report = (save.step, summary)
+                    staged.report = (save.step, summarize(encoded, entries, ranks))
+                    save.parts = stage(encoded, entries, self._buffers[save.kind], ranks)
         except Exception as error:
             tell("on_save_failure", save.step, error)
             raise
@@ -148,6 +167,29 @@ class Checkpointer:
         self._writer.start(save, writer_ranks, after=self._pending[-1] if self._pending else None)
         self._pending.append(save)
         tell("on_save_copied", save.step)
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Raise what `save` would for a state that cannot be stored, but copy nothing and write nothing.
+
+        Listeners hear nothing of it. Only if the state is refused as it stands does `adapt_save` get it, as of step 0.
+        """
+        _check_state(state)
+
+        def encode(listeners: Listeners) -> None:
+            with self._ranks.together(then=check_agreement) as checked, torch.no_grad():
+                entries = [Entry(state, name) for name in state]
+                states = listeners.adapt("adapt_save", 0, {entry.name: entry.state for entry in entries})
+                encoded = {name: EncodedEntry(name, value) for name, value in states.items()}
+                checked.report = (0, summarize(encoded, entries, self._ranks))
+
+        try:
+            encode(Listeners())
+        except (UnstorableError, CheckpointError):
+            with self._ranks.together(then=any) as adapting:
+                adapting.report = self._listeners.have("adapt_save")
+            if not adapting.answer:
+                raise
+            encode(self._listeners)
 
     @gc_paused()
     def load(self, state: Mapping[str, Any], *, step: int | None = None, optional: Collection[str] = ()) -> int | None:
@@ -168,16 +210,16 @@ class Checkpointer:
         only = None if step is None else folder_name(CHECKPOINT, _check_integer("step", step))
         self._finish_together(lambda save: True)
         ranks = self._ranks
-        loaded = read_newest(self._storage, StateReader(state, ranks).read, ranks, only, self._writer.pruner.damaged)
+        loaded = read_newest(self._storage, StateReader(state, ranks).read, ranks, only, self._pruner.damaged)
         if loaded is None:
             return None
         manifest = loaded.checkpoint.manifest
         with ranks.together():
-            loaded.states = self._adapt("adapt_load", manifest.step, loaded.states)
-            fit_states(loaded, optional, adapted=any(hasattr(listener, "adapt_load") for listener in self._listeners))
+            loaded.states = self._listeners.adapt("adapt_load", manifest.step, loaded.states)
+            fit_states(loaded, optional, adapted=self._listeners.have("adapt_load"))
         apply_states(loaded, ranks)
         self._loaded_metrics = {manifest.step: manifest.metrics}
-        self._tell("on_load", manifest.step)
+        self._listeners.tell("on_load", manifest.step)
         return manifest.step
 
     def steps(self) -> list[int]:
@@ -193,6 +235,8 @@ class Checkpointer:
         step = _check_integer("step", step)
         self._finish_together(lambda save: True)
         self._ranks.on_first(lambda: self._writer.rewind(step))
+        if self._ranks.rank != 0:
+            self._pruner.reset()
 
     def poll(self) -> None:
         """Tell listeners of writes that have ended. This never blocks, and leaves a failure for `wait` to raise."""
@@ -201,9 +245,9 @@ class Checkpointer:
                 continue
             save.listeners_told = True
             if save.kind == CHECKPOINT and save.error is None:
-                self._tell("on_save_success", save.step)
+                self._listeners.tell("on_save_success", save.step)
             elif save.kind == CHECKPOINT:
-                self._tell("on_save_failure", save.step, save.error)
+                self._listeners.tell("on_save_failure", save.step, save.error)
             if save.warning is not None:
                 warnings.warn(save.warning, CheckpointWarning, stacklevel=2)
 
@@ -232,12 +276,11 @@ class Checkpointer:
         of each entry's state, and may change it or return another. `adapt_save` also sees snapshots, and its
         tensors are the live ones: replace them, never write to them.
         """
-        if not any(listener is known for known in self._listeners):
-            self._listeners.append(listener)
+        self._listeners.add(listener)
 
     def remove_listener(self, listener: object) -> None:
         """Stop calling a listener that `add_listener` added."""
-        self._listeners = [known for known in self._listeners if known is not listener]
+        self._listeners.remove(listener)
 
     def __enter__(self) -> Self:
         return self
@@ -273,20 +316,6 @@ class Checkpointer:
             for later in failures[1:]:
                 failures[0].add_note(str(later))
             raise failures[0]
-
-    def _tell(self, event: str, *arguments: Any) -> None:
-        for listener in tuple(self._listeners):
-            if method := getattr(listener, event, None):
-                method(*arguments)
-
-    def _adapt(self, hook: str, step: int, states: dict[str, Any]) -> dict[str, Any]:
-        for listener in tuple(self._listeners):
-            if method := getattr(listener, hook, None):
-                # Copy the containers, so that a listener's edits cannot reach an object's own dicts.
-                states = map_leaves(states, None, lambda leaf, _: leaf)
-                changed = method(step, states)
-                states = states if changed is None else dict(changed)
-        return states
 
 
 def _check_integer(name: str, value: Any, *, least: int = 0) -> int:

@@ -10,16 +10,15 @@ import gc
 import json
 import os
 import secrets
-import socket
 import threading
 import time
 import weakref
-from pathlib import Path
 from typing import Any
 
 from treadle.checkpointing.errors import FolderInUseError
 from treadle.checkpointing.format.names import LOCK
 from treadle.checkpointing.storage.base import Storage
+from treadle.checkpointing.storage.process import identity, is_gone
 
 HEARTBEAT_S = 2.0
 LEASE_S = 15.0
@@ -87,10 +86,10 @@ class FolderLock:
 
     def _is_alive(self, holder: dict[str, Any], locked: bool | None) -> bool:
         """Return whether `holder` is still running, given what `try_lock` said. This may wait for `LEASE_S`."""
-        me = _identity()
+        me = identity()
         if not holder or (locked is not None and holder.get("machine") == me["machine"]):
             return locked is False
-        if (holder.get("machine"), holder.get("pids")) == (me["machine"], me["pids"]) and _is_gone(holder["pid"]):
+        if (holder.get("machine"), holder.get("pids")) == (me["machine"], me["pids"]) and is_gone(holder["pid"]):
             return False
         if time.time() - holder.get("time", 0) > _CLOCK_SKEW_S:
             return False
@@ -115,7 +114,7 @@ class FolderLock:
         return record if isinstance(record, dict) else {}
 
     def _write(self, token: str) -> None:
-        record = {**_identity(), "token": token, "time": time.time()}
+        record = {**identity(), "token": token, "time": time.time()}
         self._storage.write_lock(json.dumps(record).encode().ljust(_RECORD_BYTES))
 
     def _refusal(self, holder: dict[str, Any]) -> FolderInUseError:
@@ -123,25 +122,6 @@ class FolderLock:
         return FolderInUseError(
             f"Another job{who} is writing checkpoints to {self._storage.locate()}. Stop it, or use another folder."
         )
-
-
-def _identity() -> dict[str, Any]:
-    """Describe this process. `machine` is the running kernel, which containers share; `pids` is `pid`'s namespace."""
-    host = socket.gethostname()
-    try:
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        pids = str(Path("/proc/self/ns/pid").readlink())
-    except OSError:
-        machine, pids = host, ""
-    return {"host": host, "machine": machine, "pids": pids, "pid": os.getpid()}
-
-
-def _is_gone(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
 
 
 def _after_fork() -> None:

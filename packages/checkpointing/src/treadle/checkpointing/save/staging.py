@@ -97,20 +97,17 @@ class StagedPart(NamedTuple):
 
 def stage(
     encoded: Mapping[str, EncodedEntry], entries: Collection[Entry], buffers: dict[str, HostBuffer], ranks: RankGroup
-) -> tuple[list[StagedPart], dict[str, Any]]:
-    """Copy what this rank writes into `buffers`. Return the parts to write, and a summary for `check_agreement`.
+) -> list[StagedPart]:
+    """Copy what this rank writes into `buffers`, and return the parts to write.
 
     Every rank writes its per-rank entries and the shards that it owns. Rank 0 writes all the rest.
     """
     per_rank_names = {entry.name for entry in entries if entry.per_rank}
-    model_names = {entry.name for entry in entries if isinstance(entry.target, nn.Module | Optimizer)}
     for name in buffers.keys() - encoded.keys():
         del buffers[name]
-    parts, summary = [], {}
+    parts = []
     for name, entry in encoded.items():
         per_rank = name in per_rank_names
-        if per_rank and entry.sharded:
-            raise UnstorableError(f"Cannot store {name!r} per rank: it holds DTensors, which are stored by shard.")
         writes_all = per_rank or ranks.rank == 0
         tensors = {key: tensor for key, tensor in entry.tensors.items() if writes_all or key in entry.shard_offsets}
         if tensors:
@@ -119,14 +116,26 @@ def stage(
             stem = file_stem(name, ranks.rank if ranks.size > 1 and (per_rank or entry.sharded) else None)
             index, buffer = {"tree": entry.tree} if writes_all else {}, buffers[name] if tensors else None
             parts.append(StagedPart(name, per_rank, stem, index, buffer, entry.shard_offsets))
+    return parts
+
+
+def summarize(encoded: Mapping[str, EncodedEntry], entries: Collection[Entry], ranks: RankGroup) -> dict[str, Any]:
+    """Return what `check_agreement` needs to know of this rank's state."""
+    per_rank_names = {entry.name for entry in entries if entry.per_rank}
+    model_names = {entry.name for entry in entries if isinstance(entry.target, nn.Module | Optimizer)}
+    summary = {}
+    for name, entry in encoded.items():
+        per_rank = name in per_rank_names
+        if per_rank and entry.sharded:
+            raise UnstorableError(f"Cannot store {name!r} per rank: it holds DTensors, which are stored by shard.")
         # Rank 0's module or optimizer is saved for all, so the others must at least have the same names and shapes.
         compared = entry.shapes if ranks.size > 1 and name in model_names and not per_rank else entry.sharded
         summary[name] = {
             "layout": [per_rank, checksum(repr(sorted((key, entry.shapes[key]) for key in compared)).encode())],
             "elements": sum(math.prod(entry.shapes[key]) for key in entry.sharded),
-            "written": sum(tensors[key].numel() for key in entry.shard_offsets),
+            "written": sum(entry.tensors[key].numel() for key in entry.shard_offsets),
         }
-    return parts, summary
+    return summary
 
 
 def check_agreement(reports: list[tuple[int, dict[str, Any]]]) -> None:

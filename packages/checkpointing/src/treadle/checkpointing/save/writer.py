@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -29,7 +29,6 @@ class PendingSave:
     kind: str
     step: int
     metrics: dict[str, float]
-    retention: Retention
     parts: list[StagedPart] = field(default_factory=list)
     done: threading.Event = field(default_factory=threading.Event)
     error: Exception | None = None
@@ -45,10 +44,10 @@ class PendingSave:
 class CheckpointWriter:
     """Makes every change to one folder of checkpoints. All ranks write files; rank 0 alone does the rest."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, retention: Mapping[str, Retention]) -> None:
         self._storage = storage
         self.lock = FolderLock(storage)
-        self.pruner = Pruner(storage)
+        self.pruners = {kind: Pruner(storage, kind, rules) for kind, rules in retention.items()}
 
     def start(self, save: PendingSave, ranks: RankGroup, after: PendingSave | None) -> None:
         """Write `save` in the background, once the save `after` has ended."""
@@ -60,11 +59,13 @@ class CheckpointWriter:
         try:
             if after is not None:
                 after.wait()
-            with ranks.together(then=lambda stems: self._begin(save.name, stems)) as begun:
+            with ranks.together(then=lambda stems: self._begin(save, stems)) as begun:
                 begun.report = [part.stem for part in save.parts]
             folder, revision = begun.answer
             with ranks.together(then=lambda parts: self._publish(save, folder, parts)) as written:
                 written.report = {part.entry: self._write(part, folder, revision, ranks.rank) for part in save.parts}
+            if ranks.rank != 0:
+                self.pruners[save.kind].record(save.step, save.metrics)
         except Exception as error:
             kind = type(error) if isinstance(error, FolderInUseError | NewerFormatError) else CheckpointError
             save.error = failure = kind(f"Could not write {self._storage.locate(save.name)}: {error}")
@@ -77,8 +78,9 @@ class CheckpointWriter:
             save.parts, save.checkpointer = [], None
             save.done.set()
 
-    def _begin(self, name: str, stems_by_rank: list[list[str]]) -> tuple[str, int]:
-        """Make room for checkpoint `name`. An earlier one of that name is replaced, or set aside if it is damaged."""
+    def _begin(self, save: PendingSave, stems_by_rank: list[list[str]]) -> tuple[str, int]:
+        """Make room for a checkpoint. An earlier one of its step is replaced, or set aside if it is damaged."""
+        name = save.name
         self.lock.check()
         self._storage.clean_up(name)
         replaced = None
@@ -89,6 +91,7 @@ class CheckpointWriter:
                 replaced = None if earlier.problems() else earlier.manifest
             if replaced is None:
                 self._storage.set_aside(name, names.DAMAGED)
+                self.pruners[save.kind].forget(save.step)
         return self._storage.begin(name, [stem for stems in stems_by_rank for stem in stems], replaced)
 
     def _write(self, part: StagedPart, folder: str, revision: int, rank: int) -> ManifestPart:
@@ -115,10 +118,10 @@ class CheckpointWriter:
         manifest = Manifest(save.step, len(parts_by_rank), created, save.metrics, entries)
         self.lock.check()
         self._storage.publish(save.name, folder, manifest)
-        self.pruner.forget(save.name)
+        self.pruners[save.kind].record(save.step, save.metrics)
         try:
             self._storage.clean_up(save.name)
-            self.pruner.prune(save.kind, save.step, save.retention)
+            self.pruners[save.kind].prune(save.step)
         except OSError as error:
             save.warning = f"Step {save.step} is saved, but older files could not be removed: {error}"
 
@@ -127,7 +130,8 @@ class CheckpointWriter:
         if self.lock.held:
             return
         self.lock.acquire()
-        self.pruner.manifests.clear()
+        for pruner in self.pruners.values():
+            pruner.reset()
         for folder in self._storage.folders():
             match = names.FOLDER_NAME.search(folder)
             if match and folder in (match[0], names.hidden_name(match[0])):
@@ -143,7 +147,7 @@ class CheckpointWriter:
             for later in reversed(self._storage.published_steps(kind)):
                 if later > step:
                     self._storage.set_aside(names.folder_name(kind, later), names.REWOUND)
-                    self.pruner.forget(names.folder_name(kind, later))
+                    self.pruners[kind].forget(later)
 
 
 def _hashed_chunks(buffer: HostBuffer, rows: dict[str, Any]) -> Iterator[bytes | memoryview]:
