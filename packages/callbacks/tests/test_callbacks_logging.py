@@ -3,8 +3,12 @@
 import io
 import json
 import math
+import os
 import re
+import resource
 import struct
+import subprocess
+import sys
 import wave
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -127,6 +131,48 @@ def test_other_programs_event_files_are_left_alone(tmp_path):
     foreign.write_bytes(b"theirs")
     follow([TensorBoard(tmp_path)], ROWS)
     assert foreign.read_bytes() == b"theirs"
+
+
+@pytest.mark.parametrize("kind", [JSONLines, TensorBoard])
+def test_a_write_that_fails_names_the_file_and_hides_no_later_record(tmp_path, kind):
+    with Run(network(), callbacks=[logger(kind, tmp_path)]) as run:
+        run.start()
+        run.log({"before": 1})
+        (path,) = tmp_path.iterdir()
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        with pytest.raises(OSError, match=path.name):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 20, limits[1]))
+            try:
+                run.log({"long" * 9999: 2})
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        run.log({"x": 3})
+    assert (curve(kind, tmp_path, "before"), curve(kind, tmp_path)) == ([(0, 1)], [(0, 3)])
+
+
+def test_a_name_that_is_not_utf8_is_logged(tmp_path):
+    with Run(network(), callbacks=[TensorBoard(tmp_path, strict=True)]) as run:
+        run.start()
+        run.log({"psnr/caf\udce9": 1})
+        run.log_media("caf\udce9", Media("image", torch.zeros(3, 2, 2)))
+    tags = events(tmp_path).Tags()
+    assert (tags["scalars"][-1], tags["images"]) == ("psnr/caf\\udce9", ["caf\\udce9"])
+
+
+def test_showing_a_bar_leaves_pythons_generator_alone():
+    script = """
+import random, torch
+from treadle.callbacks import Progress
+from treadle.trainloop import Run
+with Run(torch.nn.Linear(1, 1), callbacks=[Progress()]) as run:
+    before = random.getstate()
+    run.start()
+    print(random.getstate() == before)
+"""
+    screen, terminal = os.openpty()
+    done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=terminal, check=True)
+    os.close(screen), os.close(terminal)
+    assert done.stdout == b"True\n"
 
 
 def test_json_lines_stay_valid_json(tmp_path):

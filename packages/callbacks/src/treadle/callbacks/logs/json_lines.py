@@ -27,9 +27,9 @@ class JSONLines(FileLogger, stored_as="jsonlines"):
         self._path.touch()
         self._already_logged = set()
         last_line = self._cut_after(-1 if step is None else step)
-        self._file = self._path.open("ab")
+        self._file = self._path.open("ab", buffering=0)
         if not last_line.endswith(b"\n"):
-            self._file.write(b"\n")
+            self._append(b"\n")
 
     def _cut_after(self, step: int) -> bytes:
         """Move the lines after `step` aside, note the names that it has, and return the last line that is kept."""
@@ -63,5 +63,4 @@ class JSONLines(FileLogger, stored_as="jsonlines"):
             if (step, name) not in self._already_logged
         }
         if new:
-            self._file.write(json.dumps({"step": step, "time": round(time.time(), 3), **new}).encode() + b"\n")
-            self._file.flush()
+            self._append(json.dumps({"step": step, "time": round(time.time(), 3), **new}).encode() + b"\n")

@@ -3,7 +3,8 @@
 import os
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -91,13 +92,26 @@ class Logger(Callback, stored_as="logger"):
 
 
 class FileLogger(Logger, stored_as="file_logger"):
-    """A logger whose `open` opens a local file, `_file`, to append to."""
+    """A logger whose `open` opens a local file, `_file`, without a buffer, to append to."""
 
     _file: BinaryIO
     _already_logged: set[tuple[int, str]]  # The (step, name) pairs of the resumed step that the log held at `open`.
 
+    def _append(self, record: bytes) -> None:
+        """Write all of a record or none of it. Readers stop at one that is torn, and would miss all that follow."""
+        end = self._file.tell()
+        try:
+            with _naming(self._file.name):
+                while record:
+                    record = record[self._file.write(record) :]
+        except BaseException:
+            self._file.truncate(end)
+            self._file.seek(end)
+            raise
+
     def flush(self) -> None:
-        os.fsync(self._file.fileno())
+        with _naming(self._file.name):
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
@@ -106,8 +120,17 @@ class FileLogger(Logger, stored_as="file_logger"):
 def move_tail(path: Path, offset: int, aside: Path) -> None:
     """Cut a log off at `offset`. The rest is appended to `aside`, since it may show why a run died."""
     if offset < path.stat().st_size:
-        with path.open("rb") as source, aside.open("ab") as target:
+        with path.open("rb") as source, _naming(aside), aside.open("ab") as target:
             source.seek(offset)
             shutil.copyfileobj(source, target)
         os.truncate(path, offset)
         log.info("Moved the logs of steps that this run has not reached to %s.", aside)
+
+
+@contextmanager
+def _naming(path: str | Path) -> Iterator[None]:
+    """Add the file's name to the error of a failed write, which has none."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error

@@ -1,4 +1,5 @@
 import math
+import random
 import sys
 import time
 from collections import deque
@@ -104,8 +105,11 @@ def _position(run: Run) -> str:
 
 
 def _start_bar(run: Run) -> "rich.progress.Progress | None":
-    from rich import console, progress  # Only a terminal needs it, and importing it advances Python's `random`.
+    # Only a terminal needs rich. Importing it draws from Python's generator, which belongs to the run.
+    state = random.getstate()
+    from rich import console, progress
 
+    random.setstate(state)
     terminal = console.Console(stderr=True)
     if terminal.is_dumb_terminal:
         return None

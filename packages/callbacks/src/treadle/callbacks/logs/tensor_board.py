@@ -47,7 +47,7 @@ class TensorBoard(FileLogger, stored_as="tensor_board"):
 
         # Readers take files in the order of their names, whatever the clock of this machine says.
         stamp = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in earlier)])
-        self._file = (self._folder / f"{_PREFIX}{stamp}{_SUFFIX}").open("xb")
+        self._file = (self._folder / f"{_PREFIX}{stamp}{_SUFFIX}").open("xb", buffering=0)
         self._write(file_version="brain.Event:2")
         # A TensorBoard that is running has read the abandoned events already. This tells it to forget them.
         # Its default, fast reader ignores that, and forgets those of a tag when the tag is next logged.
@@ -70,18 +70,23 @@ class TensorBoard(FileLogger, stored_as="tensor_board"):
         return has_older
 
     def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
-        self._write_values(step, (Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()))
+        values = (Summary.Value(tag=_tag(name), simple_value=value) for name, value in scalars.items())
+        self._write_values(step, values)
 
     def write_media(self, step: int, name: str, media: Media) -> None:
-        self._write_values(step, [summarize(name, media)])
+        self._write_values(step, [summarize(_tag(name), media)])
 
     def _write_values(self, step: int, values: Iterable[Summary.Value]) -> None:
         if new := [value for value in values if (step, value.tag) not in self._already_logged]:
             self._write(step=step, summary=Summary(value=new))
 
     def _write(self, **fields: Any) -> None:
-        self._file.write(event_file.encode(Event(wall_time=time.time(), **fields)))
-        self._file.flush()
+        self._append(event_file.encode(Event(wall_time=time.time(), **fields)))
+
+
+def _tag(name: str) -> str:
+    """Return `name` as valid UTF-8, which that of a file need not be."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def _to_json_type(value: Any) -> Any:
