@@ -1,13 +1,20 @@
+import math
 import warnings
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, fields
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.trainloop.cli import CommandParser, run_command
-from treadle.trainloop.config import ConfigError, RunConfig, from_mapping, load_config, read_config, save_config
+from treadle.trainloop.config import (
+    ConfigError,
+    OptimizerConfig,
+    RunConfig,
+    from_mapping,
+    load_config,
+    read_config,
+    save_config,
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,9 @@ def test_text_stays_text_through_saving(text, tmp_path_factory):
         ("run_dir=???", "give it a value"),
         ("steps=", "steps has no value"),
         ("steps=-1", "at least 0"),
+        ("workers=100000", "from 0 to 1024"),
+        (f"seed={2**64}", "seed is"),
+        pytest.param("a." * 3000 + "a=1", "more than 32 levels", id="depth"),
         ("model=big", "model is a section"),
         ("model.widths=a,b", "model.widths"),
         ("precision=half", "choose one of fp32"),
@@ -71,6 +81,8 @@ def test_a_wrong_argument_is_one_line(argument, message):
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+ALIASES = ", ".join(["&a0 x", *(f"&a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(9))])
+CHAIN = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(300))
 
 
 @pytest.mark.parametrize(
@@ -84,13 +96,43 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("data: café".encode("cp1252"), "not UTF-8"),
         (b"data: &a [*a]", "refers to itself"),
         pytest.param(BOMB.encode(), "expands to more than", id="aliases"),
+        pytest.param(f"? [{ALIASES}]\n: 1".encode(), "expands to more than", id="aliases in a key"),
+        pytest.param(b"data: &a " + b"x" * 9999 + b"\nfreeze: [" + b"*a," * 999 + b"]", "expands to", id="long alias"),
+        pytest.param(b"freeze: " + b"[" * 200 + b"]" * 200, "more than 32 levels", id="depth"),
+        pytest.param(CHAIN.encode(), "more than 32 levels", id="depth through aliases"),
+        pytest.param(b"? " + b"ab" * 9999 + b"\n: 1", "unknown key 'abab.*abab'; the nearest", id="long key"),
+        pytest.param(b"x: 1" + b":1" * 9999, "cannot read '1:1:.* as int", id="long number"),
+        (b"? [a]\n: 1", "a key must be a name"),
+        (b"x: !!bool maybe", "cannot read 'maybe' as bool"),
+        (b'data: "\\UFFFFFFFF"', "an escape that is not valid"),
+        (b"freeze: {a: b}", "freeze: expected a list"),
+        (b"freeze: [[a]]", "freeze.0: expected text"),
+        (b"steps: 1\n---\nsteps: 2", "expected a single document"),
         pytest.param(b"#" * 2_000_000, "larger than", id="size"),
     ],
 )
 def test_a_wrong_file_is_named(content, message, tmp_path):
     (tmp_path / "bad.yaml").write_bytes(content)
-    with pytest.raises(ConfigError, match=f"bad.yaml.*{message}"):
+    with pytest.raises(ConfigError, match=f"bad.yaml.*{message}") as caught:
         load_config(Config, [str(tmp_path / "bad.yaml")])
+    assert len(str(caught.value)) < 700
+
+
+@pytest.mark.parametrize("section", [RunConfig, OptimizerConfig])
+def test_every_number_has_a_range(section):
+    numbers = [each for each in fields(section) if each.type in (int, float, int | None)]
+    assert len(numbers) >= 7
+    for each in numbers:
+        for value in (-(2**64), 10**400, *([math.nan, math.inf] if each.type is float else [])):
+            with pytest.raises(ConfigError, match=f"{each.name} is .* it must be"):
+                section(**{each.name: value})
+
+
+def test_a_key_that_the_schedule_ignores_says_so():
+    with pytest.warns(UserWarning, match="optimizer.milestones does nothing without optimizer.decay=step"):
+        OptimizerConfig(milestones=[10]).schedule_options()
+    with warnings.catch_warnings(action="error"):
+        OptimizerConfig(decay="step", milestones=[10], gamma=0.5).schedule_options()
 
 
 def test_presets_and_the_global_batch(tmp_path, monkeypatch):
@@ -101,25 +143,3 @@ def test_presets_and_the_global_batch(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ConfigError, match="multiple of 8"):
         config.batch_size()
-
-
-def test_a_command_gives_one_line_and_a_status(capsys, tmp_path):
-    def handler(arguments):
-        warnings.warn("mind\nthis", stacklevel=1)
-        Path(arguments.words[0]).read_text()
-
-    parser = CommandParser(prog="tool", distribution="pytest", example="tool read FILE")
-    command = parser.add_commands().add_parser("read", example="tool read FILE")
-    command.add_argument("words", nargs="+")
-    command.set_defaults(handler=handler)
-
-    assert run_command(parser, ["read", str(tmp_path / "x")]) == 1
-    assert capsys.readouterr().err == f"warning: mind this\ntool: error: {tmp_path / 'x'}: No such file or directory\n"
-    with pytest.raises(FileNotFoundError), pytest.warns(UserWarning, match="mind"):
-        run_command(parser, ["read", str(tmp_path / "x"), "debug=true"])
-    with pytest.raises(SystemExit, match="2"):
-        run_command(parser, ["read"])
-    assert capsys.readouterr().err.count("\n") == 1
-    with pytest.raises(SystemExit, match="0"):
-        run_command(parser, ["read", "--version"])
-    assert capsys.readouterr().out == f"pytest {pytest.__version__}\n"

@@ -1,10 +1,13 @@
 """Configs: dataclasses filled from a YAML file and `key=value` arguments, and checked before any work."""
 
 import dataclasses
+import glob
 import logging
 import math
 import os
 import re
+import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +37,7 @@ T = TypeVar("T")
 _LOG = logging.getLogger(__name__)
 _VERSION_KEY = "config_version"
 _VERSION = 1
+_LARGEST_FACTOR = 1e30  # torch's optimizers convert their factors to float32, which ends at 3e38.
 
 
 @dataclass(kw_only=True)
@@ -70,9 +74,11 @@ class RunConfig:
     debug: bool = False
 
     def __post_init__(self) -> None:
-        check_range(self, "global_batch", "accumulate", "log_every", "validate_every", "checkpoint_every", low=1)
-        check_range(self, "keep_last", low=1)
-        check_range(self, "steps", "workers")
+        check_range(self, "log_every", "validate_every", "checkpoint_every", "keep_last", low=1)
+        check_range(self, "global_batch", "accumulate", low=1, high=2**24)
+        check_range(self, "steps")
+        check_range(self, "workers", high=1024)
+        check_range(self, "seed", low=-(2**63), high=2**64 - 1)  # What torch's generators take.
         self.precision = check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
         self.strategy = check_choice("strategy", self.strategy, ("ddp", "fsdp"))
         if self.compile is not None:
@@ -118,7 +124,8 @@ class OptimizerConfig:
     gamma: float = 0.1
 
     def __post_init__(self) -> None:
-        check_range(self, "lr", "eps", "weight_decay", "clip_norm", "warmup", "power", "gamma", prefix="optimizer.")
+        check_range(self, "lr", "eps", "weight_decay", "gamma", high=_LARGEST_FACTOR, prefix="optimizer.")
+        check_range(self, "clip_norm", "warmup", "power", prefix="optimizer.")
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ConfigError(f"optimizer.betas is {self.betas}; give two numbers, each at least 0 and under 1.")
         self.decay = check_choice("optimizer.decay", self.decay, ("constant", "polynomial", "cosine", "step"))
@@ -143,7 +150,11 @@ class OptimizerConfig:
         return dataclasses.replace(self, **kept)
 
     def schedule_options(self) -> dict[str, Any]:
-        """Return the keyword arguments of `schedule` that these keys decide."""
+        """Return the keyword arguments of `schedule` that these keys decide, and warn of any that has no effect."""
+        defaults = {each.name: each.default for each in dataclasses.fields(self)} | {"milestones": []}
+        for key, decay in (("power", "polynomial"), ("milestones", "step"), ("gamma", "step")):
+            if self.decay != decay and getattr(self, key) != defaults[key]:
+                warnings.warn(f"optimizer.{key} does nothing without optimizer.decay={decay}.", stacklevel=1)
         return {key: getattr(self, key) for key in ("decay", "warmup", "power", "milestones", "gamma")}
 
 
@@ -151,8 +162,9 @@ def check_range(section: object, *keys: str, low: float = 0, high: float = math.
     """Refuse an attribute of `section` that is neither None nor a finite number in the range. `prefix` names it."""
     for key in keys:
         value = getattr(section, key)
-        if value is not None and not (low <= value <= high and -math.inf < value < math.inf):
-            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        # A whole number can be too large for a float, and is then as good as infinite.
+        if value is not None and not (low <= value <= high and abs(value) <= sys.float_info.max):
+            allowed = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
             raise ConfigError(f"{prefix}{key} is {value}; it must be {allowed}.")
 
 
@@ -206,8 +218,17 @@ def write_atomically(path: Path, text: str) -> None:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_unfinished_writes(path: Path) -> None:
+    """Remove what `write_atomically` left beside `path` when it was killed. Nothing may be writing it now."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*"):
+        if leftover.suffix[1:].isdecimal():
+            leftover.unlink(missing_ok=True)
 
 
 def _find(argument: str, ready: Path | None) -> Path:

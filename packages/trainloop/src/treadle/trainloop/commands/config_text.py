@@ -6,6 +6,8 @@ import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,57 @@ from omegaconf import MISSING, BooleanNode, FloatNode, IntegerNode, ValidationEr
 
 _MAX_BYTES = 1_000_000
 _MAX_VALUES = 100_000  # Aliases let a small file stand for billions.
+_MAX_DEPTH = 32
+_MAX_DIGITS = 1000  # Reading a number takes quadratic time.
+_MAX_MESSAGE = 600
 _NODES = {int: (IntegerNode, "a whole number"), float: (FloatNode, "a number"), bool: (BooleanNode, "true or false")}
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|seq|map|value)")
 
 
 class ConfigError(ValueError):
     """A config that cannot be used. The message is one line."""
+
+    def __str__(self) -> str:
+        text, half = super().__str__(), _MAX_MESSAGE // 2  # It may quote a key or a value of any length.
+        return text if len(text) <= _MAX_MESSAGE else f"{text[:half]} ... {text[-half:]}"
+
+
+class _LimitedLoader(yaml.SafeLoader):
+    """Refuses a text as soon as it passes a limit. An alias counts as all that it stands for, in a key too."""
+
+    def __init__(self, text: str | bytes, source: str) -> None:
+        super().__init__(text)
+        self._source = source
+        self._depth = self._values = self._characters = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._check_depth(self._depth + 1)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        self._count(node, self._depth + 1, with_children=is_alias)
+        return node
+
+    def _count(self, node: yaml.Node, depth: int, with_children: bool) -> None:
+        self._check_depth(depth)
+        self._values += 1
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self._values > _MAX_VALUES or self._characters > _MAX_BYTES:
+            raise ConfigError(
+                f"{self._source} expands to more than {_MAX_VALUES:,} keys and values or {_MAX_BYTES:,} characters, "
+                "the limit for a config."
+            )
+        if with_children and isinstance(node, yaml.CollectionNode):
+            if node.end_mark is None:
+                raise ConfigError(f"{self._source} has an alias that refers to itself.")
+            for child in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+                self._count(child, depth + 1, with_children=True)
+
+    def _check_depth(self, depth: int) -> None:
+        if depth > _MAX_DEPTH:
+            raise ConfigError(f"{self._source} is nested more than {_MAX_DEPTH} levels deep, the limit for a config.")
 
 
 def parse_file(path: Path, schema: Any) -> dict[str, Any]:
@@ -35,6 +82,8 @@ def parse_file(path: Path, schema: Any) -> dict[str, Any]:
 def parse_override(argument: str, schema: Any) -> dict[str, Any]:
     """Return the nested values that `a.b=text` stands for."""
     key, _, text = argument.partition("=")
+    if key.count(".") >= _MAX_DEPTH:
+        raise ConfigError(f"{key} is nested more than {_MAX_DEPTH} levels deep, the limit for a config.")
     hint = schema
     for part in key.split("."):
         hint = _child(hint, part)
@@ -54,6 +103,12 @@ def checked(value: Any, schema: Any) -> Any:
     """Check that every key is in the schema, and escape text that OmegaConf would read as an interpolation."""
 
     def walk(value: Any, hint: Any, path: str) -> Any:
+        if isinstance(value, Mapping | list | tuple) and _without_none(hint) is str:
+            raise ConfigError(f"{path[:-1]}: expected text, not {value!r}. Put it in quotes.")
+        if _is_sequence(hint) and isinstance(value, Mapping | str):
+            raise ConfigError(f"{path[:-1]}: expected a list, as in [a, b], not {value!r}.")
+        if typing.get_origin(_without_none(hint)) is dict and not isinstance(value, Mapping | None):
+            raise ConfigError(f"{path[:-1]}: expected names with values, as in {{a: 1}}, not {value!r}.")
         if isinstance(value, Mapping):
             fields = _fields(hint)
             for key in value:
@@ -75,18 +130,14 @@ def checked(value: Any, schema: Any) -> Any:
             except ValidationError:
                 raise ConfigError(f"{path[:-1]}: expected {kind}, not {value!r}.") from None
         if isinstance(value, str):
-            return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+            return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value)
         return value
 
     return walk(value, schema, "")
 
 
 def _parse(text: str | bytes, hint: Any, source: str) -> Any:
-    budget = iter(range(_MAX_VALUES))
-
     def convert(node: yaml.Node, hint: Any) -> Any:
-        if next(budget, None) is None:
-            raise ConfigError(f"{source} expands to more than {_MAX_VALUES:,} values, the limit for a config.")
         if not _STANDARD_TAG.fullmatch(node.tag):
             raise yaml.MarkedYAMLError(problem=f"the tag {node.tag} is not allowed", problem_mark=node.start_mark)
         if isinstance(node, yaml.SequenceNode):
@@ -94,6 +145,8 @@ def _parse(text: str | bytes, hint: Any, source: str) -> Any:
         if isinstance(node, yaml.MappingNode):
             values: dict[str, Any] = {}
             for key, item in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise yaml.MarkedYAMLError(problem="a key must be a name", problem_mark=key.start_mark)
                 if (name := str(key.value)) in values:
                     raise yaml.MarkedYAMLError(problem=f"the key {name!r} appears twice", problem_mark=key.start_mark)
                 values[name] = convert(item, _child(hint, name))
@@ -101,19 +154,30 @@ def _parse(text: str | bytes, hint: Any, source: str) -> Any:
         # YAML would read 010 as 8 and `no` as False. Where the type is known, OmegaConf converts the text instead.
         as_typed = _without_none(hint) in (str, int, float, bool) and node.value not in (".inf", "-.inf")
         if node.tag.endswith(":null") or not (as_typed or node.tag.endswith((":timestamp", ":value"))):
-            return yaml.SafeLoader("").construct_object(node)
+            return _scalar(node)
         return node.value
 
     try:
-        node = yaml.compose(text, yaml.SafeLoader)
+        node = _LimitedLoader(text, source).get_single_node()
         return None if node is None else convert(node, hint)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line}: {error.problem}.") from None
+        raise ConfigError(f"{source}{line}: {', '.join(filter(None, [error.context, error.problem]))}.") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{source} is not UTF-8 text: {str(error).splitlines()[0]}.") from None
-    except RecursionError:
-        raise ConfigError(f"{source} is nested too deeply, or refers to itself.") from None
+    except ConfigError:
+        raise
+    except (ValueError, OverflowError):  # PyYAML lets these through from a directive, or an escape such as \UFFFFFFFF.
+        raise ConfigError(f"{source} has a directive or an escape that is not valid.") from None
+
+
+def _scalar(node: yaml.Node) -> Any:
+    """Return the value that YAML reads in a text whose type the schema leaves open."""
+    kind = node.tag.rpartition(":")[2]
+    if kind == "str" or len(node.value) <= _MAX_DIGITS:
+        with suppress(ValueError, LookupError, OverflowError):
+            return yaml.SafeLoader("").construct_object(node, deep=True)
+    raise yaml.MarkedYAMLError(problem=f"cannot read {node.value!r} as {kind}", problem_mark=node.start_mark)
 
 
 def _without_none(hint: Any) -> Any:
@@ -152,7 +216,7 @@ def _all_keys(hint: Any, path: str = "") -> Iterator[str]:
 
 def _nearest(path: str, key: object, schema: Any) -> str:
     """Return the valid key most like a wrong one, which may be misspelt or in the wrong section."""
-    name = str(key).lower()
+    name = str(key).lower()[:100]  # Comparing all of a very long one would be slow.
 
     def likeness(valid: str) -> tuple[float, float]:
         whole = difflib.SequenceMatcher(None, path + name, valid).ratio()
