@@ -1,6 +1,7 @@
 """Both models keep a run in the same kind of folder, and treat it alike."""
 
 import importlib
+import shutil
 
 import pytest
 import torch
@@ -48,6 +49,37 @@ def test_a_resume_names_each_fixed_key_that_changed(trained):
     with pytest.raises(ValueError, match=f"has a checkpoint of a run with another {key}, freeze. Go on with its own"):
         train(package, folder, f"{key}=16", "freeze=decoder")
     assert (folder / "config.yaml").read_bytes() == before
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("inside", [".", "model"])
+def test_a_fresh_start_never_replaces_a_trained_model(trained, inside, tmp_path):
+    package, folder = trained
+    finished = shutil.copytree(folder, tmp_path / "finished", ignore=shutil.ignore_patterns("checkpoints"))
+    before = contents(finished)
+    with pytest.raises(FileExistsError, match=r"holds a trained model.* add init_from="):
+        train(package, finished / inside)
+    assert contents(finished) == before
+
+
+def test_a_resume_clears_what_a_killed_one_was_writing_and_warns_of_another_start(trained, tmp_path):
+    package, folder = trained
+    killed = shutil.copytree(folder, tmp_path / "killed")
+    for name in (".config.yaml.123", ".summary.json.456", ".config.yaml.swp"):
+        (killed / name).write_text("half")
+    with pytest.warns(UserWarning, match="init_from=.* does nothing"):
+        train(package, killed, f"init_from={folder}")
+    assert [path.name for path in killed.glob(".*")] == [".config.yaml.swp"]
+
+
+def test_a_config_that_the_user_put_in_the_run_folder_is_kept(tmp_path):
+    (tmp_path / "config.yaml").write_text("seed: 7  # The one that worked.\n")
+    for _ in range(2):
+        train("videotokenizer", tmp_path, str(tmp_path / "config.yaml"))
+    assert [path.read_text() for path in tmp_path.glob("config.*.yaml")] == ["seed: 7  # The one that worked.\n"]
 
 
 @pytest.mark.parametrize("package", TINY)

@@ -1,6 +1,9 @@
 import dataclasses
+import itertools
 import json
 import logging
+import shutil
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
@@ -19,14 +22,16 @@ Config = TypeVar("Config", bound="RunConfig")
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINTS_FOLDER = "checkpoints"
+MODEL_FOLDER = "model"
 SUMMARY_VERSION = 1
 
 
 class RunFolder(Generic[Config]):
     """The folder `config.run_dir`, where a `train` command keeps its checkpoints, its config and its results.
 
-    Entering it claims the folder, so that a second job is refused before it writes anything. Under torchrun every rank
-    enters, after `Ranks()` has joined them. As `checkpointer_class`, pass `treadle.checkpointing.Checkpointer`.
+    Entering it claims the folder, so that a second job is refused before it writes anything. So is a fresh start where
+    a trained model lies. Under torchrun every rank enters, after `Ranks()` has joined them. As `checkpointer_class`,
+    pass `treadle.checkpointing.Checkpointer`.
 
     Attributes:
         path: The folder.
@@ -41,8 +46,22 @@ class RunFolder(Generic[Config]):
     def __enter__(self) -> Self:
         checkpoints = self.path / CHECKPOINTS_FOLDER
         self._new_folders = [folder for folder in (checkpoints, *checkpoints.parents) if not folder.exists()]
-        self.checkpointer.claim()
+        try:
+            self.checkpointer.claim()
+            self._refuse_to_replace_a_model()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
+
+    def _refuse_to_replace_a_model(self) -> None:
+        # A model in the folder itself would stay, and go on being loaded in place of the run's.
+        found = [*self.path.glob(f"{MODEL_FOLDER}/*"), *self.path.glob("model.safetensors")]
+        if found and not self.checkpointer.steps():
+            raise FileExistsError(
+                f"{self.path} holds a trained model, and no checkpoint to go on from. Choose a new run_dir, and to "
+                f"train this model further, add init_from={self.path}."
+            )
 
     def __exit__(self, *exception: object) -> None:
         self.checkpointer.close()
@@ -69,6 +88,9 @@ class RunFolder(Generic[Config]):
                 f"{self.path} has a checkpoint of a run with another {', '.join(changed)}. Go on with its own config, "
                 f"{self.path / CONFIG_FILE}, or choose a new run_dir and name this one as init_from."
             )
+        if config.init_from not in (None, saved.init_from):
+            message = f"init_from={config.init_from} does nothing, as {self.path} has a checkpoint to go on from."
+            warnings.warn(f"{message} To start from that model, choose a new run_dir.", stacklevel=2)
 
     def fit(self, trainer: Trainer, data: Iterable[Any], validation: Iterable[Any] | None) -> None:
         """Train to the config's `steps`, and warn if the run is past them already."""
@@ -79,15 +101,25 @@ class RunFolder(Generic[Config]):
 
     def write_config(self, config: Config) -> None:
         """Write `config.yaml`. Call it on rank 0 in `on_fit_start`, so that a resume that is refused leaves the old."""
-        from treadle.trainloop.config import save_config
+        from treadle.trainloop.config import to_yaml
 
-        save_config(config, self.path / CONFIG_FILE)
+        path, text = self.path / CONFIG_FILE, to_yaml(config)
+        first_key = text.partition(":")[0].encode()
+        if path.is_file() and not path.read_bytes().startswith(first_key):  # No run wrote this one.
+            copies = (path.with_name(f"config.{number}.yaml") for number in itertools.count(1))
+            copy = shutil.copy(path, next(each for each in copies if not each.exists()))
+            log.warning("The run keeps its settings in %s. The file that was there is now %s.", path, copy)
+        self._write(CONFIG_FILE, text)
 
     def write_json(self, name: str, record: Any) -> None:
         """Write the file `name`, such as "summary.json", whole or not at all. Call it on rank 0."""
-        from treadle.trainloop.config import write_atomically
+        self._write(name, json.dumps(record, indent=2) + "\n")
 
-        write_atomically(self.path / name, json.dumps(record, indent=2) + "\n")
+    def _write(self, name: str, text: str) -> None:
+        from treadle.trainloop.config import remove_unfinished_writes, write_atomically
+
+        remove_unfinished_writes(self.path / name)
+        write_atomically(self.path / name, text)
 
     @staticmethod
     def summary(step: int, before: Any, after: Any) -> dict[str, Any]:
