@@ -15,7 +15,8 @@ export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 srun bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS exec python "$@"' rank "$@"
 status=$?
 
-if [ "$status" -eq 75 ]; then
+# A script that is signalled before its training has begun dies of the signal, with 128 plus its number.
+if [ "$status" -eq 75 ] || [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

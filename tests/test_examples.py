@@ -57,4 +57,5 @@ def test_the_slurm_script_requeues_an_unfinished_run_only(tmp_path):
 
     assert submit("from treadle.trainloop import Preempted; raise Preempted(3)") == (75, "requeue 7\n")
     assert submit("import os; print(os.environ['RANK'], os.environ['MASTER_ADDR'])") == (0, "0 localhost\n")
+    assert submit("import signal; signal.raise_signal(signal.SIGUSR1)")[1] == "requeue 7\n"
     assert submit("raise KeyError") == (1, "")

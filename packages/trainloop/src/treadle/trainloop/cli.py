@@ -1,17 +1,27 @@
 """What the commands share: the parser, the `train` subcommand, and how errors reach the user. It imports no torch."""
 
 import argparse
+import atexit
+import io
 import logging
 import os
+import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-__all__ = ["CommandParser", "add_train_command", "count_argument", "path_argument", "run_command"]
+from treadle.trainloop.commands.signals import StoppedBySignal, ignore_signals, stopping_on_signal
+from treadle.trainloop.resume.preemption import UNFINISHED_STATUS
+
+__all__ = ["CommandParser", "add_train_command", "count_argument", "is_out_of_memory", "path_argument", "run_command"]
+
+# What torch says in a RuntimeError: on a GPU, on the CPU under Linux and macOS, under Windows, and from C++.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -81,7 +91,12 @@ def add_train_command(
         if arguments.show_config:
             print(to_yaml(config), end="")
             return
-        summary = training.train(config)
+        try:
+            summary = training.train(config)
+        except Exception as error:
+            if is_out_of_memory(error):
+                error.add_note("Lower global_batch, or raise accumulate to take it in smaller parts.")
+            raise
         if os.environ.get("RANK", "0") == "0":
             report(config, summary)
             print(f"The run is in {Path(config.run_dir).expanduser()}")
@@ -111,16 +126,64 @@ def path_argument(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether `error` means that the CPU's or a GPU's memory ran out. On the CPU, torch has no class for that."""
+    said_by_torch = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    return said_by_torch or isinstance(error, MemoryError)
+
+
 def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
     """Run the chosen handler and return the exit status.
 
-    A ValueError, OSError, ImportError or FloatingPointError counts as the user's to mend: one line on stderr, and
-    status 1. With `debug=true` among the arguments, or TREADLE_DEBUG=1, it is raised instead. Warnings, and what the
-    `treadle` loggers say at level INFO and above, take one line each. `Preempted` passes through with its own status.
+    A ValueError, OSError, ImportError or FloatingPointError, or running out of memory, counts as the user's to mend:
+    one line on stderr, and status 1. With `debug=true` among the arguments, or TREADLE_DEBUG=1, it is raised instead.
+    Warnings, and what the `treadle` loggers say at level INFO and above, take one line each. SIGTERM or SIGUSR1 gives
+    status 75; during training that is `Preempted`, which passes through.
+
+    Call this before torch is imported, and the command stays fast beside other busy processes.
     """
-    argv = sys.argv[1:] if argv is None else argv
-    arguments = parser.parse_args(argv)
+    if "torch" not in sys.modules:
+        # OpenMP reads this as it loads. Otherwise its threads spin as they wait, on cores that others need.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if argv is None:  # The process is the command, and ends with it.
+        argv = sys.argv[1:]
+        atexit.register(ignore_signals)
     debug = os.environ.get("TREADLE_DEBUG") == "1" or "debug=true" in (text.lower() for text in argv)
+    try:
+        with stopping_on_signal(), _one_line_messages(debug):
+            arguments = parser.parse_args(argv)
+            arguments.handler(arguments)
+            _flush_result()
+    except StoppedBySignal:
+        print(f"{parser.prog}: stopped by a signal. Run it again to go on.", file=sys.stderr)
+        return UNFINISHED_STATUS
+    except KeyboardInterrupt:
+        print(f"{parser.prog}: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        is_users = isinstance(error, ValueError | OSError | ImportError | FloatingPointError) or is_out_of_memory(error)
+        if debug or not is_users:
+            raise
+        print(f"{parser.prog}: error: {_one_line(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _flush_result() -> None:
+    """Write out what was printed. If that were left to Python's exit, a full disk would give a traceback."""
+    try:
+        print(end="", flush=True)
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()
+        raise OSError(error.errno, error.strerror, "standard output") from error
+
+
+@contextmanager
+def _one_line_messages(debug: bool) -> Iterator[None]:
+    """Show warnings and log records as plain lines, and let any file's name be printed."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # As Python does for stderr.
     logger, handler = logging.getLogger("treadle"), _Stderr()
     level = logger.level
     logger.addHandler(handler)
@@ -129,19 +192,10 @@ def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None = No
         with warnings.catch_warnings():
             if not debug:
                 warnings.showwarning = _show_warning
-            arguments.handler(arguments)
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
-        if debug:
-            raise
-        print(f"{parser.prog}: error: {_one_line(error)}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print(f"{parser.prog}: interrupted", file=sys.stderr)
-        return 130
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
-    return 0
 
 
 class _Stderr(logging.Handler):
@@ -158,4 +212,8 @@ def _show_warning(message: Warning | str, *unused: Any, **also_unused: Any) -> N
 def _one_line(problem: BaseException | str) -> str:
     if isinstance(problem, OSError) and problem.filename is not None and problem.strerror:
         return f"{problem.filename}: {problem.strerror}"
-    return " ".join(line.strip() for line in str(problem).splitlines())
+    lines = str(problem).splitlines()
+    if isinstance(problem, BaseException) and is_out_of_memory(problem):
+        asked = re.search(r"allocate [\d.]+ (bytes|[KMGTPE]iB)", str(problem))
+        lines = [f"Out of memory: cannot {asked[0]}." if asked else "Out of memory."]
+    return " ".join(line.strip() for line in [*lines, *getattr(problem, "__notes__", ())])

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+SCHEDULER_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+SIGNALS = [*SCHEDULER_SIGNALS, signal.SIGINT]
+UNFINISHED_STATUS = 75
 
 
 class Preempted(SystemExit):
@@ -18,7 +20,7 @@ class Preempted(SystemExit):
     """
 
     def __init__(self, step: int) -> None:
-        super().__init__(75)
+        super().__init__(UNFINISHED_STATUS)
         self.step = step
 
 
