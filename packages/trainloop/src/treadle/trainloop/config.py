@@ -151,7 +151,7 @@ class OptimizerConfig:
 
     def schedule_options(self) -> dict[str, Any]:
         """Return the keyword arguments of `schedule` that these keys decide, and warn of any that has no effect."""
-        defaults = {each.name: each.default for each in dataclasses.fields(self)} | {"milestones": []}
+        defaults = {"power": type(self).power, "milestones": [], "gamma": type(self).gamma}
         for key, decay in (("power", "polynomial"), ("milestones", "step"), ("gamma", "step")):
             if self.decay != decay and getattr(self, key) != defaults[key]:
                 warnings.warn(f"optimizer.{key} does nothing without optimizer.decay={decay}.", stacklevel=1)
