@@ -322,3 +322,13 @@ def test_a_wide_layer_works_under_torch_func_and_with_its_backward_pass_inside_a
     with torch.autocast("cpu", torch.bfloat16):
         loss.backward()
     assert error(x.grad, torch.func.grad(lambda x: layer(x).square().sum())(x.detach())) < 1e-4
+
+
+def test_a_norm_trains_after_frozen_layers():
+    whole, clip = copy.deepcopy(tiny("tiny-CI")), noise("still", (2, 3, 16, 16))
+    partly_frozen = copy.deepcopy(whole)
+    partly_frozen.encoder.conv_in.requires_grad_(False)
+    for model in (whole, partly_frozen):
+        model(clip).video.square().mean().backward()
+    found, expected = (model.encoder.down[0].block[0].norm1.weight.grad for model in (partly_frozen, whole))
+    assert error(found, expected) < 1e-4

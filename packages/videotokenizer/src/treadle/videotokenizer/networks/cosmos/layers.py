@@ -62,7 +62,12 @@ class FrameNorm(nn.GroupNorm):
     """A group norm of each frame alone: statistics over time would leak the future."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y = super().forward(x.flatten(0, 1).permute(0, 3, 1, 2))
+        frames = x.flatten(0, 1).permute(0, 3, 1, 2)
+        if torch.is_grad_enabled() and not x.requires_grad and (self.weight.requires_grad or self.bias.requires_grad):
+            # After frozen layers. torch's CPU backward pass crashes on a channels-last input that needs no gradient.
+            y = super().forward(frames.contiguous()).contiguous(memory_format=torch.channels_last)
+        else:
+            y = super().forward(frames)
         return torch.unflatten(y.permute(0, 2, 3, 1), 0, (x.shape[0], -1))
 
 
