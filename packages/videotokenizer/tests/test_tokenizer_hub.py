@@ -13,6 +13,7 @@ from huggingface_hub import constants, file_download, utils
 from tokenizer_fixtures import assert_same_model, tiny, write_archive
 
 from treadle.videotokenizer import Tokenizer
+from treadle.videotokenizer.losses.perceptual import load_perceptual
 
 GATED = "nvidia/Cosmos-Tokenize1-CI8x8-360p"
 
@@ -30,6 +31,8 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(listing).encode(), {})
         elif f"{owner}/{name}" == GATED:
             self.answer(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        elif rest[-1] not in files:
+            self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": "a" * 40})
         else:
             data = files[rest[-1]]
             self.answer(200, data, {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": "a" * 40})
@@ -114,6 +117,15 @@ def test_cached_archives_do_not_stand_in_for_raw_weights(hub, tmp_path):
 def test_a_refusal_says_what_to_do(hub, source, message):
     with pytest.raises(OSError, match=message):
         Tokenizer.from_pretrained(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"), [("lab/typo", "neither a path here nor a hub repo"), ("lab/text", "config.json")]
+)
+def test_a_backbone_that_the_hub_lacks_is_no_connection_problem(hub, source, message):
+    with pytest.raises((OSError, ValueError), match=message) as refusal:
+        load_perceptual(source)
+    assert "connection" not in str(refusal.value)
 
 
 def test_offline_says_what_to_do(hub, monkeypatch):

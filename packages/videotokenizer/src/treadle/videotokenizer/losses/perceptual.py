@@ -102,14 +102,18 @@ class TransformersFeatures(nn.Module):
                 f"The backbone {source} needs transformers: pip install 'treadle-videotokenizer[transformers]'."
             ) from None
         source = os.path.expanduser(source)  # noqa: PTH111 - it may be a hub id
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+        def load(kind: Any, **options: Any) -> Any:
+            read = partial(kind.from_pretrained, source, **options)
+            return read() if Path(source).is_dir() else fetch_from_hub(source, read)
+
+        config = load(AutoConfig, trust_remote_code=False)
         stages = getattr(config, "stage_names", None)
         if not stages or type(config) not in MODEL_FOR_BACKBONE_MAPPING:
             raise ValueError(f"{source} is neither VGG-16 nor a model that transformers can use as a backbone.")
         spread = sorted({round(index * (len(stages) - 1) / 4) for index in range(5)})
         # AutoBackbone asks the hub about every name, which fails for a folder.
-        backbone: Any = MODEL_FOR_BACKBONE_MAPPING[type(config)]
-        self.model = backbone.from_pretrained(source, out_indices=spread).float()
+        self.model = load(MODEL_FOR_BACKBONE_MAPPING[type(config)], out_indices=spread).float()
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
         maps: Sequence[Tensor] = self.model(x).feature_maps
