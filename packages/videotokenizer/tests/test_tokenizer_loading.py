@@ -188,7 +188,7 @@ def test_run_folders_give_the_newest_averaged_weights(tmp_path):
     assert_same_model(load(tmp_path), average)
     assert_same_model(load(tmp_path / "checkpoints", ema=False), raw)
     assert_same_model(load(tmp_path / "checkpoints" / "step_000000001"), old)
-    assert load(tmp_path, part="decoder").latent_stats.std == (3, 3, 3, 3)
+    assert load(tmp_path, part="decoder").latent_stats is None  # Nothing says which weights that file is for.
 
 
 @pytest.mark.parametrize("space", [8, 16])

@@ -18,9 +18,9 @@ def names(text):
 
 
 def test_callbacks_keep_their_entries():
-    callbacks = [ExpandLossMask(), ReconstructionGrid(), SkippedFiles(1, 0, 0)]
+    callbacks = [ExpandLossMask(), ReconstructionGrid(), SkippedFiles([], {}, 0)]
     assert [callback.name for callback in callbacks] == ["expand_loss_mask", "reconstruction_grid", "skipped_files"]
-    assert callbacks[2].state_dict() == {"named": []}
+    assert callbacks[2].state_dict() == {"named": [], "reasons": []}
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,7 @@ def test_the_keys_of_a_model_folder_and_a_token_file(tmp_path):
 
     clip, tokens = write(tmp_path / "clip.mkv", footage()[:2]), tmp_path / "tokens.safetensors"
     always = names("format version fingerprint frames height width rate pixel_aspect source")
+    always |= names("source_stamp source_hash precision")
     for options, more in ((["--tile", 32], {"context_frames", "tile"}), (["--window", 9], {"window"})):
         assert command("encode", clip, "-o", tokens, "--model", tmp_path / "model", *options) == 0
         with safe_open(tokens, "pt") as file:
@@ -56,6 +57,8 @@ def test_the_keys_of_a_run(tmp_path):
     run(data, tmp_path / "run", *settings)
     state = read_checkpoint(tmp_path / "run/checkpoints").state
     assert {"optimizer.tokenizer", "optimizer.discriminator", "skipped_files"} <= state.keys()
+    assert state["results"].keys() == names("before after validation latent_stats frozen_encoder")
+    assert state["results"]["validation"].keys() == names("fingerprint cut")
     # An optimizer knows its parameters by position, so their order is stored too.
     children = list(dict.fromkeys(key.partition(".")[0] for key in state["model"]))
     assert children == ["encoder", "quant_conv", "quantizer", "post_quant_conv", "decoder", "discriminator"]
@@ -68,5 +71,7 @@ def test_the_keys_of_a_run(tmp_path):
 
     index = json.loads((tmp_path / "run/index.json").read_text())
     (record,) = index["files"].values()
-    assert (index.keys(), record.keys()) == ({"version", "files"}, {"stamp", "video"})
-    assert record["video"].keys() == names("size fractions flags stamps end keyframes orientation names")
+    assert (index.keys(), record.keys()) == ({"version", "files", "videos"}, {"stamp", "digest"})
+    assert index["videos"][record["digest"]].keys() == names(
+        "size fractions flags stamps end keyframes orientation names"
+    )

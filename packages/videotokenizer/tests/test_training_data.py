@@ -1,6 +1,5 @@
 """Indexing, splitting and sampling."""
 
-import os
 import random
 from dataclasses import replace
 
@@ -33,20 +32,13 @@ def test_bad_files_are_named_once_counted_and_limited(tmp_path, caplog):
     write(tmp_path / "short.mp4", footage()[:3])
     (tmp_path / "text.mp4").write_text("Not a video.")
     sources, skipped = index_of(tmp_path)
-    assert ([source.name for source in sources], skipped) == (["more/city.mp4", "rabbit.mkv"], 2)
+    assert ([source.name for source in sources], list(skipped)) == (
+        ["more/city.mp4", "rabbit.mkv"],
+        ["short.mp4", "text.mp4"],
+    )
     assert (caplog.text.count("short.mp4 has 3 frames"), caplog.text.count("text.mp4")) == (1, 1)
     with pytest.raises(ValueError, match="2 of 4 files cannot be used"):
         index_of(tmp_path, max_skipped=0.1)
-
-
-def test_the_index_is_reused_until_a_file_changes(tmp_path):
-    path = write(tmp_path / "a.mkv", footage())
-    first, status = index_of(tmp_path), path.stat()
-    path.write_bytes(bytes(status.st_size))  # Probing this again would fail.
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert index_of(tmp_path) == first
-    write(path, footage()[:9])
-    assert index_of(tmp_path)[0][0].video.frames == 9
 
 
 def test_clips_are_runs_of_frames_that_never_reach_those_kept_out(tmp_path):

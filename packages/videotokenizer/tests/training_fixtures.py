@@ -2,9 +2,11 @@
 
 from functools import cache
 
+import numpy as np
 import torch
 
 from treadle.checkpointing import read_checkpoint
+from treadle.trainloop import Callback
 from treadle.videotokenizer.training import TrainConfig, train
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_tensor
 
@@ -54,3 +56,23 @@ def tensors(run_dir):
     return {
         k: v for entry in state if entry.startswith(("model", "ema", "optim")) for k, v in walk(state[entry], entry)
     }
+
+
+# As few layers as can be, for tests that do not look at what is learnt.
+SHALLOW = ("model={spatial_compression: 4, channels_mult: [1]}", "init=random", "optimizer.name=adamw")
+
+
+def stills(folder, count, *, seed=0, low=0, high=256, size=(16, 16), suffix=".png"):
+    for index in range(count):
+        pixels = np.random.default_rng([seed, index]).integers(low, high, (1, *size, 3), dtype=np.uint8)
+        write(folder / f"{index}{suffix}", pixels)
+    return folder
+
+
+class PreemptAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, run, batch, result):
+        if run.step == self.step:
+            run.request_stop(unfinished=True)

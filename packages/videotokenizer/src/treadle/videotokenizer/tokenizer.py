@@ -1,3 +1,4 @@
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -16,6 +17,10 @@ from treadle.videotokenizer.tokens.chunks import FRAMES, join
 from treadle.videotokenizer.tokens.coding import CodingOptions, decode_chunks, encode_chunks, encode_whole
 from treadle.videotokenizer.tokens.padding import ClipShape, pad_clip
 
+log = logging.getLogger(__name__)
+
+_SAMPLED_VALUES = 16  # Of each weight, to see whether it has changed.
+
 
 class Tokenizer(nn.Module):
     """A model that turns video or images into tokens and back. `Tokenizer(Architecture(...))` is untrained.
@@ -28,11 +33,13 @@ class Tokenizer(nn.Module):
 
     Attributes:
         config: The architecture.
-        latent_stats: The latents' statistics, where training measured them. No method applies them.
+        latent_stats: The latents' statistics, where they were measured for these weights. No method applies them.
     """
 
     config: Architecture  # The only kind that users can build, so their type checkers may rely on its fields.
     latent_stats: LatentStats | None = None
+    # The statistics that the model was loaded with, and a sample of the encoder's weights at that time.
+    _loaded_with: tuple[LatentStats, Tensor] | None = None
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
@@ -88,8 +95,12 @@ class Tokenizer(nn.Module):
         """
         if part is not None and part not in HALVES:
             raise ValueError(f"part is {part!r}; choose 'encoder', 'decoder' or None.")
+        if not dtype.is_floating_point:
+            raise ValueError(f"dtype is {dtype}; weights need a floating-point one.")
         place = choose_device(device)
         found = sources.read(source, half=part, ema=ema, revision=revision)
+        if not ema and not found.offers_raw:
+            log.warning("%s has one set of weights only, so --no-ema (ema=False) does nothing.", source)
         try:
             return cls._build(found, preset, part, dtype, copy=False).to(place)
         except ValueError as error:
@@ -121,12 +132,44 @@ class Tokenizer(nn.Module):
             raise ValueError(f"The weights do not fit the architecture: {describe(mismatched)}.")
         weights = {key: value.detach().to("cpu", dtype, copy=copy).contiguous() for key, value in weights.items()}
         model.load_state_dict(weights, assign=True)
-        model.latent_stats = found.latent_stats
+        if found.latent_stats is not None:
+            model.latent_stats = found.latent_stats
+            model._loaded_with = found.latent_stats, model._encoder_sample(weights)
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write `config.json` and `model.safetensors`, in the model's dtype."""
-        model_folder.write(folder, self.config, self.state_dict(), self.latent_stats)
+        """Write `config.json` and `model.safetensors`, in the model's dtype.
+
+        Statistics that the model was loaded with are left out, with a warning, if its encoder has changed since.
+        """
+        weights = self.state_dict()
+        model_folder.write(folder, self.config, weights, self._stats_of(weights))
+
+    def _stats_of(self, weights: Mapping[str, Tensor]) -> LatentStats | None:
+        """Return `latent_stats`, unless they belong to another encoder than the one in `weights`."""
+        if self.latent_stats is None:
+            return None
+        if self._loaded_with and self._loaded_with[0] is self.latent_stats:
+            measured = self._loaded_with[1]
+        else:
+            measured = self._encoder_sample(self.state_dict())
+        sample = self._encoder_sample(weights)
+        # Rounding to another precision leaves an encoder the same one. A half that is left out changes nothing.
+        roundings = (measured.to(dtype).float() for dtype in (torch.float32, torch.bfloat16, torch.float16))
+        if not len(sample) or any(torch.equal(rounded, sample) for rounded in roundings):
+            return self.latent_stats
+        log.warning(
+            "The latent statistics belong to other weights, so they are not saved. "
+            "`videotokenizer evaluate --save-with-stats` measures new ones."
+        )
+        return None
+
+    def _encoder_sample(self, weights: Mapping[str, Tensor]) -> Tensor:
+        prefixes = tuple(f"{child}." for child in self.network.halves["encoder"])
+        chosen = (weights[key].detach().flatten() for key in sorted(weights) if key.startswith(prefixes))
+        return torch.cat(
+            [torch.empty(0), *(each[:: 1 + len(each) // _SAMPLED_VALUES].float().cpu() for each in chosen)]
+        )
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile the encoder and the decoder in place with `torch.compile`, for training and for every method."""
@@ -272,6 +315,6 @@ def _checked_chunks(chunks: Iterable[Tensor], check: Callable[[Tensor], Tensor])
 
 
 def _shape(shape: Sequence[int] | None) -> ClipShape | None:
-    if shape is not None and (len(shape) < 3 or min(shape) < 1):
+    if shape is not None and (len(shape) < 3 or not all(1 <= size < 2**63 for size in shape)):
         raise ValueError(f"shape must end in (frames, height, width), each 1 or more, not {tuple(shape)}.")
     return None if shape is None else ClipShape(*shape[FRAMES:])

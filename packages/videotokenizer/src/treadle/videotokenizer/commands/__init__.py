@@ -3,10 +3,12 @@
 coding.py           the options of `encode`, `decode` and `reconstruct`.
 coding_handlers.py  what those three do.
 tasks.py            pairs their inputs with outputs, and shares the files among ranks.
+resuming.py         tells whether an earlier `encode` has made an output.
 file_coder.py       takes one file through the tokenizer.
 heap.py             keeps the memory of a long job from growing.
 train.py            `train`.
 evaluate.py         `evaluate`.
 export.py           `export`.
-shared.py           the options and the table of scores that several subcommands share.
+idle_flags.py       names the flags that do nothing for the inputs.
+shared.py           the options and the printing of results that several subcommands share.
 """

@@ -5,16 +5,19 @@ from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from treadle.checkpointing import NewerFormatError
 from treadle.trainloop import Ranks
 from treadle.videotokenizer.commands.file_coder import FileCoder, ProgressBar, source_digest
 from treadle.videotokenizer.commands.heap import return_large_blocks
+from treadle.videotokenizer.commands.idle_flags import warn_of_idle_flags
+from treadle.videotokenizer.commands.resuming import finished_tokens, origin_of
 from treadle.videotokenizer.commands.shared import load_model
-from treadle.videotokenizer.commands.tasks import FileTask, batch_tasks, run_tasks, single_task
+from treadle.videotokenizer.commands.tasks import FileTask, Work, batch_tasks, run_tasks, single_task
+from treadle.videotokenizer.input_files import printable
 from treadle.videotokenizer.kernels.switch import MIN_CHANNELS
 from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES
 from treadle.videotokenizer.tokens.coding import CodingOptions
-from treadle.videotokenizer.tokens.token_file import TokenFile, fingerprint
+from treadle.videotokenizer.tokens.padding import ClipShape, window_has_effect
+from treadle.videotokenizer.tokens.token_file import TokenFile, fingerprint, holds_other_tensors
 from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
 
 log = logging.getLogger(__name__)
@@ -40,13 +43,17 @@ def encode(args: Namespace) -> None:
     model = fingerprint(coder.tokenizer.network)
     resuming = isinstance(tasks, list) and not args.overwrite
 
-    def work(task: FileTask, bar: ProgressBar) -> None:
-        if resuming and _is_done(task, model, coder.options):
-            log.info("already encoded: %s", task.source)
-        else:
-            coder.encode(open_video(task.source), task.output, model, bar)
+    def work(task: FileTask, bar: ProgressBar) -> set[str]:
+        if resuming and (tokens := finished_tokens(task, model, coder.options, args)):
+            log.info("already encoded: %s", printable(task.source))
+            return _effective_flags(coder, tokens, task)
+        if holds_other_tensors(task.output):
+            raise FileExistsError(f"{task.output} holds other tensors than tokens. Choose another output.")
+        video = open_video(task.source)
+        coder.encode(video, task.output, model, bar, **origin_of(task.source, args))
+        return _effective_flags(coder, video, task, overwrite=isinstance(tasks, list))
 
-    run_tasks(ranks, tasks, work)
+    _run(args, ranks, tasks, work)
 
 
 def decode(args: Namespace) -> None:
@@ -59,16 +66,18 @@ def decode(args: Namespace) -> None:
     ranks, coder = _start(args)
     model = fingerprint(coder.tokenizer.network)
 
-    def work(task: FileTask, bar: ProgressBar) -> None:
+    def work(task: FileTask, bar: ProgressBar) -> set[str]:
         tokens = TokenFile.open(task.source)
         if tokens.fingerprint != model and not args.allow_other_model:
             raise ValueError(
                 f"{task.source} was encoded by another model (fingerprint {tokens.fingerprint[:12]}; {args.model} has "
                 f"{model[:12]}). Pass that model, or --allow-other-model if the two share their tokens."
             )
+        _check_original(tokens, task.output, in_batch=isinstance(tasks, list))
         coder.decode(tokens, task.output, bar, lossless=_lossless(args, task))
+        return _effective_flags(coder, tokens, task, allow_other_model=tokens.fingerprint != model)
 
-    run_tasks(ranks, tasks, work)
+    _run(args, ranks, tasks, work)
 
 
 def reconstruct(args: Namespace) -> None:
@@ -80,11 +89,12 @@ def reconstruct(args: Namespace) -> None:
     open_video = _opener(args, tasks)
     ranks, coder = _start(args, args.context_frames, args.window)
 
-    def work(task: FileTask, bar: ProgressBar) -> None:
+    def work(task: FileTask, bar: ProgressBar) -> set[str]:
         video = open_video(task.source)
         coder.reconstruct(video, task.output, bar, side_by_side=args.side_by_side, lossless=_lossless(args, task))
+        return _effective_flags(coder, video, task)
 
-    run_tasks(ranks, tasks, work)
+    _run(args, ranks, tasks, work)
 
 
 def _opener(args: Namespace, tasks: FileTask | list[FileTask]) -> Callable[[Path], Video]:
@@ -107,17 +117,34 @@ def _start(args: Namespace, context_frames: int | None = None, window: int | Non
     return ranks, FileCoder(tokenizer, options, args.chunk_frames)
 
 
-def _is_done(task: FileTask, model: str, options: CodingOptions) -> bool:
-    """Tell whether an earlier run wrote this output from this input. Refuse one of another model or options."""
-    try:
-        found = TokenFile.open(task.output)
-    except NewerFormatError:
-        raise
-    except (FileNotFoundError, ValueError):
-        return False
-    if found.fingerprint != model or CodingOptions(found.context_frames, found.window, found.tile) != options:
-        raise ValueError(f"{task.output} was made with another model or options. Use another folder, or --overwrite.")
-    return found.source == source_digest(task.source)
+def _run(args: Namespace, ranks: Ranks, tasks: FileTask | list[FileTask], work: Work) -> None:
+    effective = run_tasks(ranks, tasks, work)
+    if ranks.is_main:
+        warn_of_idle_flags(args, effective)
+
+
+def _effective_flags(coder: FileCoder, clip: Video | TokenFile, task: FileTask, **others: bool) -> set[str]:
+    """Return the flags that have an effect on this clip. `others` says it for those that only the caller can judge."""
+    config, shape = coder.tokenizer.config, ClipShape(clip.frames, clip.height, clip.width)
+    effects = {
+        "chunk_frames": clip.frames > 1,
+        "context_frames": clip.frames > 1 and config.is_video,
+        "lossless": task.output.suffix.lower() not in (".png", ""),
+        "rate": task.source.is_dir(),
+        "tile": max(clip.height, clip.width) > (coder.options.tile or 0),
+        "window": window_has_effect(config, shape),
+    }
+    return {f"--{name.replace('_', '-')}" for name, has_effect in (effects | others).items() if has_effect}
+
+
+def _check_original(tokens: TokenFile, output: Path, *, in_batch: bool) -> None:
+    """Keep a batch, whose outputs the user did not name, from replacing the videos that were encoded."""
+    if output.is_file() and source_digest(output) == tokens.source:
+        if in_batch:
+            raise FileExistsError(
+                f"{output} is the original of {tokens.path}, and would be lost. Choose another folder."
+            )
+        log.warning("%s is the original of these tokens, and is being replaced by their decoding.", output)
 
 
 def _names_a_file(output: Path) -> bool:

@@ -1,6 +1,7 @@
 import argparse
 
 from treadle.trainloop.cli import count_argument, path_argument
+from treadle.videotokenizer.commands.idle_flags import Noted, warn_of_idle_flags
 from treadle.videotokenizer.commands.shared import Commands, add_model_options, dtype_of, load_model
 
 
@@ -8,12 +9,14 @@ def add_command(commands: Commands) -> None:
     summary = "write a model folder, and programs that run with torch alone"
     example = "videotokenizer export --model runs/a -o exported --shape 1,3,17,256,256"
     parser = commands.add_parser("export", help=summary, example=example)
-    add_model_options(parser, device="cpu")
+    add_model_options(parser, device="cpu", device_action=Noted)
     parser.add_argument("-o", "--output", required=True, type=path_argument, help="a new folder, or an earlier export")
     formats = ("folder", "pt2", "jit")
     parser.add_argument("--formats", nargs="+", choices=formats, default=formats, help="default: all")
-    parser.add_argument("--shape", type=_shape, help="the programs' input (default: 1,3,17,256,256 or 1,3,256,256)")
-    parser.add_argument("--no-strict", dest="strict", action="store_false", help="trace with strict=False")
+    text = "the programs' input (default: 1,3,17,256,256 or 1,3,256,256)"
+    parser.add_argument("--shape", action=Noted, type=_shape, help=text)
+    text = "trace with strict=False"
+    parser.add_argument("--no-strict", dest="strict", action=Noted, nargs=0, const=False, default=True, help=text)
     parser.set_defaults(handler=_export)
 
 
@@ -21,12 +24,12 @@ def _export(args: argparse.Namespace) -> None:
     source = path_argument(args.model)
     if source.exists() and source.resolve().is_relative_to(args.output.resolve()):
         raise ValueError(f"An export replaces {args.output}, which holds the model itself. Choose another output.")
-    if args.output.resolve() == (source / "model").resolve():
-        raise ValueError(f"{args.output} is the run's own final model. Choose another output.")
     from treadle.videotokenizer.export import export
 
     options = {name: getattr(args, name) for name in ("formats", "shape", "device", "strict")}
     export(load_model(args, "cpu"), args.output, dtype=dtype_of(args), **options)
+    if set(args.formats) == {"folder"}:
+        warn_of_idle_flags(args, effective=())
     print(args.output)
 
 

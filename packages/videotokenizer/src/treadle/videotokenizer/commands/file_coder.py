@@ -33,7 +33,7 @@ class FileCoder:
         self.tokenizer, self.options = tokenizer, options
         self._latent_frames = math.ceil(chunk_frames / tokenizer.config.frames_per_token)
 
-    def encode(self, video: Video, output: Path, fingerprint: str, bar: ProgressBar) -> None:
+    def encode(self, video: Video, output: Path, fingerprint: str, bar: ProgressBar, **origin: str) -> None:
         steady = np.allclose(video.times_s, np.arange(video.frames) / float(video.rate), rtol=0, atol=1e-3)
         header = TokenFile(
             path=output,
@@ -49,7 +49,7 @@ class FileCoder:
         )
         with bar(video.frames) as advance:
             chunks = self._read(video, lambda frames: advance(len(frames)))
-            write_tokens(header, self.tokenizer.encode_stream(chunks, **vars(self.options)))
+            write_tokens(header, self.tokenizer.encode_stream(chunks, **vars(self.options)), origin)
 
     def decode(self, tokens: TokenFile, output: Path, bar: ProgressBar, *, lossless: bool) -> None:
         shape = ClipShape(tokens.frames, tokens.height, tokens.width)

@@ -1,4 +1,4 @@
-"""What several subcommands share: the options that name a model, loading it, and printing scores."""
+"""What several subcommands share: the options that name a model, loading it, and printing results."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle import videotokenizer
 from treadle.trainloop.cli import count_argument
+from treadle.videotokenizer.commands.idle_flags import Noted
 
 if TYPE_CHECKING:
     import torch
@@ -15,18 +16,19 @@ if TYPE_CHECKING:
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
 
-def add_model_options(parser: argparse.ArgumentParser, *, device: str = "auto") -> None:
+def add_model_options(parser: argparse.ArgumentParser, *, device: str = "auto", device_action: Any = "store") -> None:
     """Add the options that `load_model` reads."""
     add = parser.add_argument
     add("--model", required=True, metavar="M", help="a preset, hub id, model folder, run folder or file")
     add("--no-ema", dest="ema", action="store_false", help="take the raw weights, not their average")
-    add("--device", default=device, help="where the model runs: auto, cpu, cuda, cuda:N or mps (default: %(default)s)")
+    text = "where the model runs: auto, cpu, cuda, cuda:N or mps (default: %(default)s)"
+    add("--device", action=device_action, default=device, help=text)
     add("--precision", choices=("fp32", "bf16"), default="fp32", help="default: %(default)s")
 
 
 def add_window_option(parser: argparse._ActionsContainer) -> None:
     text = "code windows of N frames apart; NVIDIA's tools use 17"
-    parser.add_argument("--window", type=count_argument, metavar="N", help=text)
+    parser.add_argument("--window", action=Noted, type=count_argument, metavar="N", help=text)
 
 
 def load_model(args: argparse.Namespace, device: str | torch.device | None = None) -> videotokenizer.Tokenizer:
@@ -38,6 +40,14 @@ def dtype_of(args: argparse.Namespace) -> torch.dtype:
     import torch
 
     return {"fp32": torch.float32, "bf16": torch.bfloat16}[args.precision]
+
+
+def print_skipped(reasons: Mapping[str, str]) -> None:
+    """Count and name the files that a command has skipped, as part of its result."""
+    if reasons:
+        print(f"Skipped {len(reasons)} file{'s' if len(reasons) > 1 else ''}:")
+    for name, reason in reasons.items():
+        print(f"  {name}: {reason}")
 
 
 def print_table(header: Sequence[str], rows: Mapping[str, Sequence[float | None]], *, digits: int) -> None:

@@ -2,7 +2,7 @@ from typing import Any
 
 from treadle.trainloop.cli import add_train_command
 from treadle.videotokenizer import training
-from treadle.videotokenizer.commands.shared import Commands, print_table
+from treadle.videotokenizer.commands.shared import Commands, print_skipped, print_table
 
 
 def add_command(commands: Commands) -> None:
@@ -20,12 +20,16 @@ def add_command(commands: Commands) -> None:
 
 
 def _report(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
-    if not summary["after"]:
-        return
+    if summary["after"]:
+        _print_scores(config, summary)
+    print_skipped(summary["skipped"])
+
+
+def _print_scores(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
     before = summary["before"] or {"files": {}}
     rows = {name: (before["files"].get(name), after) for name, after in summary["after"]["files"].items()}
     rows["mean"] = (before.get("psnr"), summary["after"]["psnr"])
     print(f"PSNR in dB on frames kept out of training, before and after {summary['step']} steps:")
     print_table(("", "before", "after"), rows, digits=2)
-    if config.init == "linear" and not config.init_from:
+    if summary["before"] and config.init == "linear" and not config.init_from:
         print("Before is the linear start, which is fitted to a few training clips.")

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from treadle.callbacks import progress_bar
+from treadle.trainloop.cli import is_out_of_memory
 from treadle.videotokenizer.evaluation.metrics import Distance, FileScores, TokenStats, mean_scores
+from treadle.videotokenizer.input_files import printable
 from treadle.videotokenizer.networks.config import CONTEXT_FRAMES
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.tokens.coding import CodingOptions, encode_chunks
@@ -34,32 +36,38 @@ def evaluate(
 ) -> dict[str, Any]:
     """Return the overall scores, each file's under `files`, and the `protocol` behind them, as JSON values.
 
-    A file that cannot be read is named in a warning and listed under `skipped`.
+    A file that cannot be read, or is too large for the memory, is named in a warning and listed under `skipped`.
     """
     config, total = tokenizer.config, TokenStats()
     scores: dict[str, dict[str, float]] = {}
     details: dict[str, dict[str, Any]] = {}
     skipped: dict[str, str] = {}
     tokenizer.encode_stream([], window=window)  # Checks the window now, so that no file is blamed for it.
-    for number, (name, path) in enumerate(files.items(), 1):
+    for number, (name, path) in enumerate(zip(map(printable, files), files.values(), strict=True), 1):
         try:
             video = probe(path)
             size = (video.height, video.width) if short_side is None else video.scaled(short_side)
             frames = min(video.frames, max_frames or video.frames)
             label = f"{number}/{len(files)} {name}"
             measured, tokens = _score(tokenizer, video, ClipShape(frames, *size), window, perceptual, label)
-        except (ValueError, OSError) as error:
-            if len(files) == 1:
+        except (ValueError, OSError, RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                skipped[name] = f"{printable(path)} ran out of memory. Pass --short-side to resize it first."
+            elif isinstance(error, RuntimeError) or len(files) == 1:
                 raise
-            log.warning("Skipping a file: %s", error)
-            skipped[name] = str(error)
+            else:
+                skipped[name] = printable(error)
+            if len(files) == 1:
+                raise OSError(skipped[name]) from error
+            log.warning("Skipping a file: %s", skipped[name])
             continue
         total.merge(tokens)
         scores[name] = measured.result()
         use = tokens.codebook(config.vocabulary_size) if config.vocabulary_size else {}
         details[name] = {**scores[name], **use, "frames": measured.frames, "height": size[0], "width": size[1]}
+        details[name]["frames_left_out"] = video.frames - frames
     if not scores:
-        raise ValueError(f"None of the {len(files)} files can be read.")
+        raise ValueError(f"None of the {len(files)} files can be scored.")
 
     report: dict[str, Any] = mean_scores(scores.values())
     if config.vocabulary_size:

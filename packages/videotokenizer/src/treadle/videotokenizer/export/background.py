@@ -2,17 +2,20 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from treadle.checkpointing import atomic_output
 from treadle.videotokenizer.export.exporting import FORMATS, check_replaceable, checked_shape, export
 from treadle.videotokenizer.loading import model_folder
 from treadle.videotokenizer.networks.config import LatentStats, NetworkConfig
@@ -21,11 +24,20 @@ from treadle.videotokenizer.tokenizer import Tokenizer
 _CHILD = "from treadle.videotokenizer.export.background import main; main()"
 
 
+class _Export(NamedTuple):
+    folder: Path
+    child: "subprocess.Popen[bytes]"
+    output: Future[tuple[bytes, bytes]]  # The child's stdout and stderr, once it has ended.
+
+
 class BackgroundExporter:
-    """Writes exports one at a time in another process, as tracing patches global state that training is using."""
+    """Writes exports one at a time in another process, as tracing patches global state that training is using.
+
+    That process ignores the signals that a scheduler sends to a whole job. Use `cancel` to end it early.
+    """
 
     def __init__(self) -> None:
-        self._running: Future[None] | None = None
+        self._running: _Export | None = None
 
     def submit(
         self,
@@ -52,34 +64,56 @@ class BackgroundExporter:
             "device": str(device),
             "strict": strict,
         }
-        copied = {key: value.detach().to("cpu", copy=True) for key, value in weights.items()}
+        model = {"architecture": vars(config), "latent_stats": model_folder.stats_record(latent_stats)}
+        # The weights go through a pipe, as a temporary file could fill a disk, or outlast a killed job.
+        copied = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in weights.items()}
+        data = safetensors.torch.save(copied)
+        child = _start_child(json.dumps([model, options, len(data)]))
         thread = ThreadPoolExecutor(1)
-        self._running = thread.submit(_export_in_child, config, copied, latent_stats, options)
+        self._running = _Export(folder, child, thread.submit(child.communicate, data))
         thread.shutdown(wait=False)
 
     def wait(self) -> None:
         """Return once the last export is on disk. If it failed, raise OSError, once."""
+        if (running := self._running) is None:
+            return
+        errors = running.output.result()[1].decode(errors="replace")
+        self.cancel()
+        if status := running.child.returncode:
+            reason = errors.strip().rpartition("\n")[2] or f"status {status}"
+            raise OSError(f"The export to {running.folder} failed: {reason}")
+
+    def cancel(self) -> None:
+        """End the export that is under way, if any, and leave nothing of it."""
         running, self._running = self._running, None
-        if running is not None:
-            running.result()
+        if running is None:
+            return
+        running.child.kill()
+        running.output.result()
+        if running.child.returncode < 0:
+            # Beginning the same output clears what a killed writer left of it.
+            with suppress(OSError), atomic_output(running.folder, replace_folder=True):
+                pass
 
 
-def _export_in_child(
-    config: NetworkConfig, weights: dict[str, Tensor], stats: LatentStats | None, options: dict[str, Any]
-) -> None:
+def _start_child(request: str) -> "subprocess.Popen[bytes]":
     # The child is no rank of the job, and leaves the cores to it.
     environment = {**os.environ, "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as scratch:
-        model_folder.write(scratch, config, weights, stats)
-        weights.clear()
-        command = [sys.executable, "-P", "-c", _CHILD, scratch, json.dumps(options)]
-        child = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
-    if child.returncode:
-        reason = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
-        raise OSError(f"The export to {options['folder']} failed: {reason}")
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT))
+    try:  # It inherits the mask.
+        return subprocess.Popen([sys.executable, "-P", "-c", _CHILD, request], env=environment, **pipes)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def main() -> None:
-    options = json.loads(sys.argv[2])
-    options["dtype"] = getattr(torch, options["dtype"])
-    export(Tokenizer.from_pretrained(sys.argv[1], device="cpu"), **options)
+    model, options, size = json.loads(sys.argv[1])
+    # A loader's worker that was forked meanwhile holds the pipe open, so its end cannot be waited for.
+    weights = safetensors.torch.load(sys.stdin.buffer.read(size))
+    folder = Path(options["folder"])
+    tokenizer = Tokenizer.from_state_dict(
+        weights, preset=model_folder.parse_architecture(model["architecture"], folder)
+    )
+    tokenizer.latent_stats = model_folder.parse_stats(model["latent_stats"], folder)
+    export(tokenizer, **options | {"dtype": getattr(torch, options["dtype"])})

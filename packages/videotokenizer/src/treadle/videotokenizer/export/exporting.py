@@ -1,5 +1,6 @@
 """Writing one export, whole or not at all."""
 
+import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -10,13 +11,14 @@ from torch import Tensor
 from treadle.checkpointing import atomic_output, is_model_folder
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.export.programs import PROGRAMS, write_programs
-from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES
+from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES, check_outside_runs
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.video import MAX_PIXELS
 
 FORMATS = ("folder", "pt2", "jit")
 _FILES = {*MODEL_FOLDER_FILES, *(f"{name}.{suffix}" for name in PROGRAMS for suffix in ("pt2", "jit"))}
+_MAX_VALUES = 2**40  # Of the programs' input, which then takes terabytes.
 
 
 def export(
@@ -36,7 +38,8 @@ def export(
 
     Args:
         folder: A new folder, or an earlier export, which is replaced.
-        weights: A state dict to export in place of the tokenizer's own, such as its average.
+        weights: A state dict to export in place of the tokenizer's own, such as its average. The tokenizer's latent
+            statistics go along only if the encoder is the same.
         formats: Any of "folder" (for `from_pretrained`), "pt2" (`torch.export`) and "jit" (TorchScript).
         shape: The programs' pixels: whole tokens, as programs do not pad. By default (1, 3, 17, 256, 256), or
             (1, 3, 256, 256) for an image model.
@@ -47,9 +50,11 @@ def export(
     folder = Path(folder).expanduser()
     shape = checked_shape(tokenizer.config, formats, shape)
     check_replaceable(folder, formats)
+    if not dtype.is_floating_point:
+        raise ValueError(f"dtype is {dtype}; weights need a floating-point one.")
     place = choose_device(device)
     model = Tokenizer.from_state_dict(tokenizer.state_dict() if weights is None else weights, preset=tokenizer.config)
-    model.latent_stats = tokenizer.latent_stats
+    model.latent_stats = tokenizer._stats_of(model.state_dict())
     model.requires_grad_(False).to(place, dtype)
     with atomic_output(folder, replace_folder=True) as temporary:
         if "folder" in formats:
@@ -69,12 +74,14 @@ def checked_shape(config: NetworkConfig, formats: Collection[str], shape: Sequen
         side = max(256, space)
         return (1, 3, 1 + max(16, time), side, side) if config.is_video else (1, 3, side, side)
     shape = tuple(shape)
-    if len(shape) not in (4, 5) or shape[1] != 3 or min(shape) < 1:
+    if len(shape) not in (4, 5) or shape[1] != 3 or not all(1 <= size < math.inf for size in shape):
         raise ValueError(f"shape is {shape}; give (batch, 3, frames, height, width) or (batch, 3, height, width).")
     if shape[-1] % space or shape[-2] % space or (len(shape) == 5 and (shape[2] - 1) % time):
         raise ValueError(f"shape is {shape}; this model needs 1 + {time}k frames, and multiples of {space} pixels.")
     if shape[-1] * shape[-2] > MAX_PIXELS:
         raise ValueError(f"shape is {shape}; a frame may have {MAX_PIXELS} pixels at most.")
+    if math.prod(shape) > _MAX_VALUES:
+        raise ValueError(f"shape is {shape}, which no memory holds. Lower the batch or the frames.")
     return shape
 
 
@@ -82,6 +89,7 @@ def check_replaceable(folder: Path, formats: Collection[str]) -> None:
     """Refuse a folder that holds anything but an earlier export, since an export replaces its folder."""
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file, but an export is a folder. Choose another output.")
+    check_outside_runs(folder)
     ours = _FILES if "folder" in formats and is_model_folder(folder) else _FILES - set(MODEL_FOLDER_FILES)
     if folder.is_dir() and (others := sorted(path.name for path in folder.iterdir() if path.name not in ours)):
         raise FileExistsError(f"{folder} holds {others[0]}, which this export would delete. Choose another output.")

@@ -1,8 +1,10 @@
 """Tracing a tokenizer into `torch.export` and TorchScript files, each checked against the eager model."""
 
+import io
 import json
 import warnings
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -58,16 +60,25 @@ def write_programs(network: Network, folder: Path, pixels: Tensor, formats: Coll
             warnings.filterwarnings("ignore", r".*LeafSpec|The given buffer is not writable")
             warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)  # type: ignore[attr-defined]
             if "pt2" in formats:
-                path = folder / f"{name}.pt2"
                 exported = torch.export.export(program, (example,), strict=strict)
                 exported.example_inputs = None
-                torch.export.save(exported, path)
-                check(torch.export.load(path).module(), given, expected, path.name)
+                with _saved(folder / f"{name}.pt2", partial(torch.export.save, exported)) as file:
+                    check(torch.export.load(file).module(), given, expected, f"{name}.pt2")
             if "jit" in formats:
-                path = folder / f"{name}.jit"
                 traced = torch.jit.trace(program, example, strict=strict, check_trace=False)
-                torch.jit.save(traced, path, {ARCHITECTURE_FILE: json.dumps(vars(network.config))})
-                check(torch.jit.load(path), given, expected, path.name)
+                extra = {ARCHITECTURE_FILE: json.dumps(vars(network.config))}
+                with _saved(folder / f"{name}.jit", partial(torch.jit.save, traced, _extra_files=extra)) as file:
+                    check(torch.jit.load(file), given, expected, f"{name}.jit")
+
+
+def _saved(path: Path, save: Callable[[io.BytesIO], None]) -> io.BufferedReader:
+    """Write what `save` gives to `path`, and open that for reading.
+
+    torch's own writer aborts the process on a full disk, and takes no path that is not UTF-8.
+    """
+    save(buffer := io.BytesIO())
+    path.write_bytes(buffer.getbuffer())
+    return path.open("rb")
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Treadle's own folders: model folders and training runs."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.checkpointing import read_model_config, read_model_weights, read_run_weights, save_model_folder
+from treadle.checkpointing import (
+    Checkpoint,
+    list_steps,
+    read_checkpoint,
+    read_model_config,
+    read_model_weights,
+    read_run_weights,
+    save_model_folder,
+)
 from treadle.trainloop.config import from_mapping, read_config
 from treadle.videotokenizer.loading.weights import FoundWeights, network_class, only_half
 from treadle.videotokenizer.networks.config import LatentStats, NetworkConfig
@@ -23,27 +32,59 @@ MODEL_FOLDER_FILES = CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetenso
 def write(
     folder: str | os.PathLike[str], config: NetworkConfig, weights: Mapping[str, Tensor], stats: LatentStats | None
 ) -> None:
-    record = {"architecture": vars(config), "latent_stats": stats and {"mean": stats.mean, "std": stats.std}}
+    record = {"architecture": vars(config), "latent_stats": stats_record(stats)}
     save_model_folder(folder, kind=KIND, config=record, weights=weights)
+
+
+def check_outside_runs(output: Path) -> None:
+    """Refuse a model's output that is a run folder, the `model` in one, or among its checkpoints."""
+    folder = output.resolve()
+    for run in (folder, *folder.parents[:2]):
+        if (folder in (run, run / "model") or folder.is_relative_to(run / "checkpoints")) and _is_run(run):
+            raise FileExistsError(
+                f"{output} would replace or hide the weights of the run {run}. Choose another output."
+            )
+
+
+def _is_run(folder: Path) -> bool:
+    """Tell a folder that `train` has written to from any project that has a `config.yaml`."""
+    config = folder / "config.yaml"
+    has_results = (folder / "checkpoints").is_dir() or (folder / "summary.json").is_file()
+    return has_results and config.is_file() and config.read_bytes().startswith(b"config_version")
 
 
 def read(folder: Path, half: Half | None) -> FoundWeights:
     record = read_model_config(folder, kind=KIND)
     config = parse_architecture(record.get("architecture"), folder / CONFIG_FILE)
     weights = read_model_weights(folder, kind=KIND, prefix=network_class(config).key_prefixes(half) if half else "")
-    stats = _parse_stats(record.get("latent_stats"), folder / CONFIG_FILE)
+    stats = parse_stats(record.get("latent_stats"), folder / CONFIG_FILE)
     return FoundWeights(weights, config, half=only_half(weights), latent_stats=stats)
 
 
 def read_run(run: Path, source: Path, half: Half | None, *, ema: bool) -> FoundWeights:
-    """Read the weights that `source` names in the run folder `run`, with the run's architecture and statistics."""
-    if (weights := read_run_weights(source, ema=ema)) is None:
+    """Read the weights that `source` names in the run folder `run`, with their architecture and statistics."""
+    checkpoints = run / "checkpoints"
+    if not list_steps(checkpoints) and read_run_weights(source, ema=ema) is None:
         return read(run / "model", half)
-    settings, stats_file = read_config(run / "config.yaml"), run / "latent_stats.json"
+    # One read gives the weights and their statistics, as a live run may save again between two.
+    optional = ["results", "ema"] if ema else ["results"]
+    checkpoint = read_checkpoint(checkpoints if source == run else source, entries=["model"], optional=optional)
+    weights = {**checkpoint.state["model"], **checkpoint.state.get("ema", {}).get("weights", {})}
+    settings = read_config(run / "config.yaml")
     config = from_settings(settings.get("preset"), parse_architecture(settings.get("model"), run / "config.yaml"))
-    stats = _parse_stats(read_json(stats_file), stats_file) if stats_file.is_file() else None
     prefixes = network_class(config).key_prefixes(half)  # A run also holds the weights of its discriminator.
-    return FoundWeights({k: v for k, v in weights.items() if k.startswith(prefixes)}, config, latent_stats=stats)
+    weights = {key: value for key, value in weights.items() if key.startswith(prefixes)}
+    return FoundWeights(weights, config, latent_stats=_own_stats(checkpoint), offers_raw=True)
+
+
+def _own_stats(checkpoint: Checkpoint) -> LatentStats | None:
+    """Return a checkpoint's latent statistics, if they are those of the weights that were read from it."""
+    results, averaged = checkpoint.state.get("results", {}), "ema" in checkpoint.state
+    if "frozen_encoder" in results:
+        belong = averaged or results["frozen_encoder"]
+    else:  # Release 0.1.0 stored those of the last validation, however long ago that was.
+        belong = averaged and "val_ema/psnr" in checkpoint.metrics
+    return parse_stats(results.get("latent_stats"), Path(checkpoint.path)) if belong else None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,8 +106,16 @@ def parse_architecture(values: object, origin: Path) -> Architecture:
         raise ValueError(f"{origin}: {error}") from None
 
 
-def _parse_stats(values: Any, origin: Path) -> LatentStats | None:
+def stats_record(stats: LatentStats | None) -> dict[str, list[float]] | None:
+    """Return latent statistics as they are stored."""
+    return None if stats is None else {"mean": list(stats.mean), "std": list(stats.std)}
+
+
+def parse_stats(values: Any, origin: Path) -> LatentStats | None:
+    """Take back what `stats_record` gave. Statistics that a diverged model left, which are not finite, are none."""
     try:
-        return None if values is None else LatentStats(values["mean"], values["std"])
+        if values is None or not all(math.isfinite(float(value)) for value in (*values["mean"], *values["std"])):
+            return None
+        return LatentStats(values["mean"], values["std"])
     except (KeyError, TypeError, ValueError):
         raise ValueError(f'{origin}: latent statistics need lists of numbers as "mean" and "std".') from None

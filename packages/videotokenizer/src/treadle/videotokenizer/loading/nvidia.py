@@ -33,6 +33,7 @@ def read(files: Sequence[Path], *, ema: bool) -> FoundWeights:
         is_checkpoint = any(key.startswith("model.") for key in read_weights(file, meta=True).tensors)
         tensors = read_weights(file, prefix="model." if is_checkpoint else "").tensors
         found.weights |= published_weights(tensors, ema=ema)
+        found.offers_raw |= any("network." in key for key in tensors)
         corrections = _stored_levels(tensors) | _traced_groups(file)
         if clash := [name for name, value in corrections.items() if found.corrections.get(name, value) != value]:
             raise ValueError(f"{files[0]} and {file} are from different models: they disagree on {clash[0]}.")

@@ -25,6 +25,7 @@ class FoundWeights:
     corrections: dict[str, Any] = field(default_factory=dict)
     half: Half | None = None  # The only half that the source has, as with `encoder.jit`.
     latent_stats: LatentStats | None = None
+    offers_raw: bool = False  # Whether the source keeps raw weights apart from their average.
 
     def architecture(self, asked: NetworkConfig | None, half: Half | None) -> NetworkConfig:
         """Return the architecture asked for, else the one stated, else the preset that fits the weights of `half`."""

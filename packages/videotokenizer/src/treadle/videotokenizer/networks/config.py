@@ -57,3 +57,5 @@ class LatentStats:
     def __post_init__(self) -> None:
         for name in ("mean", "std"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+        if not all(map(math.isfinite, self.mean + self.std)) or min(self.std, default=0) < 0:
+            raise ValueError(f"Latent statistics must be finite, and std not negative: {self}.")

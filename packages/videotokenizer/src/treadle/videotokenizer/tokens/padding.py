@@ -51,6 +51,11 @@ def padded_window(config: NetworkConfig, shape: ClipShape) -> ClipShape:
     return ClipShape(frames + (1 - frames) % time, height + -height % space, width + -width % space)
 
 
+def window_has_effect(config: NetworkConfig, shape: ClipShape) -> bool:
+    """Tell whether coding in windows can change a clip's tokens. Frames that are coded alone may still be padded."""
+    return (config.is_video and shape.frames > 1) or padded_window(config, shape) != shape
+
+
 def token_shape(config: NetworkConfig, shape: ClipShape, window: int | None) -> tuple[int, ...]:
     """Return the shape of a clip's tokens without the batch axis, when coded in windows of `window` frames or whole."""
     if window is None:

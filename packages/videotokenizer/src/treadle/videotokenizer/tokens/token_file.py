@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.checkpointing import NewerFormatError, atomic_output
+from treadle.videotokenizer.input_files import printable
 from treadle.videotokenizer.networks.interface import Network
 from treadle.videotokenizer.tokens.chunks import FRAMES
 from treadle.videotokenizer.video import MAX_PIXELS
@@ -77,7 +79,7 @@ class TokenFile:
         if not path.is_file():
             raise FileNotFoundError(f"{path} does not exist, or is not a file.")
         try:
-            with safe_open(path, "pt") as file:
+            with _opened(path) as file:
                 record, names = file.metadata() or {}, file.keys()
                 times_s = file.get_tensor("times_s").tolist() if "times_s" in names else None
                 shape = file.get_slice("tokens").get_shape() if "tokens" in names else []
@@ -94,12 +96,14 @@ class TokenFile:
             fields = _parse(record)
         except (KeyError, ValueError, ZeroDivisionError) as error:
             raise ValueError(f"{path} has a damaged header: {error}.") from None
+        if times_s is not None and not all(isinstance(time_s, float) and abs(time_s) < 2**31 for time_s in times_s):
+            raise ValueError(f"{path} has a damaged header: times_s is not a list of times.")
         return cls(path=path, times_s=times_s, **fields)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape that `read` gives."""
-        with safe_open(self.path, "pt") as file:
+        with _opened(self.path) as file:
             frames, *lead, height, width = file.get_slice("tokens").get_shape()
         return (1, *lead, frames, height, width)
 
@@ -109,12 +113,37 @@ class TokenFile:
 
     def chunks(self, latent_frames: int) -> Iterator[Tensor]:
         """Yield the tokens, this many latent frames at a time, for `Tokenizer.decode_stream`."""
+        if not 1 <= latent_frames < math.inf:
+            raise ValueError(f"latent_frames is {latent_frames!r}; it takes a whole number of 1 or more.")
         length = self.shape[FRAMES]
         for start in range(0, length, latent_frames):
             # Opened anew, so that the mapped pages of earlier chunks are let go.
-            with safe_open(self.path, "pt") as file:
+            with _opened(self.path) as file:
                 tokens = file.get_slice("tokens")[start : min(start + latent_frames, length)]
             yield tokens.movedim(0, FRAMES).unsqueeze(0).clone(memory_format=torch.contiguous_format)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """Open a safetensors file. The library takes only UTF-8 paths, so any other is reached through its descriptor."""
+    with path.open("rb") as file:
+        name = str(path) if printable(path) == str(path) else f"/dev/fd/{file.fileno()}"
+        with safe_open(name, "pt") as tensors:
+            yield tensors
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Return all the metadata of a safetensors file."""
+    with _opened(path) as file:
+        return dict(file.metadata() or {})
+
+
+def holds_other_tensors(path: Path) -> bool:
+    """Tell whether `path` is a whole safetensors file that is no token file, such as a model's weights."""
+    try:
+        return path.is_file() and read_metadata(path).get("format") != FORMAT
+    except SafetensorError:
+        return False
 
 
 def _parse(record: dict[str, str]) -> dict[str, Any]:
@@ -133,13 +162,13 @@ def _parse(record: dict[str, str]) -> dict[str, Any]:
     return numbers | {"fingerprint": record["fingerprint"], "source": record.get("source", "")}
 
 
-def write_tokens(header: TokenFile, chunks: Iterable[Tensor]) -> None:
-    """Write the tokens of one clip to `header.path` as they come.
+def write_tokens(header: TokenFile, chunks: Iterable[Tensor], origin: Mapping[str, str]) -> None:
+    """Write the tokens of one clip to `header.path` as they come, with `origin` as further metadata.
 
     The safetensors library needs whole tensors. Its format does not: with frames as the first axis, chunks follow one
     another, and the header is filled in at the end.
     """
-    record = {"format": FORMAT, "version": str(VERSION)}
+    record = {"format": FORMAT, "version": str(VERSION), **origin}
     record |= {key: str(value) for key in _METADATA_KEYS if (value := getattr(header, key)) is not None}
     table: dict[str, Any] = {"__metadata__": record}
     with atomic_output(header.path) as temporary, temporary.open("wb") as file:

@@ -1,7 +1,7 @@
 """Callbacks for tokenizer batches: dicts with `video`, `loss_mask` and `valid`, as `train` makes them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -29,15 +29,16 @@ class ExpandLossMask(Callback, stored_as="expand_loss_mask"):
     draws_random = False
 
     def __init__(self, size: int = 51) -> None:
-        if size < 1 or size % 2 == 0:
+        if not (size >= 1 and size % 2 == 1):
             raise ValueError(f"size is {size}; it must be a positive odd number.")
         self._size = size
 
     def on_batch(self, run: Run, batch: Batch) -> None:
-        mask, reach = batch["loss_mask"], self._size // 2
+        mask = batch["loss_mask"]
+        reach = min(self._size // 2, max(mask.shape[-2:]))  # Reaching further would only cost time.
         planes = mask.flatten(0, -3)
-        planes = F.max_pool2d(planes, (1, self._size), 1, (0, reach))
-        planes = F.max_pool2d(planes, (self._size, 1), 1, (reach, 0))
+        planes = F.max_pool2d(planes, (1, 2 * reach + 1), 1, (0, reach))
+        planes = F.max_pool2d(planes, (2 * reach + 1, 1), 1, (reach, 0))
         batch["loss_mask"] = planes.view_as(mask) * batch.get("valid", 1)
 
 
@@ -77,41 +78,55 @@ class SkippedFiles(Callback, stored_as="skipped_files"):
     """Names, once, each file that fails while it is read, logs the count, and stops the run if too many have.
 
     Args:
-        total: All the files of the run.
-        skipped: Those that indexing has left out already.
+        usable: The names of the files that the run reads.
+        skipped: Why indexing has left out each of the others, by name.
         limit: The share that may be skipped.
     """
 
     draws_random = False
 
-    def __init__(self, total: int, skipped: int, limit: float) -> None:
-        self._total, self._skipped, self._limit = total, skipped, limit
-        self._named: list[str] = []
-        self._new: dict[str, str] = {}
+    def __init__(self, usable: Collection[str], skipped: Mapping[str, str], limit: float) -> None:
+        self._usable, self._skipped, self._limit = usable, skipped, limit
+        self._failed: dict[str, str] = {}
+        self._new: dict[str, str] = {}  # The failures that only this rank knows of.
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """Why each file was skipped, in whole or in part, by name."""
+        return {**self._skipped, **self._failed}
 
     def on_batch(self, run: Run, batch: Batch) -> None:
         self._new |= {name: error for name, error in zip(batch["name"], batch["error"], strict=True) if error}
 
     def on_step_end(self, run: Run, batch: Batch, result: StepResult) -> None:
         if run.step % run.log_every == 0 or run.step == run.steps:
-            self._gather_failures(run)
-            run.log({"data/skipped_files": self._skipped + len(self._named)})
+            run.log({"data/skipped_files": self._checked_count(run)})
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        self._checked_count(run)
+
+    def on_checkpoint_start(self, run: Run) -> None:
         self._gather_failures(run)
+
+    def _checked_count(self, run: Run) -> int:
+        self._gather_failures(run)
+        count = len(self._skipped) + len(self._failed)
+        check_skipped(count, len(self._skipped) + len(self._usable), self._limit)
+        return count
 
     def _gather_failures(self, run: Run) -> None:
         new, self._new = self._new, {}
         for failures in run.ranks.gather(new):
             for name, error in failures.items():
-                if name not in self._named:
-                    self._named.append(name)
+                if name not in self._failed:
+                    self._failed[name] = error
                     if run.is_main:
                         log.warning("Skipping what cannot be read of a file: %s", error)
-        check_skipped(self._skipped + len(self._named), self._total, self._limit)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"named": list(self._named)}
+        return {"named": list(self._failed), "reasons": list(self._failed.values())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._named = list(state["named"])
+        reasons = state.get("reasons") or ["Part of it could not be read."] * len(state["named"])
+        usable = set(self._usable)  # The run may go on with other files.
+        self._failed = {name: why for name, why in zip(state["named"], reasons, strict=True) if name in usable}

@@ -1,6 +1,5 @@
 """The keys of `videotokenizer train`. The defaults suit a laptop. Importing this does not import torch."""
 
-import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,8 @@ from treadle.videotokenizer.presets import from_settings, to_settings
 
 READY_CONFIGS = Path(__file__).parent / "configs"
 DEFAULT_MODEL = Architecture()  # What `model` is when none of its keys is given.
+_MAX_COUNT = 2**63 - 1  # For keys that take a huge number to mean "all" or "never".
+_MAX_FACTOR = 1e30  # Losses and rates are float32, which ends at 3e38.
 
 
 @dataclass
@@ -32,10 +33,11 @@ class ClipConfig:
     cache_mb: int = 1500
 
     def __post_init__(self) -> None:
-        check_range(self, "frames", "max_shrink", "held_out_frames", low=1, prefix="clips.")
+        check_range(self, "frames", "held_out_frames", low=1, high=_MAX_COUNT, prefix="clips.")
+        check_range(self, "max_shrink", low=1, high=_MAX_FACTOR, prefix="clips.")
         check_range(self, "crop", "short_side", low=8, high=8192, prefix="clips.")
         check_range(self, "resize_chance", "image_share", "max_skipped", high=1, prefix="clips.")
-        check_range(self, "held_out_files", "cache_mb", prefix="clips.")
+        check_range(self, "held_out_files", "cache_mb", high=_MAX_COUNT, prefix="clips.")
 
 
 @dataclass
@@ -47,8 +49,8 @@ class LossWeight:
     later: dict[Any, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not all(str(step).isdecimal() and 0 <= weight < math.inf for step, weight in self.later.items()):
-            raise ConfigError(f"later is {self.later}; it must map whole steps to weights, none of them negative.")
+        if not all(str(step).isdecimal() and 0 <= weight <= _MAX_FACTOR for step, weight in self.later.items()):
+            raise ConfigError(f"later is {self.later}; it must map whole steps to weights from 0 to {_MAX_FACTOR}.")
         self.later = {int(step): weight for step, weight in self.later.items()}  # A config file's keys arrive as text.
 
     def at(self, step: int) -> float:
@@ -80,8 +82,10 @@ class LossConfig:
 
     def __post_init__(self) -> None:
         for name, term in self.weights().items():
-            check_range(term, "weight", "start", prefix=f"losses.{name}.")
-        check_range(self, "expand_mask", low=1, prefix="losses.")
+            check_range(term, "weight", high=_MAX_FACTOR, prefix=f"losses.{name}.")
+            check_range(term, "start", high=_MAX_COUNT, prefix=f"losses.{name}.")
+        check_range(self, "expand_mask", low=1, high=_MAX_COUNT, prefix="losses.")
+        check_range(self, "window_frames", low=2, high=_MAX_COUNT, prefix="losses.")
         check_range(self, "window_step", low=1, high=self.window_frames - 1, prefix="losses.")
         if self.expand_mask % 2 == 0:
             raise ConfigError(f"losses.expand_mask is {self.expand_mask}; it must be odd, and 1 turns it off.")
@@ -127,8 +131,9 @@ class DiscriminatorConfig:
     lr: float = 4e-4
 
     def __post_init__(self) -> None:
-        check_range(self, "channels", "layers", low=1, prefix="discriminator.")
-        check_range(self, "lr", prefix="discriminator.")
+        check_range(self, "channels", low=1, high=2**16, prefix="discriminator.")
+        check_range(self, "layers", low=1, high=64, prefix="discriminator.")
+        check_range(self, "lr", high=_MAX_FACTOR, prefix="discriminator.")
 
 
 @dataclass
@@ -144,6 +149,8 @@ class ExportConfig:
     def __post_init__(self) -> None:
         self.formats = [check_choice("export.formats", name, ("folder", "pt2", "jit")) for name in self.formats]
         self.precision = check_choice("export.precision", self.precision, ("fp32", "bf16"))
+        if not all(1 <= size < 2**31 for size in self.shape or ()):
+            raise ConfigError(f"export.shape is {self.shape}; each size must be from 1 to {2**31 - 1}.")
 
 
 @dataclass(kw_only=True)
@@ -170,7 +177,7 @@ class TrainConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.init = check_choice("init", self.init, ("linear", "random"))
-        check_range(self, "compile_after")
+        check_range(self, "compile_after", high=_MAX_COUNT)
         if self.compile_after and self.compile is None:
             raise ConfigError("compile_after says when to compile. Add compile=inductor to do so.")
         losses, frames = self.losses, self.clips.frames

@@ -5,10 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from treadle.trainloop import Ranks
+from treadle.videotokenizer.input_files import digest_of
 from treadle.videotokenizer.training.config import TrainConfig, architecture_of
-from treadle.videotokenizer.training.data import FrameRange, FrameReader, collate, split, training_set
+from treadle.videotokenizer.training.data import (
+    ClipSample,
+    FrameRange,
+    FrameReader,
+    collate,
+    even_sample,
+    split,
+    training_set,
+)
 from treadle.videotokenizer.training.index import TrainingFile, build_index
 from treadle.videotokenizer.video import sample_clips
 
@@ -19,12 +29,19 @@ _CALIBRATION_CLIPS = 32
 
 
 class Corpus:
-    """The frames of a run's `data` and `val_data`. Without `val_data`, some of `data` is held out to validate on."""
+    """The frames of a run's `data` and `val_data`. Without `val_data`, some of `data` is held out to validate on.
 
-    def __init__(self, config: TrainConfig, ranks: Ranks) -> None:
+    Attributes:
+        usable: The files of both that could be indexed.
+        skipped: Why each of the others cannot be used, by name.
+    """
+
+    def __init__(self, config: TrainConfig, ranks: Ranks, *, resuming: bool) -> None:
+        self._must_match = resuming and not config.new_data
         self._config, self._model, clips = config, architecture_of(config), config.clips
         self._frames = clips.frames if self._model.is_video else 1
-        self.files = self.skipped = 0  # How many files were found, and how many of those cannot be used.
+        self.usable: list[TrainingFile] = []
+        self.skipped: dict[str, str] = {}
         sources = self._index(config.data or str(sample_clips()), "index.json", self._frames, ranks)
         if config.val_data is None:
             training, validation = split(sources, clips, self._frames)
@@ -42,6 +59,11 @@ class Corpus:
         self._reader = FrameReader(training, clips.short_side, clips.cache_mb / max(1, config.workers))
         self.training_set = training_set(self._reader, clips, self._frames)
         self.validation_set = FrameReader(validation, clips.short_side, cache_mb=0)
+        self.validation_fingerprint = digest_of(sorted(part.source.digest for part in validation))
+
+    def even_sample(self, count: int) -> Dataset[ClipSample]:
+        """Return `count` training samples that stand for all of them."""
+        return even_sample(self.training_set, self._config.clips, count)
 
     def calibration_clips(self) -> Tensor:
         """Return a few small training clips of whole tokens for the linear start, the same for the same seed."""
@@ -66,12 +88,13 @@ class Corpus:
         found: Any = None
         if ranks.is_main:
             try:
-                cache = Path(self._config.run_dir) / cache_name
-                found = build_index(data, cache, min_frames=min_frames, max_skipped=self._config.clips.max_skipped)
+                cache, limit = Path(self._config.run_dir) / cache_name, self._config.clips.max_skipped
+                found = build_index(data, cache, min_frames=min_frames, max_skipped=limit, must_match=self._must_match)
             except (ValueError, OSError) as error:
                 found = error
         if isinstance(found := ranks.broadcast(found), Exception):
             raise found
         sources, skipped = found
-        self.files, self.skipped = self.files + len(sources) + skipped, self.skipped + skipped
+        self.usable += sources
+        self.skipped |= {f"val_data/{name}" if name in self.skipped else name: why for name, why in skipped.items()}
         return list(sources)

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from treadle.trainloop import Mix
+from treadle.videotokenizer.input_files import digest_of, printable
 from treadle.videotokenizer.training.config import ClipConfig
 from treadle.videotokenizer.training.index import TrainingFile
 from treadle.videotokenizer.video import Video
@@ -100,7 +102,7 @@ class FrameReader:
                 mask = self._clip(source.mask, *((0, 1) if source.mask.frames == 1 else (start, stop)), size)
                 mask = mask.amax(1, keepdim=True).expand(stop - start, -1, -1, -1)
         except (ValueError, OSError) as error:
-            return ClipSample(source.name, torch.zeros(1, 3, *size, dtype=torch.uint8), error=str(error))
+            return ClipSample(source.name, torch.zeros(1, 3, *size, dtype=torch.uint8), error=printable(error))
         return ClipSample(source.name, pixels, mask)
 
     def _clip(self, video: Video, start: int, stop: int, size: tuple[int, int]) -> Tensor:
@@ -115,15 +117,21 @@ class FrameReader:
         return clip.permute(0, 3, 1, 2)
 
 
-class RandomClips:
+class RandomClips(Dataset[ClipSample]):
     """A dataset of every run of `length` frames in the ranges, resized, cropped, flipped and reversed at random.
 
-    It uses Python's generator, which the loader seeds for each sample.
+    It uses Python's generator, which the loader seeds for each sample. By its `fingerprint` the trainer refuses to
+    resume on other files.
     """
 
     def __init__(self, ranges: Sequence[FrameRange], reader: FrameReader, config: ClipConfig, length: int) -> None:
         self._ranges, self._reader, self._config, self._length = ranges, reader, config, length
         self._firsts = [0, *accumulate(part.stop - part.start - length + 1 for part in ranges)]
+        self.fingerprint = digest_of((source.digest, start, stop) for source, start, stop in ranges)
+
+    def spread(self, count: int) -> Dataset[ClipSample]:
+        """Return `count` of the clips, evenly spread over the files."""
+        return Subset(self, [(2 * index + 1) * self._firsts[-1] // (2 * count) for index in range(count)])
 
     def __len__(self) -> int:
         return self._firsts[-1] * math.ceil(_SHORTEST_EPOCH / self._firsts[-1])
@@ -157,6 +165,14 @@ def training_set(reader: FrameReader, config: ClipConfig, frames: int) -> Random
     stills = [part for part in reader.ranges if part.source.video.frames == 1]
     sets = [RandomClips(group, reader, config, length) for group, length in ((videos, frames), (stills, 1)) if group]
     return sets[0] if len(sets) == 1 else Mix(sets, [1 - config.image_share, config.image_share])
+
+
+def even_sample(data: RandomClips | Mix, config: ClipConfig, count: int) -> Dataset[ClipSample]:
+    """Return `count` samples of a `training_set`, in which each file has the share that it has in training."""
+    if isinstance(data, RandomClips):
+        return data.spread(count)
+    (videos, stills), of_stills = data.datasets, round(config.image_share * count)
+    return ConcatDataset([videos.spread(count - of_stills), stills.spread(of_stills)])
 
 
 def collate(samples: Sequence[ClipSample], crop: int = 0, frames: int = 0) -> Batch:

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpointing import atomic_output
+from treadle.videotokenizer.input_files import content_digest, digest_of, printable, stamp
 from treadle.videotokenizer.video import Video, probe
 from treadle.videotokenizer.video.files import find_masks, media_files
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+# Raise it whenever `probe` comes to find something else in the same file, so that the files are probed again.
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class TrainingFile:
 
     name: str
     video: Video
-    mask: Video | None = None
+    mask: Video | None
+    digest: str  # Of the content of both.
 
 
 def check_skipped(skipped: int, total: int, limit: float) -> None:
@@ -34,68 +37,95 @@ def check_skipped(skipped: int, total: int, limit: float) -> None:
         raise ValueError(f"{skipped} of {total} files cannot be used{advice}.")
 
 
-def build_index(data: str, cache: Path, *, min_frames: int, max_skipped: float) -> tuple[list[TrainingFile], int]:
-    """Return the usable files that `data` names, and how many were skipped. `cache` spares probing unchanged files.
+def build_index(
+    data: str, cache: Path, *, min_frames: int, max_skipped: float, must_match: bool = False
+) -> tuple[list[TrainingFile], dict[str, str]]:
+    """Return the usable files that `data` names, and by name the reason why each other one is skipped.
 
-    A file that cannot be read, or a video of fewer than `min_frames` frames, is named in a warning and skipped.
+    Args:
+        cache: The index file, which spares probing the files that it knows.
+        min_frames: A video that is shorter is skipped.
+        must_match: Refuse other files than those of an index of version 1. The checkpoints that were saved beside
+            one have no fingerprint of their data.
     """
     files = media_files(data)
     masks = find_masks(list(files.values()))
-    records = _records([*files.values(), *masks.values()], cache)
-    sources = []
+    index, paths = _Index(cache), [*files.values(), *masks.values()]
+    if must_match and not index.fits_version_1(paths):
+        raise ValueError(f"{data} holds other files than {cache} lists. Add new_data=true to go on with these.")
+    index.update(paths)
+    sources, skipped = [], {}
     for name, path in files.items():
         try:
-            video = _video(path, records)
-            mask = _video(masks[path], records) if path in masks else None
+            video = index.video(path)
+            mask = index.video(masks[path]) if path in masks else None
             if 1 < video.frames < min_frames:
                 raise ValueError(f"{path} has {video.frames} frames, and clips.frames is {min_frames}.")
             if mask and mask.frames not in (1, video.frames):
                 raise ValueError(f"{mask.path} has {mask.frames} frames; it needs 1, or {video.frames} like its video.")
-            sources.append(TrainingFile(name, video, mask))
+            digest = digest_of(index.digest(each.path) for each in (video, mask) if each)
+            sources.append(TrainingFile(printable(name), video, mask, digest))
         except ValueError as error:
-            log.warning("Skipping a file: %s", error)
-    skipped = len(files) - len(sources)
-    check_skipped(skipped, len(files), max_skipped)
-    if skipped:
-        log.warning("Skipped %d of %d files in %s.", skipped, len(files), data)
+            log.warning("Skipping a file: %s", printable(error))
+            skipped[printable(name)] = printable(error)
+    check_skipped(len(skipped), len(files), max_skipped)
     return sources, skipped
 
 
-def _video(path: Path, records: dict[str, Any]) -> Video:
-    record = records[str(path)]
-    if "error" in record:
-        raise ValueError(record["error"])
-    return Video.from_record(path, record["video"])
+class _Index:
+    """An index file. It knows each path's digest, and keeps the probes by digest, so a moved file needs no other."""
 
-
-def _records(paths: Sequence[Path], cache: Path) -> dict[str, Any]:
-    known = _read_cache(cache)
-
-    def record(path: Path) -> dict[str, Any]:
+    def __init__(self, path: Path) -> None:
+        self._path = path
         try:
-            status = path.stat()
-            stamp = [status.st_size, status.st_mtime_ns]
-            if known.get(str(path), {}).get("stamp") == stamp:
-                return dict(known[str(path)])
-            return {"stamp": stamp, "video": probe(path).to_record()}
+            self._stored = json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            self._stored = {"version": _VERSION, "files": {}, "videos": {}}
+        if (version := self._stored["version"]) > _VERSION:
+            raise ValueError(f"{path} is an index of version {version}; this release reads {_VERSION}.")
+        self._files: dict[str, dict[str, str]] = dict(self._stored["files"]) if version == _VERSION else {}
+        self._videos: dict[str, Any] = dict(self._stored["videos"]) if version == _VERSION else {}
+
+    def fits_version_1(self, paths: Sequence[Path]) -> bool:
+        """Return False if the file is of version 1 and lists other files. Their sizes are all that it can tell by."""
+        if self._stored["version"] != 1:
+            return True
+        sizes = [record["stamp"][0] for record in self._stored["files"].values() if "stamp" in record]
+        return sorted(sizes) == sorted(path.stat().st_size for path in paths if path.exists())
+
+    def update(self, paths: Sequence[Path]) -> None:
+        """Probe the files that are new or have changed, and write the index."""
+        pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+        try:
+            self._files = dict(zip(map(str, paths), pool.map(self._record, paths), strict=True))
+        finally:
+            # A large set may take longer than a job is given, so a job that is preempted keeps its probes too.
+            pool.shutdown(wait=False, cancel_futures=True)
+            record = {"version": _VERSION, "files": self._files, "videos": dict(self._videos)}
+            if self._videos and record != self._stored:
+                with atomic_output(self._path) as temporary:
+                    temporary.write_text(json.dumps(record))
+
+    def video(self, path: Path) -> Video:
+        """Return what probing found, or raise ValueError with the reason why it failed."""
+        if error := self._files[str(path)].get("error"):
+            raise ValueError(error)
+        return Video.from_record(path, self._videos[self.digest(path)])
+
+    def digest(self, path: Path) -> str:
+        return self._files[str(path)]["digest"]
+
+    def _record(self, path: Path) -> dict[str, str]:
+        record: dict[str, str] = {}
+        try:
+            record["stamp"] = stamp(path)
+            if (known := self._files.get(str(path), {})).get("stamp") == record["stamp"]:
+                return known
+            digest = record["digest"] = content_digest(path, whole=False)
+            if digest not in self._videos:
+                self._videos[digest] = probe(path).to_record()
         except ValueError as error:
-            return {"stamp": stamp, "error": str(error)}
+            record["error"] = str(error)
         except OSError as error:  # With no stamp it is tried again next time: a mount may come back.
             return {"error": f"{path}: {error.strerror or error}."}
-
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        records = dict(zip(map(str, paths), pool.map(record, paths), strict=True))
-    if records != known and any("video" in each for each in records.values()):
-        with atomic_output(cache) as temporary:
-            temporary.write_text(json.dumps({"version": _VERSION, "files": records}))
-    return records
-
-
-def _read_cache(cache: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(cache.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
-    if stored["version"] > _VERSION:
-        raise ValueError(f"{cache} is an index of version {stored['version']}; this release reads {_VERSION}.")
-    return dict(stored["files"])
+        return record

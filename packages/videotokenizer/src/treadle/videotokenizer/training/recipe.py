@@ -21,9 +21,11 @@ from treadle.videotokenizer.training.callbacks import ExpandLossMask, Reconstruc
 from treadle.videotokenizer.training.config import DEFAULT_MODEL, TrainConfig, architecture_of
 from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.data import collate
+from treadle.videotokenizer.training.exports import ExportCheckpoints, check_export_options, clear_unfinished_exports
+from treadle.videotokenizer.training.idle_keys import warn_of_idle_keys
 from treadle.videotokenizer.training.objective import DISCRIMINATOR, TokenizerObjective
 from treadle.videotokenizer.training.optimizers import build_optimizer
-from treadle.videotokenizer.training.results import ExportCheckpoints, TokenizerResults
+from treadle.videotokenizer.training.results import TokenizerResults
 
 
 def train(
@@ -53,19 +55,24 @@ def train(
             frozen_halves = [child for half in HALVES if half in config.freeze for child in _children_of(model, half)]
             freeze(model, [*config.freeze, *frozen_halves])
             objective = TokenizerObjective(config.losses, flow_estimator).to(ranks.device)
-            results = TokenizerResults(config, folder)
-            exports = [ExportCheckpoints(config, results)] if config.export.formats else []
-            corpus = Corpus(config, ranks)
+            check_export_options(config)
+            corpus = Corpus(config, ranks, resuming=saved is not None)
             if config.init == "linear" and not (saved or config.init_from) and ranks.is_main:
                 model.network.fit_linear_start(corpus.calibration_clips())  # The trainer sends it to the other ranks.
             phases = _phases(config, model, objective)
 
+        if ranks.is_main:
+            warn_of_idle_keys(config, corpus)
+            clear_unfinished_exports(config)
+        skipped = SkippedFiles([file.name for file in corpus.usable], corpus.skipped, config.clips.max_skipped)
+        results = TokenizerResults(config, folder, model, corpus, skipped)
+        exports = [ExportCheckpoints(config, results)] if config.export.formats else []
         trainer = Trainer.from_phases(
             model,
             phases,
             validation_step=objective.validation_step,
             validate_first=True,
-            callbacks=[*_callbacks(config, model, corpus, objective), results, *exports, *callbacks],
+            callbacks=[*_callbacks(config, model, corpus, objective, skipped), results, *exports, *callbacks],
             checkpointer=folder.checkpointer,
             shard=model.network.block_type if config.strategy == "fsdp" else None,
             **config.trainer_options(),
@@ -120,9 +127,11 @@ def _phases(config: TrainConfig, model: Tokenizer, objective: TokenizerObjective
     return phases
 
 
-def _callbacks(config: TrainConfig, model: Tokenizer, corpus: Corpus, objective: TokenizerObjective) -> list[Callback]:
+def _callbacks(
+    config: TrainConfig, model: Tokenizer, corpus: Corpus, objective: TokenizerObjective, skipped: SkippedFiles
+) -> list[Callback]:
     callbacks: list[Callback] = [
-        SkippedFiles(corpus.files, corpus.skipped, config.clips.max_skipped),
+        skipped,
         GradClip(config.optimizer.clip_norm or float("inf"), non_finite="raise" if config.debug else "skip"),
         EMA(config.ema.decay, modules=_children_of(model, *HALVES)),
         ReconstructionGrid(),

@@ -1,63 +1,86 @@
+import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from treadle.trainloop import Callback, Run, RunFolder, StepResult, choose_device
+from treadle.trainloop import Callback, Run, RunFolder, StepResult
 from treadle.videotokenizer.evaluation.metrics import TokenStats
-from treadle.videotokenizer.export import BackgroundExporter
-from treadle.videotokenizer.export.exporting import checked_shape
 from treadle.videotokenizer.loading import model_folder
 from treadle.videotokenizer.networks.config import LatentStats
+from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.training import latent_stats
+from treadle.videotokenizer.training.callbacks import SkippedFiles
 from treadle.videotokenizer.training.config import TrainConfig, architecture_of
+from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.data import Batch
 from treadle.videotokenizer.training.objective import DISCRIMINATOR
 
+log = logging.getLogger(__name__)
+
 
 class TokenizerResults(Callback, stored_as="results"):
-    """Follows validation, and keeps `config.yaml`, `summary.json` and `latent_stats.json` up to date.
+    """Follows validation, keeps `config.yaml` and `summary.json` up to date, and gives checkpoints latent statistics.
 
-    At the end it writes the averaged weights as the model folder `model`.
+    At the end it writes the averaged weights as the model folder `model`, and their `latent_stats.json`.
     """
 
     draws_random = False
 
-    def __init__(self, config: TrainConfig, folder: RunFolder[TrainConfig]) -> None:
-        self._config, self._folder = config, folder
+    def __init__(
+        self, config: TrainConfig, folder: RunFolder[TrainConfig], model: Tokenizer, corpus: Corpus, bad: SkippedFiles
+    ) -> None:
+        self._config, self._folder, self._corpus, self._bad_files = config, folder, corpus, bad
+        encoder = (model.get_submodule(child) for child in model.network.halves["encoder"])
+        self._encoder_is_frozen = not any(weight.requires_grad for child in encoder for weight in child.parameters())
         self._tokens: dict[str, TokenStats] = {}
-        self._state: dict[str, Any] = {"before": None, "after": None, "latent_stats": None}
+        self._state: dict[str, Any] = {"before": None, "after": None}
+        self._keep_stats(model.latent_stats if self._encoder_is_frozen else None)
 
     @property
     def latent_stats(self) -> LatentStats | None:
-        """The statistics of the averaged weights' latents at the last validation."""
-        return self._state["latent_stats"] and LatentStats(**self._state["latent_stats"])
+        """The statistics of the averaged weights in the latest checkpoint, if it has any."""
+        return model_folder.parse_stats(self._state["latent_stats"], self._folder.path)
 
     def summary(self, step: int) -> dict[str, Any]:
         """Return the scores before training and, with the averaged weights, at the last validation."""
-        return self._folder.summary(step, self._state["before"], self._state["after"])
+        scores = self._folder.summary(step, self._state["before"], self._state["after"])
+        return {**scores, "skipped": self._bad_files.reasons}
 
     def on_fit_start(self, run: Run) -> None:
+        self._check_validation_data(run)
         if run.is_main:
             self._folder.write_config(self._config)
+
+    def _check_validation_data(self, run: Run) -> None:
+        """Refuse to go on with other validation files, and forget scores that later ones cannot be compared with."""
+        clips = self._config.clips
+        now = {"fingerprint": self._corpus.validation_fingerprint, "cut": [clips.held_out_frames, clips.short_side]}
+        saved = self._state.get("validation", now)
+        if saved["fingerprint"] != now["fingerprint"] and not self._config.new_data:
+            raise ValueError(
+                f"The run in {self._folder.path} was validated on other files. Add new_data=true to go on with these."
+            )
+        if saved != now:
+            self._state |= {"before": None, "after": None}
+            if run.is_main:
+                log.warning("The validation frames have changed, so the summary leaves out the earlier scores.")
+        self._state["validation"] = now
 
     def on_validation_start(self, run: Run) -> None:
         self._tokens = {"val": TokenStats(), "val_ema": TokenStats()}
 
     def on_validation_step_end(self, run: Run, batch: Batch, result: StepResult) -> None:
-        if batch["error"][0]:
-            return
-        for prefix, each in (("val", result), ("val_ema", result.variants["ema"])):
-            self._tokens[prefix].add_latents(each.outputs.latents)
-            if each.outputs.indices is not None:
-                self._tokens[prefix].add_indices(each.outputs.indices)
+        if not batch["error"][0] and result.outputs.indices is not None:
+            self._tokens["val"].add_indices(result.outputs.indices)
+            self._tokens["val_ema"].add_indices(result.variants["ema"].outputs.indices)
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         scores, totals = dict(metrics), {prefix: TokenStats() for prefix in self._tokens}
         for tokens in run.ranks.gather(self._tokens):
             for prefix, total in totals.items():
                 total.merge(tokens[prefix])
-        if not totals["val_ema"].positions:
+        if not _below("val_ema/psnr/", scores):  # No file could be read.
             return
         if size := architecture_of(self._config).vocabulary_size:
             use = {f"{prefix}/{k}": v for prefix, total in totals.items() for k, v in total.codebook(size).items()}
@@ -68,20 +91,34 @@ class TokenizerResults(Callback, stored_as="results"):
         self._state["after"] = {**after, "files": _below("psnr/", averaged)}
         if run.step == 0:
             self._state["before"] = self._state["after"]
-        self._state["latent_stats"] = dict(zip(("mean", "std"), totals["val_ema"].mean_and_std(), strict=True))
-        self._write(run)
-
-    def on_fit_end(self, run: Run) -> None:
-        weights = _averaged_weights(run)
-        if run.is_main:
-            model_folder.write(self._folder.path / "model", architecture_of(self._config), weights, self.latent_stats)
-        self._write(run)
-
-    def _write(self, run: Run) -> None:
         if run.is_main:
             self._folder.write_json("summary.json", self.summary(run.step))
-            if self._state["latent_stats"]:
-                self._folder.write_json("latent_stats.json", self._state["latent_stats"])
+
+    def on_checkpoint_start(self, run: Run) -> None:
+        stats = self.latent_stats if self._encoder_is_frozen else None
+        if stats is None and latent_stats.is_due(self._config, run.step):
+            stats = self._measure(run, averaged_weights(run))
+        self._keep_stats(stats)
+
+    def on_fit_end(self, run: Run) -> None:
+        weights = averaged_weights(run)
+        stats = self.latent_stats or self._measure(run, weights)  # A callback may have stopped the run at any step.
+        if run.is_main:
+            model_folder.write(self._folder.path / "model", architecture_of(self._config), weights, stats)
+            if stats is None:
+                (self._folder.path / "latent_stats.json").unlink(missing_ok=True)
+            else:
+                self._folder.write_json("latent_stats.json", model_folder.stats_record(stats))
+            self._folder.write_json("summary.json", self.summary(run.step))
+
+    def _measure(self, run: Run, weights: Mapping[str, torch.Tensor]) -> LatentStats | None:
+        copy = Tokenizer.from_state_dict(weights, preset=architecture_of(self._config))
+        del copy.decoder  # The device has the training model to hold as well.
+        return latent_stats.measure(copy.to(run.device), self._corpus, self._config, run.ranks)
+
+    def _keep_stats(self, stats: LatentStats | None) -> None:
+        self._state["latent_stats"] = model_folder.stats_record(stats)
+        self._state["frozen_encoder"] = self._encoder_is_frozen
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._state)
@@ -90,45 +127,10 @@ class TokenizerResults(Callback, stored_as="results"):
         self._state = dict(state)
 
 
-def _averaged_weights(run: Run) -> dict[str, torch.Tensor]:
+def averaged_weights(run: Run) -> dict[str, torch.Tensor]:
+    """Return the tokenizer's averaged weights, without a discriminator's. Every rank must call it."""
     return {key: value for key, value in run.full_weights("ema").items() if not key.startswith(f"{DISCRIMINATOR}.")}
 
 
 def _below(prefix: str, scores: Mapping[str, float]) -> dict[str, float]:
     return {name.removeprefix(prefix): value for name, value in sorted(scores.items()) if name.startswith(prefix)}
-
-
-class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
-    """With each checkpoint, exports the averaged weights to `<run_dir>/exports/step_N`, in the background."""
-
-    draws_random = False
-
-    def __init__(self, config: TrainConfig, results: TokenizerResults) -> None:
-        # A mistake shows now, not after the first checkpoint.
-        checked_shape(architecture_of(config), config.export.formats, config.export.shape)
-        try:
-            choose_device(config.export.device)
-        except ValueError as error:
-            raise ValueError(f"export.device cannot be used: {error}") from None
-        self._config, self._results, self._exporter = config, results, BackgroundExporter()
-        self._step: int | None = None
-
-    def on_checkpoint_start(self, run: Run) -> None:
-        weights = _averaged_weights(run)
-        self._step, options = run.step, dict(vars(self._config.export))  # Its keys are named as `submit`'s options.
-        options["dtype"] = {"fp32": torch.float32, "bf16": torch.bfloat16}[options.pop("precision")]
-        if run.is_main:
-            model, stats = architecture_of(self._config), self._results.latent_stats
-            self._exporter.submit(model, weights, self._folder(run), latent_stats=stats, **options)
-
-    def on_fit_end(self, run: Run) -> None:
-        # The last checkpoint may come from a run that was killed before its export was written.
-        if self._step != run.step and not run.ranks.broadcast(self._folder(run).is_dir()):
-            self.on_checkpoint_start(run)
-        self._exporter.wait()
-
-    def teardown(self, run: Run) -> None:
-        self._exporter.wait()
-
-    def _folder(self, run: Run) -> Path:
-        return Path(self._config.run_dir) / "exports" / f"step_{run.step:09d}"

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from treadle.videotokenizer.networks.config import CONTINUOUS, DISCRETE, NetworkConfig
 
 MAX_LFQ_BITS = 24
+# Far past any network that can be trained. Beyond them, building one would hang or overflow before memory ran out.
+_MAX_NUMBER = 2**20
+_OTHER_MAXIMA = {"num_res_blocks": 1024, "num_quantizers": 1024, "codebook_size": 2**31}
+_MAX_LEVELS = 64
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,10 @@ class Architecture(NetworkConfig):
                 numbers = value if isinstance(value, tuple) else (value,)
                 if not numbers or any(not isinstance(number, int) or number < 1 for number in numbers):
                     raise ValueError(f"{name} is {value!r}; it takes whole numbers of 1 or more.")
+                if max(numbers) > (highest := _OTHER_MAXIMA.get(name, _MAX_NUMBER)):
+                    raise ValueError(f"{name} is {value!r}; it takes {highest} at most.")
+                if len(numbers) > _MAX_LEVELS:
+                    raise ValueError(f"{name} has {len(numbers)} entries; it takes {_MAX_LEVELS} at most.")
         if self.patch_size not in (1, 2, 4, 8):
             raise ValueError(f"patch_size is {self.patch_size}; choose 1, 2, 4 or 8.")
         for name in ("spatial_compression", "temporal_compression")[: 1 + self.is_video]:
