@@ -84,7 +84,7 @@ def sharded_state(seed, rank, size):
     shadow = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     return {
         "model": model,
-        "optimizer": torch.optim.AdamW(model.parameters()),
+        "optimizer": torch.optim.AdamW(list(model.parameters())[:: -1 if seed else 1]),
         "ema": Box({"shadow": shadow, "columns": columns}),
         "position": Position((seed, rank)),
         "noise": PerRank(torch.full((2,), seed + rank)),
@@ -92,7 +92,9 @@ def sharded_state(seed, rank, size):
 
 
 def shared_values(state):
-    return {name: whole(state[name].state_dict()) for name in ("model", "optimizer", "ema")}
+    """The optimizer's moments go by name, since a fresh one has its parameters in the opposite order."""
+    moments = {name: state["optimizer"].state.get(each) for name, each in state["model"].named_parameters()}
+    return whole({"model": state["model"].state_dict(), "optimizer": moments, "ema": state["ema"].state})
 
 
 def save_sharded(checkpoints, folder, rank, size):
@@ -132,7 +134,10 @@ def load_resharded(checkpoints, folder, rank, size):
     assert_same(whole(other.state_dict()), expected["model"])
     with Checkpointer(folder.parent / f"from{size}") as again:
         again.save(1, state)
-    assert_same(whole(read_checkpoint(again.folder, entries=list(expected)).state), expected)
+    stored = read_checkpoint(again.folder, entries=list(expected)).state
+    moments = [each for _, each in sorted(stored["optimizer"]["state"].items(), reverse=True)]
+    stored["optimizer"] = dict(zip(expected["optimizer"], moments, strict=True))
+    assert_same(whole(stored), expected)
     train(state["model"], state["optimizer"])
 
 

@@ -21,6 +21,7 @@ from treadle.checkpointing.save.retention import Retention
 from treadle.checkpointing.save.staging import HostBuffer, check_agreement, stage, summarize
 from treadle.checkpointing.save.writer import CheckpointWriter, PendingSave
 from treadle.checkpointing.state.entry import Entry
+from treadle.checkpointing.state.notes import note_start, take_notes
 from treadle.checkpointing.state.trees import as_tuple
 from treadle.checkpointing.storage.location import Location, open_storage
 
@@ -159,7 +160,7 @@ class Checkpointer:
                         self._writer.claim()
                     encoded = {name: EncodedEntry(name, value) for name, value in states.items()}
                     staged.report = (save.step, summarize(encoded, entries, ranks))
-                    save.parts = stage(encoded, entries, self._buffers[save.kind], ranks)
+                    save.parts = stage(encoded, entries, take_notes(state), self._buffers[save.kind], ranks)
         except Exception as error:
             tell("on_save_failure", save.step, error)
             raise
@@ -209,6 +210,7 @@ class Checkpointer:
         _check_state(state)
         only = None if step is None else folder_name(CHECKPOINT, _check_integer("step", step))
         self._finish_together(lambda save: True)
+        note_start(state)
         ranks = self._ranks
         loaded = read_newest(self._storage, StateReader(state, ranks).read, ranks, only, self._pruner.damaged)
         if loaded is None:

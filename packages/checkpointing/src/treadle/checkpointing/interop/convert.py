@@ -11,7 +11,8 @@ from treadle.checkpointing.errors import DamagedCheckpointError
 from treadle.checkpointing.format.names import CHECKPOINT, folder_name
 from treadle.checkpointing.interop.weights import flatten_tensors, read_weights, write_safetensors
 from treadle.checkpointing.load.partial import Checkpoint, read_checkpoint
-from treadle.checkpointing.state.entry import PerRank
+from treadle.checkpointing.load.verify import CheckpointReader
+from treadle.checkpointing.state.entry import Stored
 from treadle.checkpointing.state.trees import dotted
 from treadle.checkpointing.state.wrappers import COMPILED, plain_key
 from treadle.checkpointing.storage.atomic import atomic_output
@@ -81,13 +82,13 @@ def _check_output_file(output: str) -> None:
 def _for_one_rank(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
     """Return the state that one process can save, and what that leaves out: per-rank entries of several ranks."""
     storage, name = open_location(checkpoint.path)
-    stored = storage.read_manifest(name or "").entries
+    reader = CheckpointReader(storage, name or "")
     state, left_out = {}, []
     for entry, value in checkpoint.state.items():
-        if not stored[entry].per_rank:
-            state[entry] = value
-        elif len(value) == 1:
-            state[entry] = PerRank(value[0])
+        per_rank, parts = reader.manifest.entries[entry]
+        if not per_rank or len(value) == 1:
+            notes = reader.read_index(parts[0]).get("notes", {})
+            state[entry] = Stored(value[0] if per_rank else value, per_rank, notes)
         else:
             left_out.append(f"{entry} (it differs between {len(value)} ranks)")
     if left_out and not state:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from treadle.checkpointing.errors import CheckpointWarning
 from treadle.checkpointing.load.assemble import LoadedStates
 from treadle.checkpointing.ranks import RankGroup
+from treadle.checkpointing.state.optimizers import OptimizerFitter
 from treadle.checkpointing.state.shards import split_like
 from treadle.checkpointing.state.trees import as_tuple, map_leaves
 
@@ -16,7 +17,7 @@ def fit_states(loaded: LoadedStates, optional: Collection[str], *, adapted: bool
         if name not in states and name not in loaded.skipped and name not in as_tuple(optional):
             raise loaded.checkpoint.missing_entry(name)
         if adapted and name in states and name not in loaded.of_all_ranks:
-            states[name] = map_leaves(states[name], entry.template(states[name]), split_like)
+            states[name] = map_leaves(states[name], loaded.template(entry, states[name]), split_like)
 
 
 def apply_states(loaded: LoadedStates, ranks: RankGroup) -> None:
@@ -34,12 +35,15 @@ def apply_states(loaded: LoadedStates, ranks: RankGroup) -> None:
         with ranks.together():
             # All backups come first: loading one object may change another, as a scheduler does its optimizer.
             backups = [entry.backup() for entry in entries]
+            fitter = OptimizerFitter(loaded.targets, loaded.states, loaded.notes)
+            undo.append(fitter.undo)
             for entry, restore in zip(entries, backups, strict=True):
                 undo.append(restore)
                 if entry.name in loaded.of_all_ranks:
                     entry.target.load_rank_states(loaded.states[entry.name])
                 else:
-                    entry.load(loaded.states[entry.name])
+                    entry.load(fitter.fit(entry.name), loaded.notes.get(entry.name, {}))
+            fitter.check_shapes()
     except BaseException:
         for restore in undo:
             with contextlib.suppress(Exception):  # An object that refuses every state has not changed.

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from treadle.checkpointing.errors import DamagedCheckpointError
 from treadle.checkpointing.format.codec import DerivedPlaceholder, TensorPlaceholder, decode
@@ -19,6 +20,7 @@ from treadle.checkpointing.load.verify import ByteRange, CheckpointReader, byte_
 from treadle.checkpointing.ranks import RankGroup
 from treadle.checkpointing.state import shards
 from treadle.checkpointing.state.entry import Entry
+from treadle.checkpointing.state.optimizers import shard_template
 from treadle.checkpointing.state.shards import TensorRegion
 from treadle.checkpointing.state.trees import map_leaves
 
@@ -37,8 +39,21 @@ class LoadedStates:
     checkpoint: CheckpointReader
     entries: list[Entry]
     states: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, dict[str, Any]] = field(default_factory=dict)
     of_all_ranks: set[str] = field(default_factory=set)
     skipped: set[str] = field(default_factory=set)
+
+    @property
+    def targets(self) -> dict[str, Any]:
+        return {entry.name: entry.target for entry in self.entries}
+
+    def template(self, entry: Entry, stored: Any) -> Any:
+        """Return a tree that has, at each path of `stored`, the live tensor whose sharding that value should take."""
+        if not isinstance(entry.target, Optimizer):
+            return entry.state
+        if not shards.may_exist():
+            return None
+        return shard_template(entry.target, stored, self.notes.get(entry.name, {}), self.targets)
 
 
 class StateReader:
@@ -58,7 +73,8 @@ class StateReader:
                 continue
             if not found.per_rank or checkpoint.manifest.world_size == self._ranks.size:
                 reader = EntryReader(checkpoint, [found.parts[self._ranks.rank]] if found.per_rank else found.parts)
-                loaded.states[entry.name] = reader.read(reader.outline, entry.template(reader.outline))
+                loaded.notes[entry.name] = reader.notes
+                loaded.states[entry.name] = reader.read(reader.outline, loaded.template(entry, reader.outline))
             elif hasattr(entry.target, "load_rank_states"):
                 readers = (EntryReader(checkpoint, [part]) for part in found.parts)
                 loaded.states[entry.name] = [reader.read(reader.outline) for reader in readers]
@@ -78,7 +94,7 @@ class EntryReader:
         for part in parts:
             index = checkpoint.read_index(part)
             if part is parts[0]:
-                self.outline = decode(index["tree"])
+                self.outline, self.notes = decode(index["tree"]), index.get("notes", {})
             if part.tensor_file:
                 self._headers[part.tensor_file] = byte_range(part.tensor_file, index["header"])
                 for key, row in index["tensors"].items():

@@ -96,7 +96,11 @@ class StagedPart(NamedTuple):
 
 
 def stage(
-    encoded: Mapping[str, EncodedEntry], entries: Collection[Entry], buffers: dict[str, HostBuffer], ranks: RankGroup
+    encoded: Mapping[str, EncodedEntry],
+    entries: Collection[Entry],
+    notes: Mapping[str, Any],
+    buffers: dict[str, HostBuffer],
+    ranks: RankGroup,
 ) -> list[StagedPart]:
     """Copy what this rank writes into `buffers`, and return the parts to write.
 
@@ -114,7 +118,10 @@ def stage(
             buffers.setdefault(name, HostBuffer()).fill(tensors)
         if tensors or writes_all:
             stem = file_stem(name, ranks.rank if ranks.size > 1 and (per_rank or entry.sharded) else None)
-            index, buffer = {"tree": entry.tree} if writes_all else {}, buffers[name] if tensors else None
+            index = {"tree": entry.tree} if writes_all else {}
+            if writes_all and notes.get(name):
+                index["notes"] = notes[name]
+            buffer = buffers[name] if tensors else None
             parts.append(StagedPart(name, per_rank, stem, index, buffer, entry.shard_offsets))
     return parts
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from collections import deque
 from collections.abc import Callable, Container, Mapping, MutableMapping
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.checkpointing.state import shards, wrappers
+from treadle.checkpointing.errors import CheckpointWarning
+from treadle.checkpointing.state import buffers, optimizers, shards, wrappers
 from treadle.checkpointing.state.trees import leaves, map_leaves
 
 _STATE_METHODS = (
@@ -37,6 +39,19 @@ class PerRank:
     per_rank: ClassVar[bool] = True
 
 
+@dataclass
+class Stored:
+    """An entry of one checkpoint on its way into another, with what the first one says of it."""
+
+    value: Any
+    per_rank: bool
+    notes: dict[str, Any]
+
+
+def target_of(given: Any) -> Any:
+    return given.value if isinstance(given, PerRank | Stored) else given
+
+
 class Entry:
     """One named object of a `state` mapping, with its state at the moment that this is made.
 
@@ -48,36 +63,51 @@ class Entry:
             raise ValueError(f"The names in a state must be text, not {name!r}.")
         self.name, self._owner, self._given = name, owner, owner[name]
         self.per_rank = getattr(self._given, "per_rank", False) is True
-        self.target = self._given.value if isinstance(self._given, PerRank) else self._given
+        self.target = target_of(self._given)
         self._own = _get_state(self.target)  # The state exactly as the object gave it.
         if isinstance(self.target, nn.Module):
             self.state = wrappers.unwrap_module_state(self._own, self.target)
         else:
             self.state = self._own if isinstance(self.target, Optimizer) else wrappers.unwrap_state(self._own)
 
-    def template(self, stored: Any) -> Any:
-        """Return a tree that has, at each path of `stored`, the live tensor whose sharding that value should take."""
-        if not isinstance(self.target, Optimizer):
-            return self.state
-        # A fresh optimizer has no state yet, so its parameters stand in.
-        by_id = self._parameters(stored)
-        return {"state": {key: dict.fromkeys(stored["state"][key], parameter) for key, parameter in by_id.items()}}
-
-    def load(self, state: Any) -> None:
-        """Give the object a state that was read from a checkpoint."""
-        target = self.target
-        if isinstance(target, nn.Module):
-            state = wrappers.rewrap_module_state(state, self._own, target)
-            if _loads_by_copying(target, self._own, state):
-                for key, tensor in self._own.items():
-                    tensor.copy_(state[key].detach())
-            else:
-                target.load_state_dict(state)
-                self.check_filled(state)
-        elif isinstance(target, Optimizer):
-            self._load_optimizer(state)
+    def load(self, state: Any, notes: Mapping[str, Any]) -> None:
+        """Give the object a state that was read from a checkpoint, with the `notes` that were stored beside it."""
+        if isinstance(self.target, nn.Module):
+            self._load_module(state, notes)
+        elif isinstance(self.target, Optimizer):
+            optimizers.load_optimizer(self.target, state)
         else:
             self._set(wrappers.rewrap_state(map_leaves(state, self.state, _to_device_of), self._own))
+
+    def _load_module(self, state: Any, notes: Mapping[str, Any]) -> None:
+        module, is_mapping = self.target, isinstance(state, Mapping)
+        has_new_buffers = is_mapping and buffers.fit_changed_buffers(module, state, notes)
+        try:
+            self._fill_module(state, module.state_dict() if has_new_buffers else self._own)
+        except RuntimeError:
+            # Only now, since a module may have its own way with a buffer that does not fit.
+            if not is_mapping or notes.get("complete"):
+                raise
+            has_new_buffers, guesses = buffers.fit_other_buffers(module, state)
+            if not has_new_buffers:
+                raise
+            self._fill_module(state, module.state_dict())
+            if guesses:
+                warnings.warn(
+                    f"Loading {self.name!r} resized {len(guesses)} of its buffers, such as {guesses[0]}. The checkpoint "
+                    "does not say whether its run did that, or its model was another.",
+                    CheckpointWarning,
+                    stacklevel=6,
+                )
+
+    def _fill_module(self, state: Any, own: Any) -> None:
+        state = wrappers.rewrap_module_state(state, own, self.target)
+        if _loads_by_copying(self.target, own, state):
+            for key, tensor in own.items():
+                tensor.copy_(state[key].detach())
+        else:
+            self.target.load_state_dict(state)
+            self.check_filled(state)
 
     def check_filled(self, keys: Container[str]) -> None:
         """Raise if a module's tensor among `keys` is still on the meta device. torch only warns that it skipped it."""
@@ -88,13 +118,19 @@ class Entry:
 
     def backup(self) -> Callable[[], None]:
         """Copy the state to host memory, and return the function that puts it back."""
-        if _is_stock_optimizer(self.target):
-            return lambda: self._load_optimizer(self._own)  # These replace their tensors rather than write to them.
+        if optimizers.is_stock(self.target):  # These replace their tensors rather than write to them.
+            return lambda: optimizers.load_optimizer(self.target, self._own)
         if self._own is self.target and not isinstance(self.target, Tensor | np.ndarray):
             return self._backup_plain()
         saved = map_leaves(self._own, None, _copy_to_host)
         on_host = isinstance(self.target, nn.Module)  # A module copies into its own tensors, from any device.
-        return lambda: self._set(map_leaves(saved, self._own, lambda leaf, own: _from_host(leaf, own, on_host)))
+        restore_buffers = buffers.backup_buffers(self.target) if on_host else lambda: None
+
+        def restore() -> None:
+            restore_buffers()
+            self._set(map_leaves(saved, self._own, lambda leaf, own: _from_host(leaf, own, on_host)))
+
+        return restore
 
     def _backup_plain(self) -> Callable[[], None]:
         """Back up a plain value. Loading it replaces its items and writes to none, so they need no copy."""
@@ -105,27 +141,6 @@ class Entry:
             self._replace(self.target)
 
         return restore
-
-    def _parameters(self, state: Any) -> dict[Any, Tensor]:
-        """Return the live parameter of each id in `state`. Groups that differ are left for the optimizer to refuse."""
-        if not isinstance(state, Mapping) or not {"state", "param_groups"} <= state.keys():
-            return {}
-        ids = (key for group in state["param_groups"] for key in group["params"])
-        live = (parameter for group in self.target.param_groups for parameter in group["params"])
-        pairs = zip(ids, live, strict=False)
-        return {key: parameter for key, parameter in pairs if isinstance(state["state"].get(key), Mapping)}
-
-    def _load_optimizer(self, state: Any) -> None:
-        plain = _is_stock_optimizer(self.target) and not self.target._optimizer_load_state_dict_pre_hooks
-        self.target.load_state_dict(_with_ranges(state) if plain else state)
-        # torch casts all state but `step` to the parameter's dtype, which rounds NAdam's and ASGD's scalars.
-        for key, parameter in self._parameters(state).items():
-            loaded = self.target.state.get(parameter, {})
-            for name, value in state["state"][key].items():
-                now = loaded.get(name)
-                scalar = isinstance(value, Tensor) and value.ndim == 0 < parameter.ndim
-                if scalar and name != "step" and isinstance(now, Tensor) and now.dtype != value.dtype:
-                    loaded[name] = value.to(now.device)
 
     def _set(self, state: Any) -> None:
         target = self.target
@@ -180,23 +195,6 @@ def _get_state(target: Any) -> Any:
     if isinstance(target, random.Random):
         return target.getstate()
     return target
-
-
-def _is_stock_optimizer(target: Any) -> bool:
-    return isinstance(target, Optimizer) and type(target).__module__.startswith("torch.optim")
-
-
-def _with_ranges(state: Any) -> Any:
-    """Return an optimizer's state with each group's ids as a range, where they are consecutive.
-
-    torch searches those ids once for each stored value, which takes quadratic time in a list.
-    """
-
-    def ranged(ids: list[Any]) -> Any:
-        run = range(ids[0], ids[0] + len(ids)) if ids and isinstance(ids[0], int) else None
-        return run if run and list(run) == ids else ids
-
-    return {**state, "param_groups": [{**group, "params": ranged(group["params"])} for group in state["param_groups"]]}
 
 
 def _loads_by_copying(module: nn.Module, own: Any, state: Any) -> bool:

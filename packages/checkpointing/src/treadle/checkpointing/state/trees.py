@@ -27,6 +27,14 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
+def is_optimizer_state(value: Any) -> bool:
+    """Return whether `value` is laid out as torch's own optimizers lay out their state."""
+    if not isinstance(value, Mapping) or not isinstance(value.get("state"), Mapping):
+        return False
+    groups = value.get("param_groups")
+    return isinstance(groups, list) and all(isinstance(group, Mapping) and "params" in group for group in groups)
+
+
 def dotted(path: str, key: Any) -> str:
     """Return the path of `key` in the container at `path`, as in "model.0.weight"."""
     return f"{path}.{key}" if path else str(key)

@@ -19,8 +19,14 @@ def plain_key(key: str, module: nn.Module | None = None) -> str:
     for name in key.split("."):
         if name != COMPILED and not (name == "module" and isinstance(module, _PARALLEL)):
             kept.append(name)
-        module = None if module is None else module._modules.get(name)
+        module = module._modules[name] if module is not None and name in module._modules else None
     return ".".join(kept)
+
+
+def stored_name(path: str, module: nn.Module | None = None) -> str:
+    """Return a parameter's or a buffer's path as its stored key. Some wrappers leave state dicts alone, but not paths."""
+    key = plain_key(path, module)
+    return key.replace("_checkpoint_wrapped_module.", "").replace("_fsdp_wrapped_module.", "")
 
 
 def unwrap_module_state(state: Any, module: nn.Module) -> Any:
