@@ -213,25 +213,30 @@ def test_a_paused_job_that_lost_its_lock_publishes_nothing(tmp_path, monkeypatch
     assert "theirs" in (tmp_path / ".lock").read_text()
 
 
-def test_a_script_that_never_waits_still_finishes_or_says_why_not(tmp_path):
+def test_a_script_that_never_waits_still_finishes_or_fails(tmp_path):
     script = """
-import resource, threading, torch
+import atexit, concurrent.futures, resource, time, torch
+atexit.register(lambda: late.save(1, {"a": 3}))
 from treadle.checkpointing import Checkpointer
-from treadle.checkpointing.save.writer import CheckpointWriter
-with Checkpointer("good") as good:
-    good.save(1, {"a": torch.ones(9_000_000)})  # Large enough to be verified on several threads.
-good.claim()
-begin = CheckpointWriter._begin
-CheckpointWriter._begin = lambda *arguments: threading.main_thread().join() or begin(*arguments)
+from treadle.checkpointing.save import ending, writer
+with Checkpointer("late") as late:
+    late.save(1, {"a": torch.ones(9_000_000)})  # Large enough to be verified on several threads.
+def begin_on_a_pool(*arguments, begin=writer.CheckpointWriter._begin):  # As a bucket's host is looked up on one.
+    while not ending.has_begun:
+        time.sleep(0.01)
+    return concurrent.futures.ThreadPoolExecutor().submit(begin, *arguments).result()
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+good, bad = Checkpointer("good"), Checkpointer("bad")
+good._writer._begin = begin_on_a_pool.__get__(good._writer)
 good.save(1, {"a": 2})
 del good
-bad = Checkpointer("bad")
 bad.save(1, {"a": torch.ones(10_000)})
+log = open("log", "w")
+log.write("buffered")
 """
-    done = subprocess.run(
-        [sys.executable, "-B", "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+    done = subprocess.run([sys.executable, "-B", "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, "bad/step_000000001" in line, "File too large" in line) == (120, True, True)
     assert (names(tmp_path / "good"), names(tmp_path / "bad")) == (["step_000000001"], [])
-    assert "File too large" in done.stderr
-    assert read_checkpoint(tmp_path / "good").state == {"a": 2}
+    assert [read_checkpoint(tmp_path / name).state["a"] for name in ("good", "late")] == [2, 3]
+    assert (tmp_path / "log").read_text() == "buffered"

@@ -1,4 +1,4 @@
-"""An optimizer's state follows its parameters' names, through other orders, other groups and groups added on the way."""
+"""An optimizer's state follows its parameters' names, through other orders and groups that a run adds."""
 
 import copy
 import random
@@ -161,7 +161,8 @@ def test_without_names_the_order_counts_and_moments_must_fit(tmp_path, kind):
     saved = train(make("abc"), 3)
     save(tmp_path, without_notes(saved))
     assert_go_on_alike(saved, resume(tmp_path, make("abc")))
-    with pytest.raises(ValueError, match=r"of shape \(2, .\) for model\.c\.weight, of shape \(3, 3\)"):
+    misfit = r"of shape \(2, .\) for model\.c\.weight, of shape \(3, 3\)"
+    with pytest.warns(CheckpointWarning, match="in another order"), pytest.raises(ValueError, match=misfit):
         resume(tmp_path, other := make("cba"))
     assert not other["optimizer"].state
 

@@ -1,4 +1,4 @@
-"""Object storage: fsspec's in-memory store always, and a original S3 server (SeaweedFS) under the `s3` mark."""
+"""Object storage: fsspec's in-memory store always, and a real S3 server (SeaweedFS) under the `s3` mark."""
 
 import contextlib
 import itertools
@@ -8,6 +8,7 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
 import time
 
 import fsspec
@@ -195,6 +196,24 @@ def test_a_multipart_upload_and_wrong_credentials(s3_options):
     assert torch.equal(read_checkpoint(place.url, **place.options).state["large"], large)
     with pytest.raises(CheckpointError):  # Not None, which would restart the run from zero.
         load_stamp(place.url, storage_options=s3_options | {"secret": "wrong"})
+
+
+@pytest.mark.s3
+def test_a_script_that_never_waits_finishes_its_save_to_a_host_name(s3_options):
+    place = Place("s3", s3_options)
+    options = s3_options | {"endpoint_url": s3_options["endpoint_url"].replace("127.0.0.1", "localhost")}
+    options |= {
+        "config_kwargs": {"connector_args": {"force_close": True, "keepalive_timeout": None, "use_dns_cache": False}}
+    }
+    script = f"""
+import torch
+from treadle.checkpointing import Checkpointer
+checkpoints = Checkpointer({place.url!r}, storage_options={options!r})
+checkpoints.save(1, {{"a": torch.ones(3_000_000)}})
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"no_proxy": "localhost"})
+    assert list_steps(place.url, **place.options) == [1]
+    assert place.folders() == {"step_000000001"}
 
 
 def save_for_ever(url, options, pipe):

@@ -202,7 +202,8 @@ def test_pruning_leaves_files_that_it_did_not_write(tmp_path):
     assert names(tmp_path / "step_000000001") == [".unpublished", "export.safetensors"]
     mine.append(tmp_path / "step_000000001/model.json")
     mine[-1].write_text("mine")
-    save_steps(tmp_path, [1, 4], keep_last=2)
+    with pytest.warns(CheckpointWarning, match="also has step 3"):
+        save_steps(tmp_path, [1, 4], keep_last=2)
     assert [path.read_text() for path in mine] == ["mine"] * 4
 
 
@@ -227,7 +228,8 @@ def test_a_damaged_checkpoint_is_not_pruned_and_pushes_out_no_good_one(tmp_path)
         checkpoints.save(30, stamped(30))
     assert list_steps(tmp_path) == [10, 20, 30]
     flip(tmp_path / "step_000000030/model.safetensors")
-    save_steps(tmp_path, [15], keep_last=1)
+    with pytest.warns(CheckpointWarning, match="also has step 30"):
+        save_steps(tmp_path, [15], keep_last=1)
     assert list_steps(tmp_path) == [15, 20, 30]
 
 
@@ -258,7 +260,17 @@ def test_rewind_sets_later_steps_aside(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"keep_last": 0}, {"keep_every": 1.5}, {"keep_best": 1}, {"mode": "low"}, {"keep_steps": [-1]}]
+    "options",
+    [
+        {"keep_last": 0},
+        {"keep_every": 1.5},
+        {"keep_best": 1},
+        {"mode": "low"},
+        {"keep_steps": [-1]},
+        {"keep_steps": 5},
+        {"keep_steps": range(10**12)},
+        {"keep_snapshots": 2**63},
+    ],
 )
 def test_bad_options_are_refused_by_name(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -9,6 +9,7 @@ storage/         file systems and object storage, each with its own commit steps
 interop/         model folders, run folders, the hub, and other tools' files.
 listeners.py     calls the objects that listen to a checkpointer.
 ranks.py         how the ranks succeed or fail together.
+arguments.py     checks steps, counts and metrics.
 errors.py        the exceptions.
 cli.py           the `treadle-checkpoint` command.
 """

@@ -1,5 +1,4 @@
 import logging
-import operator
 import os
 import warnings
 import weakref
@@ -9,7 +8,8 @@ from typing import Any, Literal, Self
 
 import torch
 
-from treadle.checkpointing.errors import CheckpointError, CheckpointWarning, UnstorableError
+from treadle.checkpointing.arguments import check_integer, check_metrics, check_state, check_steps
+from treadle.checkpointing.errors import CheckpointError, CheckpointWarning, UnstorableError, reading_into_memory
 from treadle.checkpointing.format.codec import EncodedEntry
 from treadle.checkpointing.format.names import CHECKPOINT, FOLDER_NAME, SNAPSHOT, folder_name
 from treadle.checkpointing.listeners import Listeners
@@ -17,8 +17,9 @@ from treadle.checkpointing.load.apply import apply_states, fit_states
 from treadle.checkpointing.load.assemble import StateReader, gc_paused
 from treadle.checkpointing.load.search import read_newest
 from treadle.checkpointing.ranks import GlooGroups, RankGroup
+from treadle.checkpointing.save import ending
 from treadle.checkpointing.save.retention import Retention
-from treadle.checkpointing.save.staging import HostBuffer, check_agreement, stage, summarize
+from treadle.checkpointing.save.staging import HostBuffer, check_agreement, copying_into_memory, stage, summarize
 from treadle.checkpointing.save.writer import CheckpointWriter, PendingSave
 from treadle.checkpointing.state.entry import Entry
 from treadle.checkpointing.state.notes import note_start, take_notes
@@ -67,12 +68,12 @@ class Checkpointer:
         counts = {"keep_last": keep_last, "keep_every": keep_every, "snapshot_every": snapshot_every}
         for name, count in (counts | {"keep_snapshots": keep_snapshots}).items():
             if count is not None:
-                _check_integer(name, count, least=1)
-        if (_check_integer("keep_best", keep_best) > 0) != (monitor is not None):
+                check_integer(name, count, least=1)
+        if (check_integer("keep_best", keep_best) > 0) != (monitor is not None):
             raise ValueError("keep_best and monitor go together: give both or neither.")
         if mode not in ("min", "max"):
             raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
-        steps = frozenset(_check_integer("Each of keep_steps", step) for step in keep_steps)
+        steps = check_steps("keep_steps", keep_steps)
         self._retention = Retention(keep_last, keep_every, steps, best=keep_best, metric=monitor, mode=mode)
         self._snapshot_every, self._snapshot_entries = snapshot_every, as_tuple(snapshot_entries)
         self._storage = open_storage(folder, storage_options)
@@ -86,7 +87,7 @@ class Checkpointer:
         self._listeners = Listeners()
         self._buffers: dict[str, dict[str, HostBuffer]] = {CHECKPOINT: {}, SNAPSHOT: {}}
         self._pending: list[PendingSave] = []
-        self._loaded_metrics: dict[int, Mapping[str, float]] = {}
+        self._last_metrics: dict[int, Mapping[str, float]] = {}  # By the one step that was last saved or loaded.
         weakref.finalize(self, _on_collected, self._writer, self._pending, os.getpid())
 
     @property
@@ -116,36 +117,36 @@ class Checkpointer:
         """
         saves = (save for save in self._pending if save.kind == CHECKPOINT and save.error is None)
         unwritten = {save.step: self._retention.score(save.metrics) for save in saves}
-        return self._pruner.is_among_best(_check_integer("step", step), metrics, unwritten)
+        return self._pruner.is_among_best(check_integer("step", step), metrics, unwritten)
 
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None:
         """Copy `state`, and write it in the background. A checkpoint of the same step is replaced.
 
-        This first waits for the save before it, and raises if that one failed. Saving the step that was just loaded,
-        without `metrics`, keeps those that it had.
+        This first waits for the save before it, and raises if that one failed. Saving the step that was just saved or
+        loaded keeps the metrics that it had: all of them if `metrics` is None, and otherwise that of `monitor`.
         """
-        step = _check_integer("step", step)
+        step = check_integer("step", step)
         # A snapshot of this same step has buffers of its own, so there is no need to wait for it.
         self._finish_together(lambda save: save.kind == CHECKPOINT or save.step != step)
-        if metrics is None:
-            metrics = self._loaded_metrics.get(step)
-        self._loaded_metrics = {}
-        values = {str(name): float(value) for name, value in (metrics or {}).items()}
+        earlier = self._last_metrics.get(step, {})
+        values = {name: value for name, value in earlier.items() if metrics is None or name == self.monitor}
+        values |= check_metrics(metrics or {})
         self._save(PendingSave(CHECKPOINT, step, values), state)
+        self._last_metrics = {step: values}
 
     def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
         """Write a weights-only snapshot if `snapshot_every` makes one due. A run never resumes from one."""
-        if self._snapshot_every is None or step % self._snapshot_every:
+        if self._snapshot_every is None or check_integer("step", step) % self._snapshot_every:
             return
         chosen = {name: state[name] for name in self._snapshot_entries if name in state}
         if not chosen:
             raise ValueError(f"snapshot_entries is {self._snapshot_entries}, but the state has only {tuple(state)}.")
         self._finish_together(lambda save: save.kind == SNAPSHOT)
-        self._save(PendingSave(SNAPSHOT, _check_integer("step", step), {}), chosen)
+        self._save(PendingSave(SNAPSHOT, check_integer("step", step), {}), chosen)
 
     def _save(self, save: PendingSave, state: Mapping[str, Any]) -> None:
         """Take the state, encode it and copy it, all while the caller waits. Then hand the copy to the writer."""
-        _check_state(state)
+        check_state(state)
         ranks, writer_ranks = self._groups.get()
         tell = self._listeners.tell if save.kind == CHECKPOINT else lambda *_: None
         try:
@@ -160,13 +161,13 @@ class Checkpointer:
                         self._writer.claim()
                     encoded = {name: EncodedEntry(name, value) for name, value in states.items()}
                     staged.report = (save.step, summarize(encoded, entries, ranks))
-                    save.parts = stage(encoded, entries, take_notes(state), self._buffers[save.kind], ranks)
+                    with copying_into_memory(self._storage.locate(save.name)):
+                        save.parts = stage(encoded, entries, take_notes(state), self._buffers[save.kind], ranks)
         except Exception as error:
             tell("on_save_failure", save.step, error)
             raise
         save.checkpointer = self
-        self._writer.start(save, writer_ranks, after=self._pending[-1] if self._pending else None)
-        self._pending.append(save)
+        self._writer.start(save, writer_ranks, self._pending)
         tell("on_save_copied", save.step)
 
     def check(self, state: Mapping[str, Any]) -> None:
@@ -174,7 +175,7 @@ class Checkpointer:
 
         Listeners hear nothing of it. Only if the state is refused as it stands does `adapt_save` get it, as of step 0.
         """
-        _check_state(state)
+        check_state(state)
 
         def encode(listeners: Listeners) -> None:
             with self._ranks.together(then=check_agreement) as checked, torch.no_grad():
@@ -207,8 +208,8 @@ class Checkpointer:
         Returns:
             The step restored, or None if the folder has no checkpoint.
         """
-        _check_state(state)
-        only = None if step is None else folder_name(CHECKPOINT, _check_integer("step", step))
+        check_state(state)
+        only = None if step is None else folder_name(CHECKPOINT, check_integer("step", step))
         self._finish_together(lambda save: True)
         note_start(state)
         ranks = self._ranks
@@ -219,8 +220,9 @@ class Checkpointer:
         with ranks.together():
             loaded.states = self._listeners.adapt("adapt_load", manifest.step, loaded.states)
             fit_states(loaded, optional, adapted=self._listeners.have("adapt_load"))
-        apply_states(loaded, ranks)
-        self._loaded_metrics = {manifest.step: manifest.metrics}
+        with reading_into_memory(loaded.checkpoint.path):
+            apply_states(loaded, ranks)
+        self._last_metrics = {manifest.step: manifest.metrics}
         self._listeners.tell("on_load", manifest.step)
         return manifest.step
 
@@ -234,7 +236,7 @@ class Checkpointer:
 
     def rewind(self, step: int) -> None:
         """Set aside the checkpoints and snapshots later than `step`, as `<name>.rewound`, for a rollback."""
-        step = _check_integer("step", step)
+        step = check_integer("step", step)
         self._finish_together(lambda save: True)
         self._ranks.on_first(lambda: self._writer.rewind(step))
         if self._ranks.rank != 0:
@@ -314,28 +316,18 @@ class Checkpointer:
             save.done.wait()
         self.poll()
         self._pending[:] = [save for save in self._pending if save not in saves]
+        ending.unheard.difference_update(saves)
         if failures := [save.error for save in saves if save.error is not None]:
             for later in failures[1:]:
                 failures[0].add_note(str(later))
             raise failures[0]
 
 
-def _check_integer(name: str, value: Any, *, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return operator.index(value)
-
-
-def _check_state(state: object) -> None:
-    if not isinstance(state, Mapping):
-        raise ValueError(f'The state must map names to objects, as in {{"model": model}}, not be a {type(state)}.')
-
-
 def _on_collected(writer: CheckpointWriter, saves: list[PendingSave], pid: int) -> None:
-    """Release the lock and log the failures that nobody waited for, when a checkpointer is collected or at exit."""
+    """Release the lock when a checkpointer is collected or at exit. Log a failure that would not show until then."""
     if os.getpid() != pid:
         return
     writer.lock.release()
     for save in saves:
-        if save.error is not None:
+        if save.error is not None and not ending.has_begun:
             logging.getLogger(__name__).error("%s", save.error)

@@ -1,14 +1,18 @@
 """The `treadle-checkpoint` command. Only `convert` imports torch."""
 
 import argparse
+import contextlib
 import json
 import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
+from treadle.checkpointing.arguments import check_integer
+from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, NewerFormatError, is_out_of_memory
 from treadle.checkpointing.format.manifest import Manifest, json_metrics
 from treadle.checkpointing.format.names import CHECKPOINT, FOLDER_NAME, SNAPSHOT, folder_name
 from treadle.checkpointing.load.verify import CheckpointReader, watch
@@ -16,25 +20,78 @@ from treadle.checkpointing.storage.base import Storage
 from treadle.checkpointing.storage.location import open_location
 
 Report = dict[str, Any]
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The exit status is 0, 1 for damage or an error, or 2 for wrong usage."""
+    """Run a command. The exit status is 0, 1 for damage or an error, 2 for wrong usage, or 75 on a signal."""
     args = build_parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        with _stopping_on_signal(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             report = args.run(args)
-        print(json.dumps(report, indent=2) if args.json else "\n".join(map(_printable, args.show(report))), flush=True)
+            _print_result(json.dumps(report, indent=2) if args.json else "\n".join(map(_printable, args.show(report))))
     except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError) as error:
-        print(f"treadle-checkpoint: {_printable(str(error))}", file=sys.stderr)
-        return 1
+    except _Stopped:
+        _say("treadle-checkpoint", "stopped by a signal. Run it again.")
+        return 75
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        if is_out_of_memory(error):
+            _say("treadle-checkpoint", f"There is not enough memory for {args.path}.")
+        elif isinstance(error, OSError | ValueError):
+            _say("treadle-checkpoint", error)
+        else:
+            raise
+        return 1
     return 0 if report.get("ok", True) else 1
+
+
+class _Stopped(SystemExit):
+    """A scheduler has asked the command to stop."""
+
+
+@contextlib.contextmanager
+def _stopping_on_signal() -> Iterator[None]:
+    """Raise `_Stopped` at the first signal, so that unfinished files are removed on the way out."""
+    signals: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        signals.append(number)
+        if len(signals) == 1:
+            raise _Stopped
+
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, stop) for number in _STOP_SIGNALS if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if signals:  # A library may have swallowed the exception, or turned it into another.
+            raise _Stopped
+
+
+def _say(who: str, message: object) -> None:
+    print(f"{who}: {_printable(str(message))}", file=sys.stderr)
+
+
+def _print_result(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python's exit would try to write it again.
+        raise OSError(error.errno, error.strerror, "standard output") from error
+
+
+def _step_argument(text: str) -> int:
+    try:
+        return check_integer("It", int(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number of at least 0 and below 2**63") from None
 
 
 class _OneLineErrorParser(argparse.ArgumentParser):
@@ -65,7 +122,7 @@ def build_parser() -> argparse.ArgumentParser:
         command = with_version(commands.add_parser(name, help=summary, description=summary), example)
         also = ", or a torch.save, TorchScript or safetensors file" if name == "convert" else ""
         command.add_argument("path", help=f"a folder of checkpoints or one checkpoint (a path or a URL){also}")
-        command.add_argument("--step", type=int, help="the step to use")
+        command.add_argument("--step", type=_step_argument, help="the step to use")
         command.add_argument("--json", action="store_true", help="print JSON")
         command.set_defaults(run=run, show=show)
         return command
@@ -79,7 +136,9 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _find(args: argparse.Namespace, kinds: Sequence[str] = (CHECKPOINT, SNAPSHOT)) -> tuple[Storage, list[str]]:
+def _find(
+    args: argparse.Namespace, kinds: Sequence[str] = (CHECKPOINT, SNAPSHOT), newest: int | None = None
+) -> tuple[Storage, list[str]]:
     """Return the storage, and the names of the published checkpoints that the path and `--step` select."""
     storage, only = open_location(args.path)
     if storage.root_kind() == "missing" or (only is not None and storage.sizes(only) is None):
@@ -87,8 +146,9 @@ def _find(args: argparse.Namespace, kinds: Sequence[str] = (CHECKPOINT, SNAPSHOT
     if only is not None:
         wanted = storage.is_published(only) and (args.step is None or args.step == _step_of(storage, only))
         return storage, [only] if wanted else []
-    found = ((kind, step) for kind in kinds for step in storage.published_steps(kind))
-    return storage, [folder_name(kind, step) for kind, step in found if args.step in (None, step)]
+    if args.step is not None:
+        return storage, [name for kind in kinds if storage.is_published(name := folder_name(kind, args.step))]
+    return storage, [folder_name(kind, step) for kind in kinds for step in storage.published_steps(kind, newest)]
 
 
 def _step_of(storage: Storage, name: str) -> int:
@@ -150,7 +210,7 @@ def _verify(args: argparse.Namespace) -> Report:
 
 
 def _inspect(args: argparse.Namespace) -> Report:
-    storage, names = _find(args, [CHECKPOINT])
+    storage, names = _find(args, [CHECKPOINT], newest=1)
     if not names:
         raise _nothing_found(args)
     checkpoint = CheckpointReader(storage, names[-1])
@@ -175,7 +235,11 @@ def _tensor_nodes(node: Any) -> Iterator[Report]:
 
 
 def _convert(args: argparse.Namespace) -> Report:
-    from treadle.checkpointing.interop.convert import convert
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # An exception can abort the import of torch.
+    try:
+        from treadle.checkpointing.interop.convert import convert
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
     return convert(args.path, args.output, entries=args.entry or (), step=args.step)
 

@@ -1,5 +1,10 @@
 """What can go wrong with a checkpoint. Every message is one line that names the cause."""
 
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
 
 class CheckpointError(OSError):
     """A checkpoint could not be written, found or used."""
@@ -23,3 +28,20 @@ class CheckpointWarning(UserWarning):
 
 class UnstorableError(TypeError, ValueError):
     """The state holds a value that only pickle could store."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether the CPU's memory ran out. torch and safetensors say so only in words."""
+    in_words = "can't allocate memory" in str(error) or os.strerror(errno.ENOMEM) in str(error)
+    return in_words or isinstance(error, MemoryError)
+
+
+@contextlib.contextmanager
+def reading_into_memory(path: object) -> Iterator[None]:
+    """Turn running out of memory into a `MemoryError` that names what was being read."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError(f"There is not enough memory to read {path}.") from error
+        raise

@@ -1,4 +1,5 @@
 import contextlib
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,7 @@ _STEP_KEYS = ("global_step", "iteration", "it", "step")
 def convert(source: str, output: str, *, entries: Sequence[str], step: int | None) -> dict[str, Any]:
     """Convert `source` to what the suffix of `output` asks for, and report what was written and left out."""
     suffix = Path(output).suffix.lower()
-    if suffix == ".safetensors" and not entries:
-        entries = ["model"]
+    entries = list(dict.fromkeys(entries)) or (["model"] if suffix == ".safetensors" else [])
     to_file = suffix in (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
     if to_file:
         _check_output_file(output)
@@ -45,6 +45,10 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
         if left_out and not weights.content:
             raise ValueError(f"{source} holds only objects that need their own code: {left_out[0]}. Save a state dict.")
         state, found_step = _sort_into_entries(weights.content)
+        if step is not None and to_file and suffix != ".safetensors" and len(entries) == 1:
+            warnings.warn(f"--step does nothing here: {output} holds the one entry, and no step.", stacklevel=2)
+        elif step is not None and type(state.get("step")) is int:
+            state["step"] = step
         step = found_step if step is None else step
         if unknown := [name for name in entries if name not in state]:
             raise ValueError(f"{source} has no entry {unknown[0]!r}. It has: {', '.join(state)}.")
@@ -66,7 +70,8 @@ def convert(source: str, output: str, *, entries: Sequence[str], step: int | Non
         with atomic_output(output) as temporary:
             write_safetensors(temporary, tensors, {"step": str(step)})
     else:
-        _write_torch_file(output, single if len(entries) == 1 else {"step": step, **state})
+        with atomic_output(output) as temporary, temporary.open("wb") as file:
+            torch.save(single if len(entries) == 1 else {"step": step, **state}, file)
     return {"output": output, "step": step, "entries": list(state), "left_out": left_out}
 
 
@@ -96,20 +101,25 @@ def _for_one_rank(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
     return state, left_out
 
 
-def _write_torch_file(output: str, content: Any) -> None:
-    with atomic_output(output) as temporary, temporary.open("wb") as file:
-        try:
-            torch.save(content, file)
-        except RuntimeError as error:  # torch tries to end the archive after a failed write, and that error hides it.
-            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-
-
 def _write_checkpoint(folder: str, step: int, state: dict[str, Any], metrics: dict[str, float]) -> str:
-    with Checkpointer(folder, keep_last=None, collective=False) as checkpoints:
-        if step in checkpoints.steps():
+    storage, name = open_storage(folder), folder_name(CHECKPOINT, step)
+    if (found := storage.root_kind()) == "file":
+        raise FileExistsError(f"{folder} is a file. Give a folder, or a name that ends in .safetensors or .pt.")
+    checkpoints = Checkpointer(folder, keep_last=None, collective=False)
+    try:
+        checkpoints.claim()  # First, so that no other job can publish this step after the look below.
+        if storage.is_published(name):
             raise FileExistsError(f"{folder} already has step {step}. Choose another folder, or another --step.")
         checkpoints.save(step, state, metrics=metrics)
-        return f"{checkpoints.folder}/{folder_name(CHECKPOINT, step)}"
+        checkpoints.close()
+    except BaseException:
+        with contextlib.suppress(OSError):
+            checkpoints.close()
+        if found == "missing":
+            with contextlib.suppress(OSError):
+                Path(storage.locate()).rmdir()
+        raise
+    return storage.locate(name)
 
 
 def _sort_into_entries(content: Any) -> tuple[dict[str, Any], int]:

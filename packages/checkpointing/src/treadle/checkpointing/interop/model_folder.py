@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from treadle.checkpointing.errors import NewerFormatError
-from treadle.checkpointing.storage.atomic import atomic_output
+from treadle.checkpointing.storage.atomic import atomic_output, fsync
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,17 +42,18 @@ def save_model_folder(
     pair_id = xxhash.xxh3_64_hexdigest(json.dumps([kind, dict(config)]).encode())
     record = {"format": FORMAT, "version": VERSION, "kind": kind, "id": pair_id, "config": dict(config)}
 
-    def write(config_path: Path, weights_path: Path) -> None:
-        write_safetensors(weights_path, weights, {"id": pair_id})
-        config_path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-
+    text = json.dumps(record, indent=2) + "\n"
     if folder.is_dir():
-        with atomic_output(folder / CONFIG) as config_path, atomic_output(folder / WEIGHTS) as weights_path:
-            write(config_path, weights_path)
+        with atomic_output(folder / CONFIG) as config_path:
+            config_path.write_text(text, encoding="utf-8")
+            fsync(config_path)  # A full disk must show before the weights are replaced.
+            with atomic_output(folder / WEIGHTS) as weights_path:
+                write_safetensors(weights_path, weights, {"id": pair_id})
     else:
         with atomic_output(folder) as temporary:
             temporary.mkdir()
-            write(temporary / CONFIG, temporary / WEIGHTS)
+            (temporary / CONFIG).write_text(text, encoding="utf-8")
+            write_safetensors(temporary / WEIGHTS, weights, {"id": pair_id})
 
 
 def is_model_folder(folder: str | os.PathLike[str]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from treadle.checkpointing.errors import is_out_of_memory, reading_into_memory
 from treadle.checkpointing.format import tensor_file
 from treadle.checkpointing.interop.torch_file import TorchArchive, ValueBuilder
 from treadle.checkpointing.state.shards import is_dtensor
@@ -45,20 +46,25 @@ def read_weights(path: str | os.PathLike[str], *, prefix: str | tuple[str, ...] 
 
     Raises:
         ValueError: The file is damaged or of another kind.
+        MemoryError: Its tensors do not fit in memory.
     """
     prefixes = as_tuple(prefix)
-    with Path(path).expanduser().open("rb") as file:
+    with Path(path).expanduser().open("rb") as file, reading_into_memory(path):
         start = file.read(64)
         file.seek(0)
         if start.startswith(b"version https://git-lfs"):
             raise ValueError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
         try:
             if start[8:9] == b"{" and not start.startswith(b"PK\x03\x04"):
-                return _read_safetensors(file.name, prefixes, meta=meta)
+                # The library takes only paths that are UTF-8.
+                name = file.name if file.name.isprintable() else f"/dev/fd/{file.fileno()}"
+                return _read_safetensors(name, prefixes, meta=meta)
             builder = ValueBuilder(TorchArchive(file), prefixes, meta=meta)
             content = builder.build()
             return Weights(content, flatten_tensors(content), tuple(builder.left_out))
         except Exception as error:  # A damaged pickle can raise nearly anything.
+            if is_out_of_memory(error):
+                raise
             reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
             raise ValueError(f"Cannot read weights from {path}: {reason}. Is the file complete?") from error
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from treadle.checkpointing.arguments import check_integer
 from treadle.checkpointing.errors import CheckpointError
 from treadle.checkpointing.format.codec import TensorPlaceholder
 from treadle.checkpointing.format.names import CHECKPOINT, folder_name
@@ -167,6 +168,7 @@ def _read(
 ) -> T:
     storage, only = open_location(path, options)
     if step is not None:
+        step = check_integer("step", step)
         if only is not None and storage.read_manifest(only).step != step:
             raise ValueError(f"{path} is one checkpoint, and not that of step {step}.")
         only = only or folder_name(CHECKPOINT, step)

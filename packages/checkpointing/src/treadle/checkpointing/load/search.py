@@ -2,7 +2,7 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from treadle.checkpointing.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError
+from treadle.checkpointing.errors import CheckpointError, CheckpointWarning, DamagedCheckpointError, reading_into_memory
 from treadle.checkpointing.format.manifest import FORMAT
 from treadle.checkpointing.format.names import CHECKPOINT, DAMAGED, MANIFEST, folder_name
 from treadle.checkpointing.load.verify import CheckpointReader, watch
@@ -24,7 +24,8 @@ def read_newest(
     problems: dict[str, str] = {}
     retries = 0
     while retries < _MAX_RETRIES:
-        names = [name for name in ranks.on_first(lambda: _candidates(storage, only)) if name not in problems]
+        candidates = ranks.on_first(lambda: _candidates(storage, only, len(problems) + 2))
+        names = [name for name in candidates if name not in problems]
         if not names and problems:
             raise DamagedCheckpointError(
                 f"None of the {len(problems)} checkpoints in {storage.locate()} is usable: "
@@ -36,7 +37,8 @@ def read_newest(
         with ranks.together(then=lambda reports: next(filter(None, reports), None)) as attempt:
             changed = watch(storage, names[-1])
             try:
-                result = read(CheckpointReader(storage, names[-1]))
+                with reading_into_memory(storage.locate(names[-1])):
+                    result = read(CheckpointReader(storage, names[-1]))
             except DamagedCheckpointError as error:
                 attempt.report = _CHANGED if changed() else str(error)
         if (problem := attempt.answer) is None:
@@ -54,14 +56,14 @@ def read_newest(
     raise CheckpointError(f"The checkpoints in {storage.locate()} are pruned faster than they can be read{unshared}.")
 
 
-def _candidates(storage: Storage, only: str | None) -> list[str]:
-    """Return the names of the checkpoints to try, oldest first. Raise if finding none must not mean a fresh start."""
+def _candidates(storage: Storage, only: str | None, count: int) -> list[str]:
+    """Return the names of the `count` newest checkpoints, oldest first. Raise if none must not mean a fresh start."""
     if only is not None:
         if storage.is_published(only):
             return [only]
-        steps = ", ".join(map(str, storage.published_steps(CHECKPOINT)[-10:])) or "none"
+        steps = ", ".join(map(str, storage.published_steps(CHECKPOINT, 10))) or "none"
         raise CheckpointError(f"There is no checkpoint {storage.locate(only)}. The newest steps there: {steps}.")
-    if names := [folder_name(CHECKPOINT, step) for step in storage.published_steps(CHECKPOINT)]:
+    if names := [folder_name(CHECKPOINT, step) for step in storage.published_steps(CHECKPOINT, count)]:
         return names
     # A writer may have set the last one aside, and been killed before it published another.
     if any(name.startswith(CHECKPOINT) and f".{DAMAGED}" in name for name in storage.folders()):

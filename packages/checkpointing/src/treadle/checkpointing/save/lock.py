@@ -15,7 +15,7 @@ import time
 import weakref
 from typing import Any
 
-from treadle.checkpointing.errors import FolderInUseError
+from treadle.checkpointing.errors import CheckpointError, FolderInUseError
 from treadle.checkpointing.format.names import LOCK
 from treadle.checkpointing.storage.base import Storage
 from treadle.checkpointing.storage.process import identity, is_gone
@@ -33,6 +33,7 @@ class FolderLock:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._token: str | None = None
+        self._taker = threading.current_thread()
         self._stop = threading.Event()
         self._mutex = threading.RLock()
         _locks.add(self)
@@ -57,11 +58,11 @@ class FolderLock:
             if holder and self._storage.try_lock() is False:
                 raise self._refusal(self._read())
             token = secrets.token_hex(8)
-            self._write(token)
+            self._write_first(token, is_new=not holder)
         except BaseException:
             self._storage.unlock()
             raise
-        self._token, self._stop = token, threading.Event()
+        self._token, self._taker, self._stop = token, threading.current_thread(), threading.Event()
         threading.Thread(target=self._heartbeat, args=(token, self._stop), name="checkpoint-lock", daemon=True).start()
 
     def check(self) -> None:
@@ -113,6 +114,17 @@ class FolderLock:
             return {}
         return record if isinstance(record, dict) else {}
 
+    def _write_first(self, token: str, *, is_new: bool) -> None:
+        try:
+            self._write(token)
+        except OSError as error:
+            if is_new:
+                with contextlib.suppress(OSError):
+                    self._storage.remove(LOCK)
+            if isinstance(error, CheckpointError):
+                raise
+            raise OSError(error.errno, error.strerror, self._storage.locate(LOCK)) from error
+
     def _write(self, token: str) -> None:
         record = {**identity(), "token": token, "time": time.time()}
         self._storage.write_lock(json.dumps(record).encode().ljust(_RECORD_BYTES))
@@ -122,6 +134,13 @@ class FolderLock:
         return FolderInUseError(
             f"Another job{who} is writing checkpoints to {self._storage.locate()}. Stop it, or use another folder."
         )
+
+
+def release_abandoned_locks() -> None:
+    """At the end of a script, release every lock but those that a thread which is still running has taken."""
+    for lock in list(_locks):
+        if lock.held and (lock._taker is threading.main_thread() or not lock._taker.is_alive()):
+            lock.release()
 
 
 def _after_fork() -> None:

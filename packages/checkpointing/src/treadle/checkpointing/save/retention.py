@@ -1,7 +1,9 @@
 import bisect
+import contextlib
 import math
 import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,6 +14,7 @@ from treadle.checkpointing.load.verify import CheckpointReader
 from treadle.checkpointing.storage.base import Storage
 
 _RECHECKED = 3  # How many of the newest, and of the best, are looked at again before another is deleted.
+_THREADS = 8  # For reading the manifests, each of which may be a request.
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,13 @@ class Pruner:
                 self._storage.delete(folder_name(self._kind, step), manifest.sizes())
             self._drop(step)
 
+    def latest_after(self, step: int) -> int | None:
+        """Return the latest intact step, if it is later than `step`."""
+        with self._mutex:
+            self._read_folder()
+            later = self._steps[bisect.bisect_right(self._steps, step) :]
+        return next((each for each in reversed(later) if self._manifest_if_intact(each)), None)
+
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Take note of a step that this job has published."""
         with self._mutex:
@@ -119,12 +129,20 @@ class Pruner:
         if self._has_read:
             return
         self._steps, self._ranking, self._scores, self._may_expire, self._seen_intact = [], [], {}, set(), set()
-        for step in self._storage.named_steps(self._kind):
-            if not self._retention.best:
+        steps = self._storage.named_steps(self._kind)
+        if not self._retention.best:
+            for step in steps:
                 self._add(step, None)
-            elif manifest := self._manifest_if_intact(step):
-                self._add(step, self._retention.score(manifest.metrics))
+        else:
+            for step, manifest in zip(steps, self._manifests(steps), strict=True):
+                if manifest:
+                    self._add(step, self._retention.score(manifest.metrics))
         self._has_read = True
+
+    def _manifests(self, steps: list[int]) -> list[Manifest | None]:
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_THREADS) as pool:  # No pool works at exit.
+            return list(pool.map(self._manifest_if_intact, steps))
+        return [self._manifest_if_intact(step) for step in steps]
 
     def _add(self, step: int, score: float | None) -> None:
         bisect.insort(self._steps, step)

@@ -1,18 +1,19 @@
 """The first half of a save: copy this rank's tensors into host buffers, so that training can go on."""
 
 import contextlib
+import errno
 import math
 import mmap
 import sys
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.checkpointing.errors import CheckpointError, UnstorableError
+from treadle.checkpointing.errors import CheckpointError, UnstorableError, is_out_of_memory
 from treadle.checkpointing.format.codec import EncodedEntry
 from treadle.checkpointing.format.manifest import checksum
 from treadle.checkpointing.format.names import file_stem
@@ -82,6 +83,19 @@ def _allocate(size: int) -> Tensor:
             with contextlib.suppress(OSError):
                 memory.madvise(advice)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def copying_into_memory(path: str) -> Iterator[None]:
+    """Turn running out of memory into an error that names the checkpoint."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        failure = CheckpointError(f"Could not write {path}: there is not enough memory for a copy of the state.")
+        failure.errno = errno.ENOMEM
+        raise failure from error
 
 
 class StagedPart(NamedTuple):

@@ -10,12 +10,19 @@ from typing import Any
 
 import xxhash
 
-from treadle.checkpointing.errors import CheckpointError, DamagedCheckpointError, FolderInUseError, NewerFormatError
+from treadle.checkpointing.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    FolderInUseError,
+    NewerFormatError,
+    is_out_of_memory,
+)
 from treadle.checkpointing.format import names
 from treadle.checkpointing.format.manifest import CHUNK_BYTES, Manifest, ManifestEntry, ManifestPart, checksum
 from treadle.checkpointing.format.tensor_file import DTYPE_NAMES
 from treadle.checkpointing.load.verify import CheckpointReader
 from treadle.checkpointing.ranks import RankGroup
+from treadle.checkpointing.save import ending
 from treadle.checkpointing.save.lock import FolderLock
 from treadle.checkpointing.save.retention import Pruner, Retention
 from treadle.checkpointing.save.staging import HostBuffer, StagedPart
@@ -46,14 +53,29 @@ class CheckpointWriter:
 
     def __init__(self, storage: Storage, retention: Mapping[str, Retention]) -> None:
         self._storage = storage
+        self._has_warned = False
         self.lock = FolderLock(storage)
         self.pruners = {kind: Pruner(storage, kind, rules) for kind, rules in retention.items()}
 
-    def start(self, save: PendingSave, ranks: RankGroup, after: PendingSave | None) -> None:
-        """Write `save` in the background, once the save `after` has ended."""
-        # Not a daemon, so that a script that ends without `wait` still finishes its last checkpoint.
-        arguments = (save, ranks, after.done if after else None)
-        threading.Thread(target=self._run, args=arguments, name="checkpoint-write", daemon=False).start()
+    def start(self, save: PendingSave, ranks: RankGroup, pending: list[PendingSave]) -> None:
+        """Add `save` to the `pending` ones, and write it in the background once the last of those has ended."""
+        arguments = (save, ranks, pending[-1].done if pending else None)
+        thread = threading.Thread(target=self._run, args=arguments, name="checkpoint-write", daemon=False)
+        try:
+            pending.append(save)
+            ending.unheard.add(save)
+            if not ending.has_begun:
+                with contextlib.suppress(RuntimeError):  # There is no memory for another thread.
+                    thread.start()
+            if thread.ident is None:
+                self._run(*arguments)
+        except BaseException:  # A signal's exception must not leave anyone waiting for a write that never began.
+            if thread not in threading.enumerate():
+                pending[:] = [each for each in pending if each is not save]
+                ending.unheard.discard(save)
+            raise
+        if ending.has_begun:
+            ending.finish_saves()
 
     def _run(self, save: PendingSave, ranks: RankGroup, after: threading.Event | None) -> None:
         try:
@@ -67,8 +89,9 @@ class CheckpointWriter:
             if ranks.rank != 0:
                 self.pruners[save.kind].record(save.step, save.metrics)
         except Exception as error:
+            reason = "there is not enough memory" if is_out_of_memory(error) else str(error)
             kind = type(error) if isinstance(error, FolderInUseError | NewerFormatError) else CheckpointError
-            save.error = failure = kind(f"Could not write {self._storage.locate(save.name)}: {error}")
+            save.error = failure = kind(f"Could not write {self._storage.locate(save.name)}: {reason}")
             failure.__cause__, failure.errno = error, getattr(error, "errno", None)
             if ranks.rank == 0:
                 with contextlib.suppress(OSError):  # Give back the space. If that fails, the next claim does.
@@ -76,6 +99,8 @@ class CheckpointWriter:
                     self._storage.clean_up(save.name)
         finally:
             save.parts, save.checkpointer = [], None
+            if save.error is None:
+                ending.unheard.discard(save)
             save.done.set()
 
     def _begin(self, save: PendingSave, stems_by_rank: list[list[str]]) -> tuple[str, int]:
@@ -86,7 +111,7 @@ class CheckpointWriter:
         replaced = None
         if self._storage.is_published(name):
             with contextlib.suppress(DamagedCheckpointError):
-                # A thread pool takes no work once the main thread has ended, and the last write may outlive that.
+                # A thread pool takes no work once the script has ended, and an exit handler may save after that.
                 earlier = CheckpointReader(self._storage, name, parallel=False)
                 replaced = None if earlier.problems() else earlier.manifest
             if replaced is None:
@@ -122,8 +147,19 @@ class CheckpointWriter:
         try:
             self._storage.clean_up(save.name)
             self.pruners[save.kind].prune(save.step)
+            self._warn_of_later_step(save)
         except OSError as error:
             save.warning = f"Step {save.step} is saved, but older files could not be removed: {error}"
+
+    def _warn_of_later_step(self, save: PendingSave) -> None:
+        if save.kind != names.CHECKPOINT or self._has_warned:
+            return
+        if (later := self.pruners[save.kind].latest_after(save.step)) is not None:
+            self._has_warned = True
+            save.warning = (
+                f"Step {save.step} is saved, but {self._storage.locate()} also has step {later}, which `load` "
+                "would take. To go on from an earlier step, call `rewind`; for a new run, use another folder."
+            )
 
     def claim(self) -> None:
         """Take the lock unless this writer has it, and delete the leftovers of a killed job."""
@@ -132,20 +168,18 @@ class CheckpointWriter:
         self.lock.acquire()
         for pruner in self.pruners.values():
             pruner.reset()
-        for folder in self._storage.folders():
-            match = names.FOLDER_NAME.search(folder)
-            if match and folder in (match[0], names.hidden_name(match[0])):
-                # Leftovers that cannot be deleted cost space, which is no reason to stop a run.
-                with contextlib.suppress(PermissionError):
-                    self._storage.clean_up(match[0])
+        for name in self._storage.may_have_leftovers():
+            # Leftovers that cannot be deleted cost space, which is no reason to stop a run.
+            with contextlib.suppress(PermissionError):
+                self._storage.clean_up(name)
 
     def rewind(self, step: int) -> None:
         """Set aside the snapshots and checkpoints that are later than `step`, the latest first."""
         self.claim()
         self.lock.check()
         for kind in (names.SNAPSHOT, names.CHECKPOINT):
-            for later in reversed(self._storage.published_steps(kind)):
-                if later > step:
+            for later in reversed(self._storage.named_steps(kind)):
+                if later > step and self._storage.is_published(names.folder_name(kind, later)):
                     self._storage.set_aside(names.folder_name(kind, later), names.REWOUND)
                     self.pruners[kind].forget(later)
 

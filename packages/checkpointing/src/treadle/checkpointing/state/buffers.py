@@ -114,7 +114,7 @@ class _Fitter:
         for kind in ("_parameters", "_buffers"):
             for prefix, layer in _layers(self._module):
                 for name, own in tuple(getattr(layer, kind).items()):
-                    stored = self._state.get(prefix + name)
+                    stored: Any = self._state.get(prefix + name)
                     if not (_is_plain(own) and _is_plain(stored) and own.shape == stored.shape and own.numel()):
                         continue
                     first, value = owners.setdefault(own.data_ptr(), (own, stored))
@@ -125,15 +125,15 @@ class _Fitter:
 
 
 def _layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield each layer with the prefix of its stored keys. A wrapper comes just before the layer whose prefix it has."""
+    """Yield each layer with the prefix of its stored keys. A wrapper has the prefix of the layer inside it."""
     for path, layer in nn.Module.named_modules(module, remove_duplicate=False):
         if isinstance(layer._buffers, dict):  # TorchScript keeps them elsewhere.
             yield stored_name(f"{path}." if path else "", module), layer
 
 
 def _persistent(layer: nn.Module) -> dict[str, Tensor | None]:
-    names = layer._buffers.keys() - layer._non_persistent_buffers_set
-    return {name: each for name, each in layer._buffers.items() if name in names and not nn.parameter.is_lazy(each)}
+    buffers = (pair for pair in layer._buffers.items() if pair[0] not in layer._non_persistent_buffers_set)
+    return {name: each for name, each in buffers if each is None or not nn.parameter.is_lazy(each)}
 
 
 def _usual_dtype(module: nn.Module) -> tuple[str, torch.dtype | None]:

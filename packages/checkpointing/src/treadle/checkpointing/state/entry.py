@@ -94,8 +94,8 @@ class Entry:
             self._fill_module(state, module.state_dict())
             if guesses:
                 warnings.warn(
-                    f"Loading {self.name!r} resized {len(guesses)} of its buffers, such as {guesses[0]}. The checkpoint "
-                    "does not say whether its run did that, or its model was another.",
+                    f"Loading {self.name!r} resized {len(guesses)} of its buffers, such as {guesses[0]}. "
+                    "The checkpoint does not say whether its run did that, or its model was another.",
                     CheckpointWarning,
                     stacklevel=6,
                 )

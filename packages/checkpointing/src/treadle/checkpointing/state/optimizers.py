@@ -49,10 +49,10 @@ class OptimizerFitter:
         for name, optimizer in self._optimizers.items():
             if misfit := _first_misfit(optimizer):
                 parameter, key = misfit
+                whose, shape = ParameterNames(self._targets).describe(parameter), optimizer.state[parameter][key].shape
                 raise ValueError(
-                    f"The checkpoint's {name!r} has a {key} of shape {tuple(optimizer.state[parameter][key].shape)} for "
-                    f"{ParameterNames(self._targets).describe(parameter)}, of shape {tuple(parameter.shape)}. Its "
-                    f"parameters were others, or in another order. {_ADVICE}"
+                    f"The checkpoint's {name!r} has {key} of shape {tuple(shape)} for {whose}, of shape "
+                    f"{tuple(parameter.shape)}. Its parameters were others, or in another order. {_ADVICE}"
                 )
 
     def undo(self) -> None:
@@ -69,7 +69,7 @@ class OptimizerFitter:
                 self._matches[name] = found = match(optimizer, state, notes, ParameterNames(self._targets))
                 self._undo.append(_backup_training(found))
                 _arrange_groups(optimizer, state, notes, found)
-                doubt = found.doubt
+                doubt = found.doubt or self._doubt_of_order(name)
             except MismatchError as error:
                 self._matches[name], doubt = None, str(error)
                 if not _may_take_another_state(optimizer, state):
@@ -78,6 +78,21 @@ class OptimizerFitter:
                 message = f"{name!r} is loaded by the order of its parameters, not by their names, since {doubt}."
                 warnings.warn(message, CheckpointWarning, stacklevel=6)
         return self._matches[name]
+
+    def _doubt_of_order(self, name: str) -> str | None:
+        """Without names, the order of a module's stored keys still shows that its layers were built in another."""
+        optimizer, groups = self._optimizers[name], self._states[name]["param_groups"]
+        if self._notes.get(name) or all("param_names" in each for each in (*groups, *optimizer.param_groups)):
+            return None
+        names = ParameterNames(self._targets)
+        members = {each for group in optimizer.param_groups for member in group["params"] for each in names.of(member)}
+        for entry, state in self._states.items():
+            if isinstance(self._targets.get(entry), nn.Module) and isinstance(state, Mapping):
+                places = {each: at for at, key in enumerate(state) if (each := f"{entry}.{key}") in members}
+                order = [places[each] for each in names.by_name if each in places]
+                if order != sorted(order):
+                    return f"the checkpoint has none. But the layers of {entry!r} were then in another order"
+        return None
 
 
 def shard_template(optimizer: Optimizer, state: Any, notes: Mapping[str, Any], targets: Mapping[str, Any]) -> Any:

@@ -142,7 +142,8 @@ def _match_groups(stored: _Groups, live: _Groups, found: Mapping[Any, Tensor]) -
     """Return the stored group of each live one, or None, and the stored groups that are left over."""
     homes = {id(each): at for at, group in enumerate(live) for each in group["params"]}
     kept: list[int | None] = [None] * len(live)
-    nameless, left_over = [], []
+    nameless: list[int] = []
+    left_over: list[int] = []
     for at, group in enumerate(stored):
         known = [id(found[key]) for key in group["params"] if key in found]
         home = next((homes[each] for each in known if each in homes), None)

@@ -24,7 +24,7 @@ def plain_key(key: str, module: nn.Module | None = None) -> str:
 
 
 def stored_name(path: str, module: nn.Module | None = None) -> str:
-    """Return a parameter's or a buffer's path as its stored key. Some wrappers leave state dicts alone, but not paths."""
+    """Return the stored key for a parameter's path, which also names wrappers that hide in state dicts."""
     key = plain_key(path, module)
     return key.replace("_checkpoint_wrapped_module.", "").replace("_fsdp_wrapped_module.", "")
 

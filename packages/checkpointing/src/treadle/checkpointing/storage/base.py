@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from treadle.checkpointing.errors import DamagedCheckpointError
 from treadle.checkpointing.format.manifest import Manifest
-from treadle.checkpointing.format.names import FOLDER_NAME, JOURNAL, MANIFEST, folder_name
+from treadle.checkpointing.format.names import FOLDER_NAME, JOURNAL, MANIFEST, folder_name, hidden_name
 
 
 class Storage(Protocol):
@@ -70,17 +70,27 @@ class Storage(Protocol):
         matches = (FOLDER_NAME.fullmatch(name) for name in self.folders())
         return sorted(int(match[2]) for match in matches if match and match[1] == kind)
 
-    def published_steps(self, kind: str) -> list[int]:
-        """Return the steps of the published checkpoints or snapshots, in ascending order."""
+    def published_steps(self, kind: str, newest: int | None = None) -> list[int]:
+        """Return the steps of the published checkpoints or snapshots, or of the `newest` few, in ascending order."""
+
+        def published_of(steps: list[int]) -> list[int]:
+            found = (step for step in reversed(steps) if self.is_published(folder_name(kind, step)))
+            return sorted(itertools.islice(found, newest))
+
         steps = self.named_steps(kind)
         while True:
-            published = [step for step in steps if self.is_published(folder_name(kind, step))]
-            if published == steps:
+            published = published_of(steps)
+            if published == steps[-(newest or 0) :]:
                 return published
             # A live writer may have published a new step and pruned these in the meantime, so look again.
             before, steps = steps, self.named_steps(kind)
             if before == steps:
-                return published or [step for step in steps if self.is_published(folder_name(kind, step))]
+                return published or published_of(steps)
+
+    def may_have_leftovers(self) -> list[str]:
+        """Return the names of the checkpoints for which `clean_up` may have something to do."""
+        matches = ((folder, FOLDER_NAME.search(folder)) for folder in self.folders())
+        return [match[0] for folder, match in matches if match and folder in (match[0], hidden_name(match[0]))]
 
     def is_published(self, name: str) -> bool:
         """Return whether folder `name` is a checkpoint. One that has lost its manifest is, though a damaged one."""

@@ -1,17 +1,20 @@
 """Checkpoints on object storage, through fsspec. An object appears whole and durable, but nothing can be renamed."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from io import BufferedIOBase
 from typing import Any, Literal
 
 from treadle.checkpointing.errors import CheckpointError
 from treadle.checkpointing.format.manifest import Manifest, is_file_name
-from treadle.checkpointing.format.names import JOURNAL, LOCK, MANIFEST
+from treadle.checkpointing.format.names import CHECKPOINT, FOLDER_NAME, JOURNAL, LOCK, MANIFEST, SNAPSHOT, folder_name
 from treadle.checkpointing.storage import journal
 from treadle.checkpointing.storage.base import Storage
 
 _REQUEST_BYTES = 1 << 24
+# These list all that is under a prefix at once. Others walk their folders, and pass over one that fails in silence.
+_LISTS_DEEPLY = ("s3", "s3a", "memory")
 
 
 class RemoteStorage(Storage):
@@ -77,6 +80,18 @@ class RemoteStorage(Storage):
     def folders(self) -> list[str]:
         return [name for name, info in self._list("").items() if info["type"] == "directory"]
 
+    def published_steps(self, kind: str, newest: int | None = None) -> list[int]:
+        if newest is not None or self._scheme not in _LISTS_DEEPLY:
+            return Storage.published_steps(self, kind, newest)
+        contents = self._contents(kind)
+        return sorted(step for step, files in contents.items() if MANIFEST in files or JOURNAL not in files)
+
+    def may_have_leftovers(self) -> list[str]:
+        if self._scheme not in _LISTS_DEEPLY:
+            return Storage.may_have_leftovers(self)
+        found = ((kind, *pair) for kind in (CHECKPOINT, SNAPSHOT) for pair in self._contents(kind).items())
+        return [folder_name(kind, step) for kind, step, files in found if JOURNAL in files]
+
     def sizes(self, folder: str) -> dict[str, int] | None:
         return {name: info["size"] for name, info in self._list(folder).items()} or None
 
@@ -105,6 +120,16 @@ class RemoteStorage(Storage):
         """Write a small object in one request, so that a failure cannot leave half of it."""
         with self._request(file) as path:
             self._fs.pipe_file(path, data)
+
+    def _contents(self, kind: str) -> dict[int, set[str]]:
+        """Return the files of every step of one kind, from one listing rather than one for each."""
+        contents = defaultdict(set)
+        with contextlib.suppress(FileNotFoundError), self._request("") as path:
+            for name in self._fs.find(path, prefix=f"{kind}_"):
+                folder, slash, file = name.removeprefix(f"{path}/").partition("/")
+                if slash and (match := FOLDER_NAME.fullmatch(folder)) and match[1] == kind:
+                    contents[int(match[2])].add(file)
+        return contents
 
     def _list(self, folder: str) -> dict[str, Any]:
         try:
