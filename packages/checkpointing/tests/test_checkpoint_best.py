@@ -7,7 +7,7 @@ import shutil
 import pytest
 from checkpoint_support import save_steps, slow_disk
 
-from treadle.checkpointing import Checkpointer, CheckpointWarning
+from treadle.checkpointing import Checkpointer, CheckpointWarning, read_checkpoint
 from treadle.checkpointing.save import lock
 from treadle.checkpointing.storage.remote import RemoteStorage
 
@@ -55,6 +55,14 @@ def test_saving_the_best_step_again_does_not_cost_it_its_place(tmp_path, again):
         for step, metrics in [(1, {"loss": 1.0}), (1, again), (2, {"loss": 2.0})]:
             checkpoints.save(step, {"step": step}, metrics=metrics)
     assert checkpoints.steps() == [1, 2]
+
+
+def test_a_step_that_was_rewound_passes_on_no_metrics(tmp_path):
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(2, {}, metrics={"loss": 1.0})
+        checkpoints.rewind(1)
+        checkpoints.save(2, {})
+    assert read_checkpoint(tmp_path).metrics == {}
 
 
 def test_none_is_pruned_in_favour_of_one_that_has_gone(tmp_path):

@@ -79,9 +79,8 @@ class Checkpointer:
         self._storage = open_storage(folder, storage_options)
         if FOLDER_NAME.fullmatch(self.folder.rpartition("/")[2]):  # `load` would find nothing in it, and start afresh.
             raise ValueError(f"{folder} is one checkpoint. Give the folder above it, and `step=` to `load`.")
-        self._writer = CheckpointWriter(
-            self._storage, {CHECKPOINT: self._retention, SNAPSHOT: Retention(keep_snapshots)}
-        )
+        retention = {CHECKPOINT: self._retention, SNAPSHOT: Retention(keep_snapshots)}
+        self._writer = CheckpointWriter(self._storage, retention)
         self._pruner = self._writer.pruners[CHECKPOINT]
         self._groups = GlooGroups(collective=collective)
         self._listeners = Listeners()
@@ -154,9 +153,8 @@ class Checkpointer:
                 tell("on_save_start", save.step)
                 with torch.no_grad():
                     entries = [Entry(state, name) for name in state]
-                    states = self._listeners.adapt(
-                        "adapt_save", save.step, {entry.name: entry.state for entry in entries}
-                    )
+                    states = {entry.name: entry.state for entry in entries}
+                    states = self._listeners.adapt("adapt_save", save.step, states)
                     if ranks.rank == 0:  # Only now: a refusal must not strand the others in a collective `state_dict`.
                         self._writer.claim()
                     encoded = {name: EncodedEntry(name, value) for name, value in states.items()}
@@ -239,6 +237,7 @@ class Checkpointer:
         step = check_integer("step", step)
         self._finish_together(lambda save: True)
         self._ranks.on_first(lambda: self._writer.rewind(step))
+        self._last_metrics = {last: metrics for last, metrics in self._last_metrics.items() if last <= step}
         if self._ranks.rank != 0:
             self._pruner.reset()
 

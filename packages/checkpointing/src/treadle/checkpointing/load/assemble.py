@@ -51,8 +51,6 @@ class LoadedStates:
         """Return a tree that has, at each path of `stored`, the live tensor whose sharding that value should take."""
         if not isinstance(entry.target, Optimizer):
             return entry.state
-        if not shards.may_exist():
-            return None
         return shard_template(entry.target, stored, self.notes.get(entry.name, {}), self.targets)
 
 

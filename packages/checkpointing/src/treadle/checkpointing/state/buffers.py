@@ -39,8 +39,10 @@ def fit_changed_buffers(module: nn.Module, state: Mapping[str, Any], notes: Mapp
     """
     changed_here = set(buffer_notes(module)["changed"])
     changed = changed_here | set(notes.get("changed", ()))
-    fitter = _Fitter(module, state)
     layers = dict(_layers(module))
+    if not changed and not any(layer._buffers for layer in layers.values()):
+        return False
+    fitter = _Fitter(module, state)
     for key in sorted(changed):
         path, dot, name = key.rpartition(".")
         if (layer := layers.get(path + dot)) is None or (name not in layer._buffers and hasattr(layer, name)):

@@ -20,4 +20,4 @@ _first_sights: weakref.WeakKeyDictionary[object, FirstSight] = weakref.WeakKeyDi
 
 def first_sight(target: object, form: Any, *, loading: bool = False) -> FirstSight:
     """Return how `target` first looked. If this is the first time, that is `form`."""
-    return _first_sights.setdefault(target, FirstSight(form, loading))
+    return _first_sights.get(target) or _first_sights.setdefault(target, FirstSight(form, loading))

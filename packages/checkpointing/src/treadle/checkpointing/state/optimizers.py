@@ -12,6 +12,7 @@ from torch.optim import LBFGS, Adafactor, Optimizer
 from treadle.checkpointing.errors import CheckpointWarning
 from treadle.checkpointing.state import schedulers
 from treadle.checkpointing.state.parameters import Match, MismatchError, ParameterNames, match
+from treadle.checkpointing.state.shards import is_dtensor
 from treadle.checkpointing.state.trees import is_optimizer_state
 
 _ADVICE = "Build it as the saved run did, or load the weights without it."
@@ -98,6 +99,9 @@ class OptimizerFitter:
 def shard_template(optimizer: Optimizer, state: Any, notes: Mapping[str, Any], targets: Mapping[str, Any]) -> Any:
     """Return a tree with each moment's parameter in its place, since a fresh optimizer has no moments to split like."""
     if not is_optimizer_state(state):
+        return None
+    groups = optimizer.param_groups
+    if len(groups) >= len(state["param_groups"]) and not any(is_dtensor(p) for each in groups for p in each["params"]):
         return None
     try:
         parameters = match(optimizer, state, notes, ParameterNames(targets)).parameters

@@ -26,13 +26,10 @@ def whole(shape: tuple[int, ...]) -> TensorRegion:
     return TensorRegion((0,) * len(shape), shape)
 
 
-def may_exist() -> bool:
-    # Importing DTensor takes most of a second, and none can exist until someone else has.
-    return "torch.distributed.tensor" in sys.modules
-
-
 def is_dtensor(value: Any) -> bool:
-    return may_exist() and isinstance(value, sys.modules["torch.distributed.tensor"].DTensor)
+    # Importing DTensor takes most of a second, and none can exist until someone else has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def can_split(like: Any, shape: tuple[int, ...]) -> bool:
