@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from treadle.checkpointing import read_checkpoint
 from treadle.flowaudio import FlowAudio
-from treadle.flowaudio.data.store import digest
+from treadle.flowaudio.data.groups import digest
 from treadle.flowaudio.training import TrainConfig
 from treadle.flowaudio.training.callbacks import PeriodicInference, Previews
 
@@ -53,9 +53,11 @@ def test_a_store_s_name_and_keys(folder):
         "groups": 1,
         "key": digest([index["key"]]),
     }
-    assert list(index) == ["key", "shards", "skipped"]
+    assert list(index) == ["key", "shards", "skipped", "files"]
+    sha256 = hashlib.sha256((folder / "media/sound0.wav").read_bytes()).hexdigest()
+    assert index["files"][0] == {"name": "sound0.wav", "caption": "tone number 0", "sha256": sha256}
     assert index["shards"][0][2] == {"source": "video0.mkv", "start_s": 0.0, "caption": "a bang", "has_video": True}
-    assert index["skipped"][0] == {"reason": "silent", "detail": "x.wav"}
+    assert index["skipped"][0] == {"reason": "silent", "detail": "x.wav", "source": "x.wav"}
     assert [skipped["reason"] for skipped in index["skipped"]] == ["silent", "no sound", "unreadable"]
     assert safe_open(store / "group_000000_0000.safetensors", "pt").keys() == ["clip", "mean", "std", "sync", "text"]
 
@@ -73,9 +75,8 @@ def test_the_data_key_and_the_cache_of_real_sounds(folder):
     key = read(manifest)["key"]
     results = read_checkpoint(folder / "run/checkpoints", entries=["results"]).state["results"]
     assert results["data_key"] == digest([[[key, 1], [key, 1]], [5.0, 1.0]])
-    [cached] = (
-        folder / "run/cache" / f"real_{digest([key, True, 'mel:16000:8', 'torch.float32', 'log-mel:1'])}"
-    ).iterdir()
+    assert results.keys() == {"losses", "data_key", "held_out_key", "began_in_first_release"}
+    [cached] = folder.glob("run/cache/real/*/*.safetensors")
     assert safe_open(cached, "pt").keys() == ["features", "logits", "samples"]
 
 

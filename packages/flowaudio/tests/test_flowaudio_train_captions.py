@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.flowaudio.data.media import SAMPLE_SOUNDS, list_media, read_captions, sample_media
+from treadle.flowaudio.data.captions import read_captions
+from treadle.flowaudio.data.media import SAMPLE_SOUNDS, list_media, sample_media
 
 WANTED = {"007.wav": "rain, then thunder", "dogs/a.b.mp4": "un chien aboie très fort"}
 DOG = WANTED["dogs/a.b.mp4"]
@@ -52,7 +53,7 @@ def test_any_caption_survives_a_spreadsheet(tmp_path_factory, texts, separator):
     path = tmp_path_factory.mktemp("table") / "captions.csv"
     path.write_bytes(buffer.getvalue().encode("utf-8-sig"))
     wanted = [(str(index), " ".join(text.split())) for index, text in enumerate(texts) if text.strip()]
-    assert [(name, text) for _, name, text in read_captions(path)] == wanted
+    assert [(row.name, *row.texts) for row in read_captions(path)] == wanted
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_any_caption_survives_a_spreadsheet(tmp_path_factory, texts, separator):
         (b"007,rain\n", "no header row"),
         (b"id,caption\n007,rain, then thunder\n", "line 2: more cells"),
         (b'id,caption\n007,"rain\n07,wind\n', "line 2: .*quotation marks"),
-        (b"id,caption\n007,rain\n007.wav,wind\n", "lines 2 and 3 give 007.wav different captions"),
+        (b"id,start,caption\n007,0,rain\n007,30,wind\n", "line 2 and line 3 describe 007.wav from different times"),
         (b"id,caption\n7,rain\n", "'7' may mean 007.wav or 07.wav"),
         (b"id,caption\n,rain\n", "line 2: .* no file name"),
         (b"id,caption\nother,rain\n", "No id .* names a media file"),

@@ -19,9 +19,10 @@ from flowaudio_train_media import (
 from torch.testing import assert_close
 
 from treadle.flowaudio import ModelConfig
-from treadle.flowaudio.data import extract
+from treadle.flowaudio.data import groups
 from treadle.flowaudio.data.encoding import ExtractSettings
-from treadle.flowaudio.data.store import StoredClip, item_shapes, open_store
+from treadle.flowaudio.data.groups import StoredClip
+from treadle.flowaudio.data.store import item_shapes, open_store
 from treadle.flowaudio.model_config import PRESETS
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 
@@ -36,11 +37,6 @@ def extracted(media, store, *options):
 
 def latents_of(samples):
     return PARTS.codec.encode(torch.nn.functional.pad(samples, (0, 16 * 512 - len(samples)))[None]).mean[0]
-
-
-@pytest.fixture
-def small_groups(monkeypatch):
-    monkeypatch.setattr(extract, "GROUP_FILES", 2)
 
 
 @pytest.mark.parametrize(
@@ -111,26 +107,13 @@ def test_the_same_clips_give_the_same_bytes_anywhere_and_at_any_frame_batch(tmp_
 
 def test_clips_read_the_same_from_many_small_shards(tmp_path, monkeypatch):
     whole = extracted(write_media(tmp_path / "media"), tmp_path / "a")
-    monkeypatch.setattr(extract, "SHARD_BYTES", 15_000)
+    monkeypatch.setattr(groups, "SHARD_BYTES", 15_000)
     sharded = extracted(tmp_path / "media", tmp_path / "b")
     assert len(list(sharded.path.glob("*.safetensors"))) > 2
     assert sharded.items == whole.items
     for index, item in enumerate(whole.items):
         for name in ("mean", "std", "text", *(("clip", "sync") if item.has_video else ())):
             assert torch.equal(sharded.read(index, name), whole.read(index, name))
-
-
-def test_a_second_run_redoes_only_what_changed(tmp_path, small_groups):
-    media, store = write_media(tmp_path / "media", videos=0, sounds=7), tmp_path / "store"
-    extracted(media, store)
-    untouched = (store / "group_000000_0000.safetensors").stat().st_ino
-    (media / "sound2.txt").write_text("a new caption")
-    write_sound(media / "sound4.wav", tone(0.4, 2000))  # As long as it was.
-    (media / "sound6.wav").unlink()
-    extracted(media, store)
-    assert (store / "group_000000_0000.safetensors").stat().st_ino == untouched
-    extracted(media, tmp_path / "fresh")
-    assert contents(store) == contents(tmp_path / "fresh")
 
 
 def test_a_store_is_refused_by_another_model_and_a_foreign_folder_is_left_alone(tmp_path, capsys):

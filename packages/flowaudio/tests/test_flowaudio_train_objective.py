@@ -1,6 +1,7 @@
 """The step, the data mix and the ready configs, without a run."""
 
 import collections
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -76,7 +77,11 @@ def folder(tmp_path_factory):
 def loaded(folder, *settings):
     config = TrainConfig.from_arguments(*QUICK, f"data={folder / 'media'}", f"run_dir={folder / 'run'}", *settings)
     parts = FrozenParts.from_config(config.model)
-    return config, parts, load_data(config, DatasetOpener(config.model, parts, Ranks("cpu"), folder / "cache"))
+    return (
+        config,
+        parts,
+        load_data(config, DatasetOpener(config.model, parts, Ranks("cpu"), folder / "cache", ExitStack())),
+    )
 
 
 def test_sets_are_mixed_by_weight_with_masks_for_what_they_lack(folder):
@@ -105,9 +110,10 @@ def test_held_out_files_are_not_trained_on_and_a_lone_video_is(folder):
 
 
 def test_the_network_normalises_its_training_latents(folder):
-    config, parts, data = loaded(folder)
-    latents = torch.cat([clips[index]["mean"] for clips in data.sets for index in range(len(clips))])
-    assert_close(latent_statistics(data.sets), (latents.mean(0), latents.std(0, correction=0)))
+    config, parts, data = loaded(folder, "video_weight=3")
+    clips = [clips[index] for clips in data.sets for index in range(len(clips))]
+    latents = torch.cat([clip["mean"] for clip in clips for _ in range(3 if clip["video_exist"] else 1)])
+    assert_close(latent_statistics(data.sets, data.shares), (latents.mean(0), latents.std(0, correction=0)))
     normalised = build_network(config, parts, data, None).normalize(latents[None])[0]
     assert_close(normalised.mean(0), torch.zeros(8))
     # Half whitened: each channel's variance is its old deviation, over the mean of those.

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from treadle.checkpointing import list_steps, read_checkpoint
 from treadle.flowaudio import FlowAudio
-from treadle.flowaudio.data import extract
+from treadle.flowaudio.data import extract, plan
 from treadle.flowaudio.data.store import open_store
 from treadle.flowaudio.training import data
 from treadle.flowaudio.training.objective import FlowObjective
@@ -29,7 +29,7 @@ def die_at_call(owner, name, number):
 
 
 def extract_in_small_groups(media, store, die_at_file=None):
-    extract.GROUP_FILES = 3
+    plan.GROUP_FILES = 3
     die_at_call(extract, "encode_file", die_at_file)
     flowaudio("extract", media, "-o", store, "--config", *HALF_SECOND)
 
@@ -42,7 +42,7 @@ def test_extraction_killed_and_finished_on_two_ranks_gives_the_same_bytes(tmp_pa
     done = (store / "group_000000_0000.safetensors").stat().st_ino
     launch(extract_in_small_groups, media, store, ranks=2).results()
     assert (store / "group_000000_0000.safetensors").stat().st_ino == done
-    monkeypatch.setattr(extract, "GROUP_FILES", 3)
+    monkeypatch.setattr(plan, "GROUP_FILES", 3)
     flowaudio("extract", media, "-o", tmp_path / "alone", "--config", *HALF_SECOND)
     assert contents(store) == contents(tmp_path / "alone")
 

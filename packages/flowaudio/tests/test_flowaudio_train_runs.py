@@ -345,7 +345,7 @@ def test_evaluate_in_16_bits_takes_a_store_and_keeps_its_real_clips_apart(run, t
     for precision in ("fp16", "fp32"):
         options = ["--cache", tmp_path, "--limit", 1, "--precision", precision]
         assert evaluated(capsys, *run.glob("cache/store_*"), "--model", run, *options)["clips"] == 1
-    assert len(list(tmp_path.glob("real_*"))) == 2
+    assert len(list(tmp_path.glob("real/*/*"))) == 2
 
 
 def test_evaluate_over_a_store_needs_no_media_and_gives_the_run_s_own_sounds(run, tmp_path, capsys):

@@ -6,8 +6,8 @@ import torch
 from flowaudio_train_media import bursts, tone
 
 from treadle.flowaudio import Audio
+from treadle.flowaudio.data.groups import StoredClip
 from treadle.flowaudio.data.media import SAMPLE_SOUNDS
-from treadle.flowaudio.data.store import StoredClip
 from treadle.flowaudio.evaluation import distances
 from treadle.flowaudio.evaluation.onsets import Onset, envelope_offset_s, find_onsets, onset_envelope, score_onsets
 from treadle.flowaudio.evaluation.output_folder import clip_names

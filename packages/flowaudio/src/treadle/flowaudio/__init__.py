@@ -8,6 +8,7 @@ parts/            the frozen parts: a codec, and the encoders of video and text.
 networks/         the arithmetic, as plain modules; kernels/ has their tuned CPU paths.
 sound/            sound files, spectrograms, and sound into a video.
 chunks.py         runs a function over a long sequence in bounded memory.
+memory.py         says which file it was when memory runs out.
 loading/          from a name or a path to weights; lora.py merges adapters into them.
 data/             from a folder of media to stored features.
 evaluation/       scores generated sound against real sound.

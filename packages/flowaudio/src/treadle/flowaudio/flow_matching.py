@@ -10,6 +10,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from treadle.flowaudio.generation.request import MAX_STEPS
+
 __all__ = ["SOLVERS", "guide", "interpolate", "loss", "sample_times", "solve", "target_velocity"]
 
 SOLVERS = ("euler", "midpoint", "multistep", "adaptive")
@@ -26,17 +28,22 @@ def sample_times(
     device: torch.device | str | None = None,
 ) -> Tensor:
     """Sample logit-normal times. They favour the middle of the path, where the velocity is hardest to predict."""
+    _check_finite(mean=mean, std=std)
+    if count < 0:
+        raise ValueError(f"count must be at least 0, not {count}.")
     return torch.sigmoid(mean + std * torch.randn(count, generator=generator, device=device))
 
 
 def interpolate(noise: Tensor, data: Tensor, t: Tensor, *, min_sigma: float = 0.0) -> Tensor:
     """Return the point at `t` on the path: (1 − (1 − min_sigma)·t)·noise + t·data."""
+    _check_finite(min_sigma=min_sigma)
     t = t.reshape(-1, *[1] * (data.ndim - 1))
     return (1 - (1 - min_sigma) * t) * noise + t * data
 
 
 def target_velocity(noise: Tensor, data: Tensor, *, min_sigma: float = 0.0) -> Tensor:
     """Return the velocity that a model should predict: the path's derivative, which is the same at every time."""
+    _check_finite(min_sigma=min_sigma)
     return data - (1 - min_sigma) * noise
 
 
@@ -48,6 +55,7 @@ def loss(velocity: Tensor, noise: Tensor, data: Tensor, *, min_sigma: float = 0.
 
 def guide(conditional: Tensor, unconditional: Tensor, strength: float) -> Tensor:
     """Apply classifier-free guidance to two velocities. A strength of 1 gives `conditional`, and 0 `unconditional`."""
+    _check_finite(strength=strength)
     return torch.lerp(unconditional, conditional, strength)
 
 
@@ -70,7 +78,10 @@ def solve(
         steps: How many equal steps. "adaptive" chooses its own, to meet `rtol` and `atol` for the batch as a whole.
     """
     check_solver(solver, steps)
+    _check_finite(start=start, end=end, rtol=rtol, atol=atol)
     if solver == "adaptive":
+        if min(rtol, atol) < 0 or rtol == atol == 0:
+            raise ValueError(f"rtol and atol must be at least 0, and one of them more, not {rtol} and {atol}.")
         return _dormand_prince(field, x, start, end, rtol, atol)
     previous = None
     for t, after in pairwise(start + (end - start) * i / steps for i in range(steps + 1)):
@@ -87,8 +98,14 @@ def solve(
 def check_solver(solver: str, steps: int) -> None:
     if solver not in SOLVERS:
         raise ValueError(f"There is no solver {solver!r}; choose from {', '.join(SOLVERS)}.")
-    if steps < 1:
-        raise ValueError(f"A solver needs at least one step, not {steps}.")
+    if not 1 <= steps <= MAX_STEPS:
+        raise ValueError(f"A solver needs at least one step, and takes {MAX_STEPS:,} at most, not {steps}.")
+
+
+def _check_finite(**arguments: float) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, float) and not math.isfinite(value):  # Looking into a tensor would wait for its device.
+            raise ValueError(f"{name} must be a finite number, not {value}.")
 
 
 # Dormand and Prince (1980). The last stage is at the fifth-order solution, so it is also the next step's first.

@@ -1,6 +1,6 @@
 import os
+import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,8 @@ from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, compiled_velo
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.sound.audio import Audio
 from treadle.trainloop import choose_device
+
+_ASIDE = ".new"  # Inside a model folder: the model that is about to replace it.
 
 
 class FlowAudio:
@@ -78,14 +80,37 @@ class FlowAudio:
         folder = Path(folder).expanduser()
         if (folder / "config.json").exists() and not is_model_folder(folder):
             raise FileExistsError(f"{folder / 'config.json'} belongs to another program. Choose another folder.")
-        with nullcontext(folder) if folder.is_dir() else atomic_output(folder) as target:
-            target.mkdir(exist_ok=True)
-            if with_parts:
-                saved = {role: replace(part.config, **part.save(target)) for role, part in vars(self.parts).items()}
-                config = replace(self.config, **saved)
-            else:
-                config = with_paths(self.config, absolute_if_local)
-            save_model_folder(target, kind=KIND, config=asdict(config), weights=self.network.state_dict())
+        if not folder.is_dir():
+            with atomic_output(folder) as temporary:
+                temporary.mkdir()
+                self._write_into(temporary, with_parts)
+        elif with_parts and (is_model_folder(folder) or (folder / _ASIDE).exists() or not any(folder.iterdir())):
+            self._replace_model_in(folder)
+        else:
+            self._write_into(folder, with_parts)
+
+    def _write_into(self, folder: Path, with_parts: bool) -> None:
+        if with_parts:
+            self.parts.warn_if_changed(self.config)
+            saved = {role: replace(part.config, **part.save(folder)) for role, part in vars(self.parts).items()}
+            config = replace(self.config, **saved)
+        else:
+            config = with_paths(self.config, absolute_if_local)
+        values = {key: value for key, value in asdict(config).items() if value != {}}
+        save_model_folder(folder, kind=KIND, config=values, weights=self.network.state_dict())
+
+    def _replace_model_in(self, folder: Path) -> None:
+        """Write everything aside first, so that a failure cannot leave the old network with some of the new parts."""
+        aside = folder / _ASIDE
+        with atomic_output(aside, replace_folder=True) as temporary:
+            temporary.mkdir()
+            self._write_into(temporary, with_parts=True)
+        (folder / "config.json").unlink(missing_ok=True)  # The folder does not load until the new one, the last, is in.
+        for new in sorted(aside.iterdir(), key=lambda path: path.name == "config.json"):
+            if (folder / new.name).is_dir():
+                (folder / new.name).rename(aside / f"{new.name}.old")
+            new.replace(folder / new.name)
+        shutil.rmtree(aside)
 
     def compile(self) -> None:
         """Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again."""
@@ -144,7 +169,7 @@ class FlowAudio:
 
     def variations(self, seeds: Sequence[int], **options: Any) -> list[Audio]:
         """Return what `generate` gives for each seed, from one pass over the video. `options` are its arguments."""
-        return self._generation(options).generate(seeds)
+        return list(self._generation(options).generate(seeds))
 
     def regenerate(self, audio: Audio, start_s: float, end_s: float, *, seed: int = 0, **options: Any) -> Audio:
         """Replace a span of `audio` with new sound that fits what is around it. `options` are those of `generate`.

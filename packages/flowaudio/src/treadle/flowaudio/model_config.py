@@ -5,6 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+_MAX_WIDTH = 1 << 16
+_MAX_BLOCKS = 1000
+_MIN_CLIP_S, _MAX_CLIP_S = 1e-4, 3600
+
 
 @dataclass(frozen=True)
 class CodecConfig:
@@ -55,6 +59,8 @@ class ModelConfig:
         min_sigma: Noise left at the data end of the flow-matching path.
         clip: Encoder of what the video shows, named after MMAudio's, which is CLIP. Its tokens are attended to.
         sync: Encoder of when things happen. Its tokens are added to the latents' conditions, in time order.
+        trained_with: By role, a digest of the weights that a part had in training, for those read from a local path.
+            Training fills it in, and a model warns if it finds other weights there.
     """
 
     version: int = 1
@@ -68,16 +74,22 @@ class ModelConfig:
     clip: EncoderConfig = field(default_factory=EncoderConfig)
     sync: EncoderConfig = field(default_factory=EncoderConfig)
     text: EncoderConfig = field(default_factory=EncoderConfig)
+    trained_with: dict[str, str] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         if self.version not in (1, 2):
             raise ValueError(f"The model's version must be 1 or 2, not {self.version}.")
         if min(self.heads, self.width) < 1 or self.width % (2 * self.heads):
             raise ValueError(f"The model's width ({self.width}) must be a multiple of twice its heads ({self.heads}).")
-        if self.joint_blocks < 1 or self.fused_blocks < 0:
-            raise ValueError("The model's joint_blocks must be at least 1, and its fused_blocks at least 0.")
-        if not 0 < self.duration_s < float("inf"):
-            raise ValueError(f"The model's duration_s must be positive, not {self.duration_s}.")
+        if self.width > _MAX_WIDTH:
+            raise ValueError(f"The model's width must be at most {_MAX_WIDTH}, not {self.width}.")
+        for key, low, high in (
+            ("joint_blocks", 1, _MAX_BLOCKS),
+            ("fused_blocks", 0, _MAX_BLOCKS),
+            ("duration_s", _MIN_CLIP_S, _MAX_CLIP_S),
+        ):
+            if not low <= getattr(self, key) <= high:
+                raise ValueError(f"The model's {key} must be from {low} to {high}, not {getattr(self, key)}.")
         if not 0 <= self.min_sigma < 1:
             raise ValueError(f"The model's min_sigma must be at least 0 and below 1, not {self.min_sigma}.")
 

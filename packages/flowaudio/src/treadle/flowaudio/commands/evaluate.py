@@ -1,11 +1,23 @@
 import argparse
 import json
 import os
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from treadle.flowaudio.commands.options import Subcommands, add_model_options, add_sampling_options, load_model
+from treadle.flowaudio.commands.options import (
+    Subcommands,
+    add_model_options,
+    add_sampling_options,
+    load_model,
+    unused_sampling_options,
+    warn_of_unused,
+)
 from treadle.trainloop.cli import count_argument, path_argument
+
+if TYPE_CHECKING:
+    from treadle.flowaudio.data.dataset import FeatureDataset
 
 _EXAMPLE = """\
 flowaudio evaluate test_media --model runs/mine --json
@@ -36,16 +48,21 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise NotADirectoryError(f"{args.folder} is not a folder. Give a media folder or a store.")
 
     from treadle.flowaudio.data.dataset import DatasetOpener
+    from treadle.flowaudio.data.media import note_lines
+    from treadle.flowaudio.data.store import by_reason
     from treadle.flowaudio.evaluation.embedders import load_embedder
     from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
-    from treadle.flowaudio.evaluation.output_folder import check_nothing_added, check_output
+    from treadle.flowaudio.evaluation.output_folder import check_output
     from treadle.flowaudio.generation.sampler import Sampler
     from treadle.flowaudio.parts.frozen_parts import FrozenParts
     from treadle.trainloop import Ranks
 
+    cache = args.cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle")
     if args.output is not None:
         check_output(args.output)
-        check_nothing_added(args.output)
+        for source in filter(None, (args.folder, args.captions, args.media, cache)):
+            if Path(source).expanduser().resolve().is_relative_to(args.output.resolve()):
+                raise ValueError(f"{source} would be lost, as all of {args.output} is replaced. Choose another output.")
     ranks = Ranks(args.device)
     model = load_model(args)
     config, parts = model.config, model.parts
@@ -54,16 +71,34 @@ def _evaluate(args: argparse.Namespace) -> None:
     sounds = ClipSounds(parts.codec, sampler, config.duration_s, args.seed)
     embedder = load_embedder(args.embedder, ranks.device)
 
-    cache = args.cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle")
     # Stores are made and checked in float32. In 16 bits the parts give other features, and may have other identities.
     exact = parts if args.precision == "fp32" else FrozenParts.from_config(config, device=ranks.device)
-    opener = DatasetOpener(config, exact, ranks, cache, args.frame_batch)
-    clips = opener.open(args.folder, normalize=False, captions=args.captions, media=args.media)
+    exact.warn_if_changed(config)
     evaluator = Evaluator(sounds, embedder, cache, batch_size=args.batch_size, videos=max(0, args.videos))
-    scores = evaluator(model.network, clips.spread(args.limit), ranks, args.output, show=True)
+    with ExitStack() as in_use:
+        opener = DatasetOpener(config, exact, ranks, cache, in_use, args.frame_batch)
+        clips = opener.open(args.folder, normalize=False, captions=args.captions, media=args.media).spread(args.limit)
+        warn_of_unused(args, _unused_options(args, clips))
+        scores = evaluator(model.network, clips, ranks, args.output, show=True)
     if ranks.is_main and args.json:
         print(json.dumps(scores, indent=2))
     elif ranks.is_main:
-        for name, value in scores.items():
+        for name, value in {**scores, "skipped": len(clips.store.skipped)}.items():
             shown = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
             print(f"{name:<26}{shown}")
+        for line in note_lines(by_reason(clips.store.skipped)):
+            print(f"  {line}")
+
+
+def _unused_options(args: argparse.Namespace, clips: "FeatureDataset") -> dict[str, str]:
+    reasons = unused_sampling_options(args)
+    has_video = any(item.has_video for item in clips.store.items)
+    if clips.store.path == path_argument(args.folder) or not has_video:
+        reasons["--frame-batch"] = "no video is extracted"
+    if args.videos < 0:
+        reasons["--videos"] = "it is negative"
+    elif args.videos and args.output is None:
+        reasons["--videos"] = "there is no -o"
+    elif args.videos and not (has_video and clips.files):
+        reasons["--videos"] = "a store has no pictures without --media" if has_video else "there is no video"
+    return reasons

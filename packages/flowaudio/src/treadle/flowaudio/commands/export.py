@@ -1,4 +1,5 @@
 import argparse
+from pathlib import Path
 
 from treadle.flowaudio.commands.options import Subcommands, add_source_options
 from treadle.trainloop.cli import path_argument
@@ -20,10 +21,19 @@ def add_command(commands: Subcommands) -> None:
     add("--adapter", type=path_argument, metavar="FILE", help="merge this LoRA adapter into the model")
 
 
+def _check_output(source: Path, output: Path) -> None:
+    from treadle.checkpointing import find_run
+
+    if source.exists():
+        own = source.parent if source.name in ("config.json", "model.safetensors") else find_run(source) or source
+        if output.resolve() in (own.resolve(), (own / "model").resolve()):
+            raise ValueError(f"{output} holds the model itself. Choose another output.")
+    if (run := find_run(output)) and (run / "checkpoints").is_dir():
+        raise ValueError(f"{output} is a run's, and a model there would be loaded in its place. Choose another output.")
+
+
 def _export(args: argparse.Namespace) -> None:
-    source = path_argument(args.model).resolve()
-    if source.exists() and args.output.resolve() in (source, source / "model"):
-        raise ValueError(f"{args.output} holds the model itself. Choose another output.")
+    _check_output(path_argument(args.model), args.output)
     if args.sigma_rel is not None and not args.ema:
         raise ValueError("--sigma-rel asks for an average of the weights, and --no-ema for none. Give one of them.")
 

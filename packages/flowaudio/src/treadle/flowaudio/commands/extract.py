@@ -1,9 +1,11 @@
 import argparse
+import logging
 from functools import partial
 
 from treadle.flowaudio.commands.options import Subcommands, add_frame_batch
 from treadle.trainloop.cli import count_argument, path_argument
 
+log = logging.getLogger(__name__)
 _EXAMPLE = """\
 flowaudio extract my_media -o my_store --captions captions.csv
 flowaudio extract my_media -o my_store --model large_44k_v2
@@ -17,7 +19,7 @@ def add_command(commands: Subcommands) -> None:
     add, add_path = parser.add_argument, partial(parser.add_argument, type=path_argument)
     add_path("media", metavar="MEDIA_FOLDER")
     add_path("-o", "--output", required=True, metavar="STORE", help="a folder; an unfinished store is resumed")
-    add_path("--captions", metavar="FILE", help="CSV, TSV or JSON Lines (default: the folder's own captions)")
+    add_path("--captions", metavar="FILE", help="CSV, TSV or JSON (default: the folder's own captions)")
     add("--model", metavar="M", help="use this model's codec, encoders and clip length (default: the laptop model's)")
     add("--config", nargs="+", default=[], metavar="ARG", help="or set them as for train: CONFIG.yaml, key=value")
     add("--max-clips", type=count_argument, metavar="N", help="take only the first N clips of each file")
@@ -28,21 +30,36 @@ def add_command(commands: Subcommands) -> None:
 
 
 def _extract(args: argparse.Namespace) -> None:
-    from treadle.flowaudio.data.media import list_media
+    from treadle.flowaudio.data.media import list_media, note_lines
     from treadle.flowaudio.training.config import TrainConfig
+    from treadle.flowaudio.training.unused_keys import unused_keys
 
     keys = {"init_from": args.model, "captions": args.captions, "device": args.device, "frame_batch": args.frame_batch}
     config = TrainConfig.from_arguments(*args.config, *(f"{key}={value}" for key, value in keys.items() if value))
     media = list_media(args.media, path_argument(config.captions) if config.captions else None)
 
     from treadle.flowaudio.data.encoding import ExtractSettings
-    from treadle.flowaudio.data.extract import extract
+    from treadle.flowaudio.data.extract import GONE, Extraction
+    from treadle.flowaudio.data.store import by_reason, open_store
     from treadle.flowaudio.parts.frozen_parts import FrozenParts
     from treadle.trainloop import Ranks
 
     ranks = Ranks(config.device)
     settings = ExtractSettings(config.model.duration_s, normalize=not args.no_normalize, max_clips=args.max_clips)
     parts = FrozenParts.from_config(config.model, device=ranks.device)
-    summary = extract(media, args.output, parts, settings, ranks, config.frame_batch)
     if ranks.is_main:
-        print(f"{args.output}: {summary}")
+        for key, line in unused_keys(config).items():
+            if key.startswith("model."):  # The other keys are there for train.
+                log.warning("%s", line)
+    gone = Extraction(media, parts, settings, ranks, config.frame_batch).into_store(args.output)
+    if not ranks.is_main:
+        return
+    store = open_store(args.output)
+    videos, skipped = sum(item.has_video for item in store.items), by_reason(store.skipped)
+    for line in note_lines(skipped):
+        log.warning("%s", line)
+    if args.frame_batch and not videos:
+        log.warning("--frame-batch does nothing, as there is no video.")
+    print(f"{args.output}: {len(store.items)} clips ({videos} with video), {len(store.skipped)} skipped")
+    for line in note_lines({**skipped, **media.notes, GONE: gone}):
+        print(f"  {line}")

@@ -2,17 +2,35 @@ import argparse
 import logging
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from treadle import flowaudio
 from treadle.flowaudio.commands.list_file import COLUMNS, RequestedSound, read_list_file
-from treadle.flowaudio.commands.options import Subcommands, add_model_options, add_sampling_options, load_model
-from treadle.flowaudio.generation.request import GenerationRequest, check_seed
+from treadle.flowaudio.commands.options import (
+    Subcommands,
+    add_model_options,
+    add_sampling_options,
+    load_model,
+    unused_sampling_options,
+    warn_of_unused,
+)
+from treadle.flowaudio.generation.request import MAX_DURATION_S, GenerationRequest, check_seed
+from treadle.flowaudio.memory import naming_out_of_memory
 from treadle.trainloop.cli import path_argument
+
+if TYPE_CHECKING:
+    from treadle.videotokenizer.video import Video
 
 log = logging.getLogger(__name__)
 _SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".opus")
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
 _MAX_VARIATIONS = 1000
+_OPTIONS_BY_COLUMN = {  # The options that fill a list's empty cells.
+    "prompt": ["--prompt", "--prompt-at"],
+    "negative_prompt": ["--negative-prompt"],
+    "duration": ["--duration"],
+    "seed": ["--seed"],
+}
 _EXAMPLE = """\
 flowaudio generate --video clip.mp4 --prompt "rain on a tin roof" -o rainy.mp4 --model large_44k_v2
 flowaudio generate --prompt "a snare drum" --duration 4 --variations 3 -o snare.flac --model runs/drums
@@ -50,7 +68,7 @@ def add_command(commands: Subcommands) -> None:
 
 def _generate(args: argparse.Namespace) -> None:
     requested = _requested_sounds(args)
-    _check_files(requested, args)
+    videos = _check_files(requested, args)
 
     from treadle.flowaudio.flow_matching import check_solver
     from treadle.flowaudio.generation.generate import Generation
@@ -59,29 +77,59 @@ def _generate(args: argparse.Namespace) -> None:
     check_solver(args.solver, args.steps)
     old = _old_sound(args) if args.span else None
     model = load_model(args)
+    warn_of_unused(args, _unused_options(args, requested, videos))
     compiled = compiled_velocity(model.network) if args.compile else None
+    longest_s = 0.0
     for number, wanted in enumerate(requested, 1):
         if len(requested) > 1:
             log.info("%d of %d: %s", number, len(requested), wanted.output)
         outputs = _files_by_seed(wanted, args.variations)
-        generation = Generation(model.config, model.network, model.parts, compiled, wanted.request)
-        if old is None:
-            sounds = generation.generate(list(outputs))
-        else:
-            sounds = generation.regenerate(old, args.span[0], args.span[1], list(outputs))
-        for audio, path in zip(sounds, outputs.values(), strict=True):
-            _write(audio, path, wanted, args)
+        with naming_out_of_memory(wanted.output, "--frame-batch, --window or --variations"):
+            generation = Generation(model.config, model.network, model.parts, compiled, wanted.request)
+            if old is None:
+                sounds = generation.generate(list(outputs))
+            else:
+                sounds = generation.regenerate(old, args.span[0], args.span[1], list(outputs))
+            for audio, path in zip(sounds, outputs.values(), strict=True):
+                _write(audio, path, wanted, args)
+                longest_s = max(longest_s, audio.duration_s)
+    if old is None and not generation.takes_several_windows(longest_s):
+        options = ["--overlap", "--window"] if longest_s <= model.config.duration_s else ["--overlap"]
+        warn_of_unused(args, dict.fromkeys(options, "the sound fits into one window"))
+
+
+def _unused_options(args: argparse.Namespace, requested: list[RequestedSound], videos: list["Video"]) -> dict[str, str]:
+    """Return why each option would do nothing for these sounds."""
+    reasons = unused_sampling_options(args)
+    if args.guidance == 1:
+        reasons["--negative-prompt"] = "--guidance is 1"
+    if args.guidance == 0:
+        reasons |= dict.fromkeys(_OPTIONS_BY_COLUMN["prompt"], "--guidance is 0")
+    if not any(video.frames > 1 for video in videos):
+        reasons["--frame-batch"] = "there is no video of several frames"
+    if not any(video.has_sound for video in videos):
+        reasons["--mix"] = "there is no video with sound"
+    for column in frozenset.intersection(*(wanted.own_columns for wanted in requested)):
+        for option in _OPTIONS_BY_COLUMN.get(column, ()):
+            reasons[option] = f"every row has its own {column}"
+    return reasons
 
 
 def _old_sound(args: argparse.Namespace) -> "flowaudio.Audio":
     """Read the sound for --span, padded to the video's length: a shorter sound would cut the picture off."""
-    from torch.nn.functional import pad
+    import torch
 
+    from treadle.flowaudio.sound.audio import stream_audio
     from treadle.videotokenizer.video import probe
 
-    samples, rate = flowaudio.Audio.load(args.audio or args.video, mono=False)
-    short = round(probe(args.video).duration_s * rate) - samples.shape[-1] if args.video else 0
-    return flowaudio.Audio(pad(samples, (0, max(0, short))), rate)
+    path, pieces, length = args.audio or args.video, [], 0
+    with naming_out_of_memory(path, "its length"):
+        for samples, rate in stream_audio(path, mono=False):
+            pieces.append(samples)
+            if (length := length + samples.shape[-1]) > MAX_DURATION_S * rate:
+                raise ValueError(f"{path} is past the limit of {MAX_DURATION_S} s. Cut out the part to remake.")
+        short = round(probe(args.video).duration_s * rate) - length if args.video else 0
+        return flowaudio.Audio(torch.cat([*pieces, torch.zeros(*samples.shape[:-1], max(0, short))], dim=-1), rate)
 
 
 def _requested_sounds(args: argparse.Namespace) -> list[RequestedSound]:
@@ -130,16 +178,17 @@ def _files_by_seed(wanted: RequestedSound, variations: int) -> dict[int, Path]:
     return {seed: wanted.output.with_stem(f"{wanted.output.stem}-seed{seed}") for seed in seeds}
 
 
-def _check_files(requested: list[RequestedSound], args: argparse.Namespace) -> None:
-    """Refuse outputs that cannot be written or would overwrite an input, before minutes go into generating."""
+def _check_files(requested: list[RequestedSound], args: argparse.Namespace) -> list["Video"]:
+    """Refuse outputs that cannot be written or would overwrite an input, before any work. Return the videos."""
     from treadle.videotokenizer.video import check_add_sound, probe
 
     sources = {Path(path) for path in (args.audio, *(wanted.request.video for wanted in requested)) if path}
     frames = (frame for source in sources if source.is_dir() for frame in source.glob("*.png") if args.spectrogram)
     inputs = {_file_id(path) for path in (*sources, *frames) if path.exists()}
-    written = set()
+    written, videos = set(), []
     for wanted in requested:
         suffix, video = wanted.output.suffix.lower(), probe(wanted.request.video) if wanted.request.video else None
+        videos += [video] if video else []
         if suffix not in _SOUND_SUFFIXES + _VIDEO_SUFFIXES:
             choices = ", ".join(_SOUND_SUFFIXES + _VIDEO_SUFFIXES)
             raise ValueError(f"Cannot tell what to write as {wanted.output}. End its name with one of {choices}.")
@@ -158,6 +207,7 @@ def _check_files(requested: list[RequestedSound], args: argparse.Namespace) -> N
                     raise ValueError(f"Two rows would both write {path}. Give each an output of its own.")
                 _check_writable(path)
                 written.add(path.resolve())
+    return videos
 
 
 def _file_id(path: Path) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import difflib
 import logging
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from treadle.flowaudio.data.tables import read_table
@@ -32,6 +32,7 @@ class RequestedSound:
     request: GenerationRequest
     seed: int
     output: Path
+    own_columns: frozenset[str] = field(default=frozenset(), compare=False)  # Those that its row of a list fills.
 
 
 def read_list_file(path: Path, defaults: RequestedSound) -> list[RequestedSound]:
@@ -41,7 +42,7 @@ def read_list_file(path: Path, defaults: RequestedSound) -> list[RequestedSound]
     """
     table = read_table(path, lambda names: not _SUBJECTS.isdisjoint(names), header_hint=_HINT)
     # The end of a code block, from a list that was pasted out of a web page.
-    rows = [(line, row) for line, row in table if "".join(row.values()) != "```"]
+    rows = [(place, row) for place, row in table if "".join(row.values()) != "```"]
     if not rows:
         raise ValueError(f"{path} has no rows under its header.")
     for name in sorted({name for _, row in rows for name in row if name and name not in _MEANINGS}):
@@ -49,11 +50,11 @@ def read_list_file(path: Path, defaults: RequestedSound) -> list[RequestedSound]
             raise ValueError(f"{path} has a column {name!r}. Did you mean {_MEANINGS[nearest[0]]!r}?")
         log.warning("%s: the column %r is not used. Those are %s.", path, name, ", ".join(COLUMNS))
     requested = []
-    for number, (line, row) in enumerate(rows, 1):
+    for number, (place, row) in enumerate(rows, 1):
         try:
             requested.append(_read_row(row, number, path.parent, defaults))
         except ValueError as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
+            raise ValueError(f"{path}, {place}: {error}") from None
     return requested
 
 
@@ -81,7 +82,8 @@ def _read_row(row: dict[str, str], number: int, folder: Path, defaults: Requeste
     output = _path(cells.get("output", f"{video.stem if video else f'{number:04d}'}.flac"))
     if output.is_absolute() or ".." in output.parts:
         raise ValueError(f"the output {output} must be a name inside the output folder.")
-    return RequestedSound(request, _seed(cells["seed"]) if "seed" in cells else defaults.seed, defaults.output / output)
+    seed = _seed(cells["seed"]) if "seed" in cells else defaults.seed
+    return RequestedSound(request, seed, defaults.output / output, frozenset(cells))
 
 
 def _path(cell: str) -> Path:

@@ -1,12 +1,16 @@
 """The options that name a model, say where it runs, and say how it samples."""
 
 import argparse
+import logging
+import os
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from treadle import flowaudio
 from treadle.flowaudio.generation.request import GenerationRequest
 from treadle.trainloop.cli import count_argument
 
+log = logging.getLogger(__name__)
 Subcommands: TypeAlias = "argparse._SubParsersAction[Any]"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -34,6 +38,7 @@ def add_sampling_options(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add("--solver", default=GenerationRequest.solver, help="euler (the default), midpoint, multistep or adaptive")
     add("--steps", type=count_argument, default=GenerationRequest.steps, metavar="N", help="default: %(default)s")
     add_frame_batch(group)
+    parser.set_defaults(default_of=parser.get_default)  # For `warn_of_unused`.
     return group
 
 
@@ -48,3 +53,15 @@ def load_model(args: argparse.Namespace) -> "flowaudio.FlowAudio":
 
     dtype = getattr(torch, _DTYPES[args.precision])
     return flowaudio.FlowAudio.from_pretrained(args.model, ema=args.ema, device=args.device, dtype=dtype)
+
+
+def warn_of_unused(args: argparse.Namespace, reasons: Mapping[str, str]) -> None:
+    """Say which options were given and do nothing. `reasons` says why, for each option that would do nothing here."""
+    for option, reason in reasons.items() if os.environ.get("RANK", "0") == "0" else ():
+        name = option.removeprefix("--").replace("-", "_")
+        if getattr(args, name) != args.default_of(name):
+            log.warning("%s does nothing, as %s.", option, reason)
+
+
+def unused_sampling_options(args: argparse.Namespace) -> dict[str, str]:
+    return {"--steps": "the adaptive solver chooses its own"} if args.solver == "adaptive" else {}

@@ -20,6 +20,12 @@ def add_command(commands: Subcommands) -> None:
 
 
 def _report(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
+    from treadle.flowaudio.data.groups import SkippedInput
+    from treadle.flowaudio.data.media import note_lines
+    from treadle.flowaudio.data.store import by_reason
+
     losses = (summary["before"]["loss"], summary["after"]["raw_loss"], summary["after"]["loss"])
     before, raw, averaged = ("not finite" if loss is None else f"{loss:.4f}" for loss in losses)
     print(f"Validation loss: {before} before, {raw} after {summary['step']} steps ({averaged} with averaged weights)")
+    for line in note_lines(by_reason(SkippedInput(**skip) for skip in summary["skipped"])):
+        print(line)

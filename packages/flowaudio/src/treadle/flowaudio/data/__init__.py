@@ -1,9 +1,14 @@
 """Turning a folder of media and captions into stored features, and reading those as a dataset.
 
-media.py     lists a folder's videos and sounds, each with its caption.
-tables.py    reads CSV, TSV and JSON Lines. It imports nothing of this package.
-encoding.py  cuts one file into clips, and encodes them.
-extract.py   writes a feature store, resumably and on any number of ranks.
-store.py     the store's format, and reading ours and MMAudio's.
-dataset.py   `FeatureDataset`, and opening one from a store or a media folder.
+media.py      lists a folder's videos and sounds, each with its captions.
+captions.py   reads a caption table, and finds the file that each row means.
+tables.py     reads CSV, TSV and JSON. It imports nothing of this package.
+recording.py  reads stretches of a sound file in bounded memory.
+encoding.py   cuts one file into clips, and encodes them.
+extract.py    brings a feature store up to date, resumably and on any number of ranks.
+plan.py       works out which files of a store stay, which are copied, and which are encoded.
+groups.py     reads and writes a group: the shards and the index of a few files.
+store.py      a whole store, ours or MMAudio's, for reading.
+locks.py      keeps a second writer from a store, and any writer from one that is being read.
+dataset.py    `FeatureDataset`, and opening one from a store or a media folder.
 """

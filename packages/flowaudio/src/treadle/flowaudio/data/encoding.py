@@ -1,27 +1,29 @@
+import errno
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import av
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.flowaudio.data.groups import MORE_TEXT, EncodedClip, SkippedInput, StoredClip
 from treadle.flowaudio.data.media import MediaFile
-from treadle.flowaudio.data.store import StoredClip
+from treadle.flowaudio.data.recording import Recording
+from treadle.flowaudio.memory import naming_out_of_memory
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.interfaces import Codec
 from treadle.flowaudio.parts.video_features import video_features
-from treadle.flowaudio.sound.audio import Audio
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, probe
 
 SILENT, NO_SOUND, UNREADABLE = "silent", "no sound", "unreadable"  # Stored, as the reasons for skipping.
 _PEAK = 0.95
 _SILENT_FILE = 1e-6
 _SILENT_CLIP = 1e-3  # Of the file's own peak: 60 dB under it.
-
-EncodedClip = tuple[StoredClip, dict[str, Tensor]]  # A clip, and its arrays by name.
+# These say nothing about a file. Stored as a reason to skip it, they would outlast the trouble.
+_MACHINE_FAILURES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ESTALE)
 
 
 @dataclass(frozen=True)
@@ -38,23 +40,22 @@ class ExtractSettings:
         return [index * self.duration_s for index in range(min(count, self.max_clips or count))]
 
 
-@dataclass(frozen=True)
-class SkippedInput:
-    """A file or a clip that is left out of a store. `reason` is one of the three above; `detail` names the file."""
+def clip_samples(recording: Recording, start_s: float, duration_s: float, codec: Codec, *, normalize: bool) -> Tensor:
+    """Return a recording's clip from `start_s`: a whole number of latents long, padded with zeros.
 
-    reason: str
-    detail: str
-
-
-def clip_samples(samples: Tensor, start_s: float, duration_s: float, codec: Codec) -> Tensor:
-    """Return the clip of a file's (samples,) from `start_s`: a whole number of latents long, padded with zeros."""
+    With `normalize`, it is scaled by what brings the whole recording to the common peak.
+    """
+    gain = _PEAK / recording.measure()[0] if normalize else 1
     length = codec.latent_count(duration_s) * codec.samples_per_latent
-    clip = samples[round(start_s * codec.sample_rate) :][:length]
-    return F.pad(clip, (0, length - len(clip)))
+    return recording.read(round(start_s * codec.sample_rate), length) * gain
 
 
-def normalized(samples: Tensor) -> Tensor:
-    return samples * (_PEAK / samples.abs().max())
+@torch.no_grad()
+def encode_captions(file: MediaFile, parts: FrozenParts) -> dict[str, Tensor]:
+    """Return the arrays of a file's captions, which all its clips share."""
+    # One caption and one clip at a time: in a batch, the last bits of a result depend on its neighbours.
+    first, *more = (parts.text.encode([caption])[0].cpu() for caption in (file.caption, *file.more_captions))
+    return {"text": first, MORE_TEXT: torch.stack(more)} if more else {"text": first}
 
 
 @torch.no_grad()
@@ -62,14 +63,23 @@ def encode_file(
     file: MediaFile, parts: FrozenParts, settings: ExtractSettings, frame_batch: int
 ) -> Iterator[EncodedClip | SkippedInput]:
     """Yield each clip of a file with its arrays, or why it was left out. A faulty file never raises."""
-    # One caption and one clip at a time: in a batch, the last bits of a result depend on its neighbours.
-    text = parts.text.encode([file.caption])[0]
+    texts = encode_captions(file, parts)
     try:
-        yield from _encode_clips(file, text, parts, settings, frame_batch)
+        with naming_out_of_memory(file.path, "the frame batch"):
+            yield from _encode_clips(file, texts, parts, settings, frame_batch)
     except (ValueError, OSError, av.FFmpegError) as error:
+        if number := _machine_failure(error):
+            raise OSError(number, os.strerror(number), str(file.path)) from error
         # The store must not depend on where the media lie.
         message = str(error).replace(str(file.path.absolute()), file.name).replace(str(file.path), file.name)
-        yield SkippedInput(UNREADABLE, message if file.name in message else f"{file.name}: {message}")
+        yield SkippedInput(UNREADABLE, message if file.name in message else f"{file.name}: {message}", file.name)
+
+
+def _machine_failure(error: BaseException | None) -> int | None:
+    """Return the errno if an error or one behind it means that the machine is short of something."""
+    while error is not None and getattr(error, "errno", None) not in _MACHINE_FAILURES:
+        error = error.__cause__ or error.__context__
+    return getattr(error, "errno", None)
 
 
 def _has_video_and_sound(path: Path) -> tuple[bool, bool]:
@@ -80,35 +90,38 @@ def _has_video_and_sound(path: Path) -> tuple[bool, bool]:
 
 
 def _encode_clips(
-    file: MediaFile, text: Tensor, parts: FrozenParts, settings: ExtractSettings, frame_batch: int
+    file: MediaFile, texts: dict[str, Tensor], parts: FrozenParts, settings: ExtractSettings, frame_batch: int
 ) -> Iterator[EncodedClip | SkippedInput]:
     has_video, has_sound = _has_video_and_sound(file.path)
     if not has_sound:
-        yield SkippedInput(NO_SOUND, file.name)
+        yield SkippedInput(NO_SOUND, file.name, file.name)
         return
     codec, duration_s = parts.codec, settings.duration_s
-    samples = Audio.load(file.path, sample_rate=codec.sample_rate).samples
-    peak = float(samples.abs().max())
-    if not math.isfinite(peak):
+    recording = Recording(file.path, codec.sample_rate)
+    peak, length = recording.measure()
+    if not peak.isfinite():
         raise ValueError("it has samples that are not finite.")
     if peak < _SILENT_FILE:
-        yield SkippedInput(SILENT, file.name)
+        yield SkippedInput(SILENT, file.name, file.name)
         return
-    length_s = len(samples) / codec.sample_rate
+    length_s = length / codec.sample_rate
     video, starts_s = probe(file.path) if has_video else None, []
     for start_s in settings.starts_s(length_s if video is None else min(length_s, video.duration_s)):
-        if clip_samples(samples, start_s, duration_s, codec).abs().max() < _SILENT_CLIP * peak:
-            yield SkippedInput(SILENT, f"{file.name} at {start_s:g} s")
+        if clip_samples(recording, start_s, duration_s, codec, normalize=False).abs().max() < _SILENT_CLIP * float(
+            peak
+        ):
+            yield SkippedInput(SILENT, f"{file.name} at {start_s:g} s", file.name)
         else:
             starts_s.append(start_s)
-    if settings.normalize:
-        samples = normalized(samples)
 
     spans = [(start_s, duration_s) for start_s in starts_s]
     videos = None if video is None else video_features(video, parts, spans, batch_size=frame_batch)
     for start_s in starts_s:
-        mean, std = codec.encode(clip_samples(samples, start_s, duration_s, codec)[None])
-        arrays = {"mean": mean[0], "std": std[0], "text": text}
+        mean, std = codec.encode(
+            clip_samples(recording, start_s, duration_s, codec, normalize=settings.normalize)[None]
+        )
+        arrays = {"mean": mean[0], "std": std[0]}
         if videos is not None:
             arrays["clip"], arrays["sync"] = next(videos)
-        yield StoredClip(file.name, start_s, file.caption, has_video), {name: x.cpu() for name, x in arrays.items()}
+        clip = StoredClip(file.name, start_s, file.caption, has_video, file.more_captions)
+        yield clip, {name: x.cpu() for name, x in arrays.items()} | texts

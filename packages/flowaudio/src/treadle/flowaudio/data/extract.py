@@ -1,181 +1,224 @@
-"""Writing a store of features for a list of media files.
+"""Bringing a store of features up to date with a list of media files."""
 
-Files are taken in fixed groups, whatever the number of ranks. A group's index is written after its shards and holds
-a digest of all that went into them, so a second run redoes only the groups that are missing or out of date.
-"""
-
-import collections
 import dataclasses
-import hashlib
-import json
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import safetensors.torch
 import torch
-from torch import Tensor
 
 from treadle.callbacks import progress_bar
-from treadle.checkpointing import atomic_output
+from treadle.flowaudio.data import locks
 from treadle.flowaudio.data import store as stores
-from treadle.flowaudio.data.encoding import EncodedClip, ExtractSettings, SkippedInput, encode_file
-from treadle.flowaudio.data.media import MediaFile, MediaListing
+from treadle.flowaudio.data.encoding import ExtractSettings, encode_captions, encode_file
+from treadle.flowaudio.data.groups import (
+    MORE_TEXT,
+    VIDEO_ARRAYS,
+    EncodedClip,
+    Group,
+    GroupWriter,
+    SkippedInput,
+    SourceFile,
+    write_json,
+)
+from treadle.flowaudio.data.media import MediaFile, MediaListing, note_lines
+from treadle.flowaudio.data.plan import Plan, SourceFiles, content_of, make_plan, store_key, whole_groups
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.trainloop import Ranks
 
-GROUP_FILES = 32
-SHARD_BYTES = 64 << 20
-_NAMES_SHOWN = 10
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+GONE = "files that are gone from the folder, and so leave the store"
 
 
-def extract(
-    media: MediaListing, path: Path, parts: FrozenParts, settings: ExtractSettings, ranks: Ranks, frame_batch: int
-) -> str:
-    """Bring the store at `path` up to date. Every rank must call it, and gets a line that counts the clips."""
-    cutting = {"duration_s": settings.duration_s, "normalize": settings.normalize, "max_clips": settings.max_clips}
-    manifest: dict[str, Any] = {
-        "format": stores.FORMAT,
-        "version": stores.VERSION,
-        "made_by": stores.made_by(parts, settings.duration_s),
-        "cutting": cutting,
-        "groups": None,
-    }
-    _check_output(path, manifest)
-    ranks.barrier()
-    if ranks.is_main:
-        _report(media.notes)
+@dataclass
+class Extraction:
+    """Extracts the files of one listing. Every rank must make the same calls."""
+
+    media: MediaListing
+    parts: FrozenParts
+    cutting: ExtractSettings
+    ranks: Ranks
+    frame_batch: int
+
+    def __post_init__(self) -> None:
+        self._sources = SourceFiles(self.media.files, self.ranks)
+        cutting = self.cutting
+        self._settings: dict[str, Any] = {  # The store's manifest while it is unfinished.
+            "format": stores.FORMAT,
+            "version": stores.VERSION,
+            "made_by": stores.made_by(self.parts, cutting.duration_s),
+            "cutting": {
+                "duration_s": cutting.duration_s,
+                "normalize": cutting.normalize,
+                "max_clips": cutting.max_clips,
+            },
+            "groups": None,
+        }
+
+    def into_store(self, path: Path) -> list[str]:
+        """Bring the store at `path` up to date, and return the files that it had and the folder has not."""
+        self._report(self.media.notes)
+        return self._update(path, [], wait=False)
+
+    def into_cache(self, path: Path) -> Path:
+        """Return an up-to-date store in the folder of `path`: one of the same files from another place, or `path`."""
+        self._report(self.media.notes)
+        others = self._on_main(lambda: {} if path.exists() else self._keys_of_like_stores(path.parent))
+        if others:
+            self._sources.hash_together(self._sources.media)
+            key = store_key(self._settings, [self._sources[name] for name in self._sources.media])
+            if key in others:
+                return others[key]
+        self._update(path, list(others.values()), wait=True)
+        return path
+
+    def _keys_of_like_stores(self, cache: Path) -> dict[str, Path]:
+        found = {}
+        for path in sorted(cache.glob("store_*")):
+            with suppress(OSError, ValueError, KeyError):
+                manifest = stores.read_manifest(path)
+                if all(manifest[name] == self._settings[name] for name in ("made_by", "cutting")):
+                    found[manifest["key"]] = path
+        return found
+
+    def _update(self, path: Path, others: Sequence[Path], *, wait: bool) -> list[str]:
+        """Update the store, copying from it and from the `others` whatever they have encoded already."""
+        with ExitStack() as claim:
+
+            def read_groups() -> list[Group]:
+                self._check_output(path)
+                claim.enter_context(locks.sole_writer(path, wait=wait))
+                self._check_output(path)  # Again, since another job may have been there in between.
+                return [group for store in (*others, path) for group in whole_groups(store)]
+
+            groups = self._on_main(read_groups)
+            plan = make_plan(path, groups, self._sources, self._settings)
+            if plan.new or plan.gone:
+                self._on_main(lambda: self._mark_unfinished(path))
+                self._report({GONE: plan.gone})
+                self._make_groups(path, plan)
+            self._on_main(lambda: self._finish(path, plan, [group for group in groups if group.store == path]))
+        return plan.gone
+
+    def _check_output(self, path: Path) -> None:
+        if (path / stores.MANIFEST).is_file():
+            stores.check_made_by(path, stores.read_manifest(path)["made_by"], self._settings["made_by"])
+        elif path.is_file() or (path.is_dir() and any(not each.name.startswith(".") for each in path.iterdir())):
+            raise FileExistsError(f"{path} is in use and is not a store that extract wrote. Choose a new folder.")
+
+    def _mark_unfinished(self, path: Path) -> None:
         if not (path / stores.MANIFEST).exists():
-            _write_json(path / stores.MANIFEST, manifest)
-    ranks.barrier()
+            write_json(path / stores.MANIFEST, self._settings)
+        elif (old := stores.read_manifest(path)) != self._settings:
+            with locks.without_readers(path):
+                write_json(path / stores.MANIFEST, self._settings)
+            if old["cutting"] != self._settings["cutting"]:
+                log.warning("%s was cut with other settings, %s, so all of it is made again.", path, old["cutting"])
 
-    groups = [media.files[start : start + GROUP_FILES] for start in range(0, len(media.files), GROUP_FILES)]
-    with progress_bar("Extracting", len(media.files), show=ranks.is_main) as advance:
-        # In rounds, so that no rank waits for the others longer than one group takes.
-        for first in range(0, len(groups), ranks.world_size):
-            group = first + ranks.rank
-            files = groups[group] if group < len(groups) else []
-            key = stores.digest([manifest, [(file.name, file.caption, _file_hash(file)) for file in files]])
-            if files and not _is_done(path, group, key):
-                _write_json(path / stores.MANIFEST, manifest)  # The store is now unfinished.
-                writer = _GroupWriter(path, group)
-                for file in files:
-                    writer.add(encode_file(file, parts, settings, frame_batch))
-                    advance(1)
-                writer.finish(key)
-            else:
-                advance(len(files))
-            advance(sum(ranks.gather(len(files))) - len(files))
+    def _make_groups(self, path: Path, plan: Plan) -> None:
+        ranks = self.ranks
+        with progress_bar("Extracting", sum(len(names) for _, names in plan.new), show=ranks.is_main) as advance:
+            # In rounds, so that no rank waits for the others longer than one group takes.
+            for first in range(0, len(plan.new), ranks.world_size):
+                this_round = plan.new[first : first + ranks.world_size]
+                for rank, (number, names) in enumerate(this_round):
+                    if rank == ranks.rank:
+                        self._make_group(GroupWriter(path, number), names, plan, advance)
+                ranks.barrier()
+                advance(sum(len(names) for rank, (_, names) in enumerate(this_round) if rank != ranks.rank))
+                for number, _ in this_round if ranks.is_main else ():
+                    for group in plan.spent.get(number, ()):
+                        group.delete()
 
-    summary = _finish_store(path, manifest, len(groups), len(media.files), is_main=ranks.is_main)
-    ranks.barrier()
-    return summary
+    def _make_group(
+        self, writer: GroupWriter, names: Sequence[str], plan: Plan, advance: Callable[[int], None]
+    ) -> None:
+        done: list[SourceFile] = []
+        try:
+            for name in names:
+                source, file = self._sources[name], self._sources.media[name]
+                if content_of(source) in plan.encoded:
+                    writer.add(self._copied(*plan.encoded[content_of(source)], file))
+                else:
+                    writer.add(encode_file(file, self.parts, self.cutting, self.frame_batch))
+                done.append(source)
+                advance(1)
+        except BaseException:
+            # A job that is preempted keeps its finished files, or it might never get through a group of long ones.
+            with suppress(OSError):
+                writer.finish(self._settings, done)
+            raise
+        writer.finish(self._settings, done)
 
+    def _copied(self, group: Group, old: SourceFile, file: MediaFile) -> Iterator[EncodedClip | SkippedInput]:
+        """Yield what `encode_file` would, from a group that has the same content, perhaps with other captions."""
+        for skip in group.skipped:
+            if skip.source == old.name:
+                yield SkippedInput(skip.reason, skip.detail.replace(old.name, file.name), file.name)
+        rows = [row for row in group.rows() if row.clip.source == old.name]
+        if rows and (old.caption, old.more_captions) == (file.caption, file.more_captions):
+            first, *more = (rows[0].read("text", caption) for caption in range(1 + len(file.more_captions)))
+            texts = {"text": first, MORE_TEXT: torch.stack(more)} if more else {"text": first}
+        else:
+            texts = encode_captions(file, self.parts)
+        for row in rows:
+            clip = dataclasses.replace(
+                row.clip, source=file.name, caption=file.caption, more_captions=file.more_captions
+            )
+            names = ("mean", "std", *(VIDEO_ARRAYS if clip.has_video else ()))
+            yield clip, {name: row.read(name) for name in names} | texts
 
-def _finish_store(path: Path, manifest: Mapping[str, Any], groups: int, files: int, *, is_main: bool) -> str:
-    """Count the clips of all groups, and return the counts as a line. The main rank marks the store as finished."""
-    has_video, skipped, keys = [], collections.defaultdict(list), []
-    for group in range(groups):
-        index = _read_index(path, group)
-        keys.append(index["key"])
-        has_video += [item["has_video"] for shard in index["shards"] for item in shard]
-        for skip in index["skipped"]:
-            skipped[f"skipped ({skip['reason']})"].append(skip["detail"])
-    if is_main:
-        _report(skipped)
-    if not has_video:
-        raise ValueError(f"None of the {files} files gave a clip: each was silent or could not be read.")
-    if is_main:
-        _remove_leftovers(path, groups)
-        _write_json(path / stores.MANIFEST, {**manifest, "groups": groups, "key": stores.digest(keys)})
-    return f"{len(has_video)} clips ({sum(has_video)} with video), {sum(map(len, skipped.values()))} skipped"
+    def _finish(self, path: Path, plan: Plan, found: Sequence[Group]) -> None:
+        """Clear what the store no longer needs, and mark it as finished. `found` is what it had at the start."""
+        groups = {group.number: group for group in plan.kept}
+        groups |= {number: Group.read(path, number) for number, _ in plan.new}
+        if not any(group.shards for group in groups.values()):
+            self._report(stores.by_reason([skip for group in groups.values() for skip in group.skipped]))
+            raise ValueError(f"None of the {len(self.media.files)} files gave a clip: each was silent or unreadable.")
+        files = {file.name: file for group in groups.values() for file in group.files or ()}
+        key = store_key(self._settings, [files[name] for name in self._sources.media])
+        manifest = {**self._settings, "groups": max(groups) + 1, "key": key}
+        if stores.read_manifest(path) != manifest or len(found) != manifest["groups"]:
+            self._mark_unfinished(path)
+            _remove_leftovers(path, groups)
+            for number in set(range(max(groups))) - groups.keys():
+                Group(path, number).write()  # An empty one, since groups are numbered without gaps.
+            write_json(path / stores.MANIFEST, manifest)
+        unlisted = {group.number for group in found if group.files is None}  # Those of version 0.1.0.
+        for group in plan.kept:
+            if group.number in unlisted:
+                group.write()
 
+    def _on_main(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0, and give all ranks its result or its refusal."""
+        outcome: Any = None
+        if self.ranks.is_main:
+            try:
+                outcome = work()
+            except (ValueError, OSError) as error:
+                outcome = error
+        if isinstance(outcome := self.ranks.broadcast(outcome), Exception):
+            raise outcome
+        result: T = outcome
+        return result
 
-def _report(notes: Mapping[str, Sequence[str]]) -> None:
-    """Count the cases of each note on stderr, and name the first few."""
-    for note, names in notes.items():
-        more = f"; and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        print(f"{len(names)} {note}: {'; '.join(names[:_NAMES_SHOWN])}{more}", file=sys.stderr)
-
-
-class _GroupWriter:
-    """Writes the shards of one group of files, and then its index. It holds at most one shard in memory."""
-
-    def __init__(self, path: Path, group: int) -> None:
-        self._path, self._group = path, group
-        self._shards: list[list[dict[str, Any]]] = []
-        self._skipped: list[dict[str, str]] = []
-        self._items: list[dict[str, Any]] = []
-        self._arrays: dict[str, list[Tensor]] = collections.defaultdict(list)
-        self._bytes = 0
-        stores.group_index(path, group).unlink(missing_ok=True)
-        for old in path.glob(f"{stores.group_index(path, group).stem}_*.safetensors"):
-            old.unlink()
-
-    def add(self, results: Iterable[EncodedClip | SkippedInput]) -> None:
-        for result in results:
-            if isinstance(result, SkippedInput):
-                self._skipped.append({"reason": result.reason, "detail": result.detail})
-                continue
-            self._items.append(dict(zip(stores.CLIP_KEYS, dataclasses.astuple(result[0]), strict=True)))
-            for name, array in result[1].items():
-                self._arrays[name].append(array)
-                self._bytes += array.nbytes
-            if self._bytes >= SHARD_BYTES:
-                self._write_shard()
-
-    def finish(self, key: str) -> None:
-        if self._items:
-            self._write_shard()
-        index = {"key": key, "shards": self._shards, "skipped": self._skipped}
-        _write_json(stores.group_index(self._path, self._group), index)
-
-    def _write_shard(self) -> None:
-        tensors = {name: torch.stack(self._arrays.pop(name)) for name in list(self._arrays)}
-        with atomic_output(stores.shard_file(self._path, self._group, len(self._shards))) as temporary:
-            temporary.write_bytes(safetensors.torch.save(tensors))
-        self._shards.append(self._items)
-        self._items, self._bytes = [], 0
-
-
-def _check_output(path: Path, manifest: Mapping[str, Any]) -> None:
-    if (path / stores.MANIFEST).is_file():
-        stores.check_made_by(path, stores.read_manifest(path)["made_by"], manifest["made_by"])
-    elif path.is_file() or (path.is_dir() and any(not each.name.startswith(".") for each in path.iterdir())):
-        raise FileExistsError(f"{path} is in use and is not a store that extract wrote. Choose a new folder.")
-
-
-def _file_hash(file: MediaFile) -> str | None:
-    try:
-        with file.path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError:
-        return None  # Reading it again will fail too, and name it as skipped.
+    def _report(self, notes: Mapping[str, Sequence[str]]) -> None:
+        for line in note_lines(notes) if self.ranks.is_main else ():
+            log.warning("%s", line)
 
 
-def _read_index(path: Path, group: int) -> Any:
-    return json.loads(stores.group_index(path, group).read_bytes())
-
-
-def _is_done(path: Path, group: int, key: str) -> bool:
-    try:
-        index = _read_index(path, group)
-    except (FileNotFoundError, ValueError):
-        return False
-    shards = (stores.shard_file(path, group, number) for number in range(len(index["shards"])))
-    return index["key"] == key and all(shard.is_file() for shard in shards)
-
-
-def _remove_leftovers(path: Path, groups: int) -> None:
-    """Delete what a killed run was writing, and the groups of files that are no longer there."""
-    for file in [*path.glob(".group_*.partial.*"), *path.glob(".store.*.partial.json")]:
-        file.unlink()
-    for file in path.glob("group_" + 6 * "[0-9]" + "*"):
-        if int(file.name[6:12]) >= groups:
-            file.unlink()
-
-
-def _write_json(path: Path, value: object) -> None:
-    with atomic_output(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+def _remove_leftovers(path: Path, groups: Mapping[int, Group]) -> None:
+    """Delete what a killed run was writing, and every group but these."""
+    for entry in sorted(path.iterdir()):  # A group's index comes before its shards.
+        if re.fullmatch(r"\.(group_[\d_]+|store)\..*partial.*", entry.name):
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        elif (match := re.fullmatch(r"group_(\d+)(\.json|_\d+\.safetensors)", entry.name)) and int(
+            match[1]
+        ) not in groups:
+            entry.unlink()

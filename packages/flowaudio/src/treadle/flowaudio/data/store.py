@@ -1,23 +1,23 @@
 """Reading stores of features: our own (see docs/formats/feature-store.md) and MMAudio's."""
 
+import collections
 import csv
-import functools
 import hashlib
 import io
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from treadle.flowaudio.data.media import MediaFile, without_suffix
+from treadle.flowaudio.data.captions import without_suffix
+from treadle.flowaudio.data.groups import VIDEO_ARRAYS, Group, SkippedInput, StoredClip, digest
+from treadle.flowaudio.data.media import MediaFile
 from treadle.flowaudio.data.tables import read_text
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
@@ -25,18 +25,7 @@ from treadle.flowaudio.parts.frozen_parts import FrozenParts
 FORMAT = "treadle.flowaudio.store"
 VERSION = 1
 MANIFEST = "store.json"
-VIDEO_ARRAYS = ("clip", "sync")
-CLIP_KEYS = ("source", "start_s", "caption", "has_video")  # What an index calls the fields of a `StoredClip`, in order.
-
-
-@dataclass(frozen=True, slots=True)
-class StoredClip:
-    """What a store says about one clip, apart from its arrays."""
-
-    source: str  # The file that it was cut from, relative to the media folder.
-    start_s: float  # Where in that file it starts.
-    caption: str
-    has_video: bool
+_FINGERPRINT_CLIPS = 64
 
 
 def item_shapes(parts: FrozenParts, duration_s: float) -> dict[str, tuple[int, int]]:
@@ -56,9 +45,12 @@ def made_by(parts: FrozenParts, duration_s: float) -> dict[str, str | float]:
     return {**parts.identities(), "duration_s": duration_s}
 
 
-def digest(value: object) -> str:
-    """Return a short hash of data that JSON can hold. Stored keys and the names of cache folders are made with it."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+def by_reason(skipped: Iterable[SkippedInput]) -> dict[str, list[str]]:
+    """Return what was skipped as notes for `note_lines`."""
+    notes = collections.defaultdict(list)
+    for skip in skipped:
+        notes[f"skipped ({skip.reason})"].append(skip.detail)
+    return notes
 
 
 class FeatureStore(ABC):
@@ -66,12 +58,18 @@ class FeatureStore(ABC):
 
     path: Path
     items: list[StoredClip]
+    skipped: list[SkippedInput]
+    hashes: dict[str, str | None]  # The SHA-256 of each source file, if the store has it.
     key: str  # Changes when the store is extracted again from other clips.
+    fingerprint: str  # Like `key`, and stricter for MMAudio's stores, whose key must stay as runs have recorded it.
     normalized = False  # Whether each file was scaled to a common peak.
 
     @abstractmethod
-    def read(self, index: int, name: str) -> Tensor:
-        """Return one float32 array of a clip: "mean", "std", "text" or, if it has video, "clip" or "sync"."""
+    def read(self, index: int, name: str, caption: int = 0) -> Tensor:
+        """Return one float32 array of a clip: "mean", "std", "text" or, if it has video, "clip" or "sync".
+
+        For "text", `caption` says which of the clip's captions, from 0.
+        """
 
     @abstractmethod
     def check(self, config: ModelConfig, parts: FrozenParts) -> None:
@@ -121,57 +119,35 @@ def check_made_by(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, An
         )
 
 
-def group_index(path: Path, group: int) -> Path:
-    """Return the path of the file that lists a group's shards. It is written after them."""
-    return path / f"group_{group:06d}.json"
-
-
-def shard_file(path: Path, group: int, number: int) -> Path:
-    return path / f"group_{group:06d}_{number:04d}.safetensors"
-
-
 class _ShardStore(FeatureStore):
     """A store that `extract` wrote: groups of safetensors shards, with a JSON index for each group."""
 
     def __init__(self, path: Path) -> None:
         manifest = read_manifest(path)
         if manifest["groups"] is None:
-            raise ValueError(f"The extraction of {path} did not finish. Run the same extract command again.")
-        self.path, self.key, self._made_by = path, manifest["key"], manifest["made_by"]
+            raise ValueError(f"The extraction of {path} did not finish. If it has stopped, run that command again.")
+        self.path, self._made_by = path, manifest["made_by"]
+        self.key = self.fingerprint = manifest["key"]
         self.normalized = manifest["cutting"]["normalize"]
-        self.items = []
-        self._places: list[tuple[Path, int, int]] = []
-        for group in range(manifest["groups"]):
-            for number, records in enumerate(json.loads(read_text(group_index(path, group)))["shards"]):
-                shard, videos = shard_file(path, group, number), 0
-                for row, record in enumerate(records):
-                    self.items.append(StoredClip(*(record[key] for key in CLIP_KEYS)))
-                    self._places.append((shard, row, videos))
-                    videos += record["has_video"]
+        groups = [Group.read(path, number) for number in range(manifest["groups"])]
+        # In order of name, so that nothing depends on the order in which the files came into the store.
+        self._rows = sorted((row for group in groups for row in group.rows()), key=lambda row: row.clip.source)
+        self.items = [row.clip for row in self._rows]
+        self.skipped = sorted((skip for group in groups for skip in group.skipped), key=lambda skip: skip.source or "")
+        self.hashes = {file.name: file.sha256 for group in groups for file in group.files or ()}
 
-    def read(self, index: int, name: str) -> Tensor:
-        shard, row, video_row = self._places[index]
-        try:
-            array: Tensor = _map_shard(shard, self.key).get_slice(name)[video_row if name in VIDEO_ARRAYS else row]
-        except SafetensorError as error:
-            raise ValueError(f"{shard} is damaged ({error}). Delete it and extract again.") from None
-        return array.clone()
+    def read(self, index: int, name: str, caption: int = 0) -> Tensor:
+        return self._rows[index].read(name, caption)
 
     def check(self, config: ModelConfig, parts: FrozenParts) -> None:
         check_made_by(self.path, self._made_by, made_by(parts, config.duration_s))
-
-
-@functools.lru_cache(maxsize=128)
-def _map_shard(path: Path, store_key: str) -> Any:
-    """Memory-map a shard, keeping the latest open. With `store_key`, a store extracted again gets new maps."""
-    return safe_open(path, framework="pt")
 
 
 class _MMAudioStore(FeatureStore):
     """A store that MMAudio wrote: a folder `NAME` of raw float32 arrays, with `NAME.tsv` beside it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.skipped, self.hashes = path, [], {}
         meta = json.loads(read_text(path / "meta.json"))
         has_video = "clip_features" in meta
         self._arrays: dict[str, tuple[Path, Sequence[int]]] = {}
@@ -191,8 +167,13 @@ class _MMAudioStore(FeatureStore):
                 raise ValueError(f"{table} has {len(rows)} rows, but {file} has {shape[0]}.")
             self._arrays[name] = file, shape[1:]
         self.key = digest([rows, self.read(0, "mean").tolist()])
+        sample = hashlib.sha256(self.key.encode())
+        for index in range(len(rows) - 1, -1, -math.ceil(len(rows) / _FINGERPRINT_CLIPS)):
+            for name in self._arrays:
+                sample.update(self.read(index, name).numpy().data)
+        self.fingerprint = sample.hexdigest()[:32]
 
-    def read(self, index: int, name: str) -> Tensor:
+    def read(self, index: int, name: str, caption: int = 0) -> Tensor:
         file, shape = self._arrays[name]
         count = math.prod(shape)
         return torch.from_numpy(np.fromfile(file, "<f4", count, offset=4 * count * index)).view(*shape)

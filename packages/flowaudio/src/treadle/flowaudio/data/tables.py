@@ -1,14 +1,15 @@
-"""Reading tables (CSV, TSV, JSON Lines) as people save them. Imports no torch."""
+"""Reading tables (CSV, TSV, JSON, JSON Lines) as people save them. Imports no torch."""
 
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
-Row = tuple[int, dict[str, str]]  # A row's line number, and its cells by column name.
+Row = tuple[str, dict[str, str]]  # A row's place, such as "line 3", and its cells by column name.
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 20
@@ -27,28 +28,45 @@ def read_text(path: Path) -> str:
     raise ValueError(f"{path} is not UTF-8 text ({problem}). Save it as UTF-8; spreadsheets call that 'CSV UTF-8'.")
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool], *, header_hint: str) -> Iterator[Row]:
+def read_table(
+    path: Path,
+    is_header: Callable[[list[str]], bool],
+    *,
+    header_hint: str,
+    default_header: Callable[[str], str | None] = lambda first_line: None,
+    lists: Collection[str] = (),
+) -> Iterator[Row]:
     """Yield the rows that are not empty. Cells are stripped, and stay text: `007` keeps its zeros.
 
     Column names are in lower case with only their letters and digits, so "File Name" is "filename".
 
     Args:
         is_header: Whether a row with these column names is the header. Whatever stands above it is a title.
-            In JSON Lines, the keys of every object must pass.
+            In JSON, the keys of every object must pass.
         header_hint: Ends the error for a table with no such row.
+        default_header: Given the first line, returns the header of a known table that is published without one.
+        lists: A JSON list under one of these names becomes the columns NAME, NAME2 and so on. Others are joined.
     """
-    reader = _json_rows if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _separated_rows
-    for line, cells in reader(path, read_text(path), is_header, header_hint):
+    text = read_text(path)
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        rows = _json_rows(path, text, is_header, header_hint, lists)
+    elif header := default_header(text.lstrip().partition("\n")[0]):
+        rows = _separated_rows(path, f"{header}\n{text}", is_header, header_hint, first_line=0)
+    else:
+        rows = _separated_rows(path, text, is_header, header_hint, first_line=1)
+    for place, cells in rows:
         if any(cell.strip() for cell in cells.values()):
-            yield line, {name: cell.strip() for name, cell in cells.items()}
+            yield place, {name: cell.strip() for name, cell in cells.items()}
 
 
 def _column_name(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def _separated_rows(path: Path, text: str, is_header: Callable[[list[str]], bool], hint: str) -> Iterator[Row]:
-    filled = ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
+def _separated_rows(
+    path: Path, text: str, is_header: Callable[[list[str]], bool], hint: str, *, first_line: int
+) -> Iterator[Row]:
+    filled = ((number, line) for number, line in enumerate(io.StringIO(text), first_line) if line.strip())
     for (header_line, line), separator in itertools.product(itertools.islice(filled, _MAX_TITLE_ROWS), _SEPARATORS):  # noqa: B007
         header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
         names = [_column_name(cell) for cell in header]
@@ -60,7 +78,9 @@ def _separated_rows(path: Path, text: str, is_header: Callable[[list[str]], bool
         raise ValueError(f"{path}, line {header_line}: two columns are called {twice!r}. Rename one.")
     width = max(position for position, name in enumerate(names, 1) if name)
 
-    body = (line.rstrip(" \n") + "\n" for line in itertools.islice(io.StringIO(text), header_line, None))
+    body = (
+        line.rstrip(" \n") + "\n" for line in itertools.islice(io.StringIO(text), header_line + 1 - first_line, None)
+    )
     # Strict, because a quotation mark that is never closed would otherwise swallow all the rows after it.
     reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
     number = header_line + 1
@@ -72,26 +92,48 @@ def _separated_rows(path: Path, text: str, is_header: Callable[[list[str]], bool
                     f"Put quotation marks around text that contains {separator!r}."
                 )
             if row != header:
-                yield number, {name: cell for name, cell in itertools.zip_longest(names, row, fillvalue="") if name}
+                yield (
+                    f"line {number}",
+                    {name: cell for name, cell in itertools.zip_longest(names, row, fillvalue="") if name},
+                )
             number = header_line + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{path}, line {number}: {error}. Check the quotation marks in this row.") from None
 
 
-def _json_rows(path: Path, text: str, is_header: Callable[[list[str]], bool], hint: str) -> Iterator[Row]:
-    for number, line in enumerate(io.StringIO(text), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line, parse_int=str, parse_float=str, parse_constant=lambda name: None)
-        except (json.JSONDecodeError, RecursionError):
-            record = None
+def _json_rows(
+    path: Path, text: str, is_header: Callable[[list[str]], bool], hint: str, lists: Collection[str]
+) -> Iterator[Row]:
+    for place, record in _json_records(text):
         if not isinstance(record, dict):
-            raise ValueError(f"{path}, line {number} is not a JSON object. In JSON Lines, each line is a whole one.")
-        cells = {_column_name(key): _as_text(value) for key, value in record.items()}
+            raise ValueError(f"{path}, {place} is not a JSON object. In JSON Lines, each line is a whole one.")
+        cells: dict[str, str] = {}
+        for key, value in record.items():
+            if (name := _column_name(key)) in lists and isinstance(value, list) and value:
+                value, *more = value
+                cells |= {f"{name}{number}": _as_text(item) for number, item in enumerate(more, 2)}
+            cells[name] = _as_text(value)
         if not is_header(list(cells)):
-            raise ValueError(f"{path}, line {number} has the keys {', '.join(record)}. {hint}")
-        yield number, cells
+            raise ValueError(f"{path}, {place} has the keys {', '.join(record)}. {hint}")
+        yield place, cells
+
+
+def _json_records(text: str) -> Iterator[tuple[str, object]]:
+    """Yield the entries of one JSON list, which may be an object's "data", or else the value on each line."""
+    whole = _parse_json(text)
+    entries = whole.get("data") if isinstance(whole, dict) else whole
+    if isinstance(entries, list) and any(isinstance(entry, dict) for entry in entries):
+        yield from ((f"entry {number}", entry) for number, entry in enumerate(entries, 1))
+    else:
+        lines = enumerate(io.StringIO(text), 1)
+        yield from ((f"line {number}", _parse_json(line)) for number, line in lines if line.strip())
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda name: None)
+    except (json.JSONDecodeError, RecursionError):
+        return None
 
 
 def _as_text(value: object) -> str:

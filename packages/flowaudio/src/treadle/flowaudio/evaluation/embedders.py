@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.flowaudio.data.groups import digest
 from treadle.flowaudio.loading.transformers_models import load_frozen_model, load_pretrained
 from treadle.flowaudio.parts.interfaces import weights_digest
 from treadle.flowaudio.sound.audio import Audio
@@ -51,7 +52,7 @@ class HubEmbedder:
         if not self._classifies and model.config.is_encoder_decoder:
             model = model.get_encoder()
         self._model, self._device = model, device
-        self.name, self.identity = source, f"hub:{weights_digest(model)}"
+        self.name, self.identity = source, f"hub:{weights_digest(model)}:{digest(self._extractor.to_json_string())}"
 
     @torch.no_grad()
     def __call__(self, audio: Audio) -> Embedding:

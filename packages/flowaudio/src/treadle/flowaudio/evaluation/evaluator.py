@@ -1,31 +1,39 @@
 """Generating sound for clips from their stored features, and scoring it, on any number of ranks."""
 
+import dataclasses
 import functools
+import hashlib
 import statistics
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from treadle.callbacks import progress_bar
 from treadle.checkpointing import atomic_output
 from treadle.flowaudio.data.dataset import FeatureDataset
-from treadle.flowaudio.data.encoding import clip_samples, normalized
-from treadle.flowaudio.data.store import digest
+from treadle.flowaudio.data.encoding import clip_samples
+from treadle.flowaudio.data.groups import digest
+from treadle.flowaudio.data.media import file_hash
+from treadle.flowaudio.data.recording import Recording
 from treadle.flowaudio.evaluation import distances, onsets, output_folder
 from treadle.flowaudio.evaluation.embedders import Embedder, Embedding
 from treadle.flowaudio.generation.sampler import Sampler
+from treadle.flowaudio.memory import naming_out_of_memory
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.parts.interfaces import Codec
 from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.trainloop import Ranks
 
-Scores = dict[str, float | int | str | None]
+Scores = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -61,9 +69,25 @@ class ClipSounds:
         item = clips.item(index)
         if item.source not in clips.files:
             return self._decoded(clips.store.read(clips.rows[index], "mean"))
-        samples = _recording(clips.files[item.source], self.codec.sample_rate, clips.store.key)
-        samples = normalized(samples) if clips.store.normalized else samples
-        return self._trimmed(clip_samples(samples, item.start_s, self.duration_s, self.codec))
+        _, recording = self._recording(clips, item.source)
+        normalize = clips.store.normalized
+        return self._trimmed(clip_samples(recording, item.start_s, self.duration_s, self.codec, normalize=normalize))
+
+    def real_key(self, clips: FeatureDataset, index: int) -> str:
+        """Return a hash of all that `real` depends on, whichever set the clip is in and wherever that lies."""
+        item, codec = clips.item(index), self.codec
+        if item.source in clips.files:
+            sha256, _ = self._recording(clips, item.source)
+            return digest([sha256, item.start_s, self.duration_s, codec.sample_rate, clips.store.normalized])
+        latents = hashlib.sha256(clips.store.read(clips.rows[index], "mean").numpy().data).hexdigest()
+        return digest([latents, self.duration_s, codec.decoder_identity, str(codec.dtype)])
+
+    def _recording(self, clips: FeatureDataset, source: str) -> tuple[str | None, Recording]:
+        path, status = clips.files[source], clips.files[source].stat()
+        sha256, recording = _open_recording(path, self.codec.sample_rate, (status.st_size, status.st_ctime_ns))
+        if clips.store.hashes.get(source) not in (None, sha256):
+            warnings.warn(f"{path} has changed since its clips were extracted, and may not match them.", stacklevel=1)
+        return sha256, recording
 
     def _decoded(self, latents: Tensor) -> Audio:
         return without_clipping(self._trimmed(self.codec.decode(latents[None])[0]))
@@ -73,9 +97,9 @@ class ClipSounds:
 
 
 @functools.lru_cache(maxsize=1)
-def _recording(path: Path, sample_rate: int, store_key: str) -> Tensor:
-    """Read a file's samples. The last file is cached, because its clips are asked for one after another."""
-    return Audio.load(path, sample_rate=sample_rate).samples
+def _open_recording(path: Path, sample_rate: int, version: tuple[int, int]) -> tuple[str | None, Recording]:
+    """Return a file's hash and its sound. The last file is kept, because its clips are asked for one after another."""
+    return file_hash(path), Recording(path, sample_rate)
 
 
 class _ClipMeasures(NamedTuple):
@@ -110,7 +134,11 @@ class Evaluator:
         with output_folder.shared_output(output, ranks) as folder, shown as advance:
             for first in range(0, len(clips), self.batch_size * ranks.world_size):
                 mine = range(len(clips))[first + ranks.rank * self.batch_size :][: self.batch_size]
-                sounds = self.sounds.generated(network, clips.only([clips.rows[i] for i in mine])) if mine else []
+                batch = clips.only([clips.rows[i] for i in mine])
+                with naming_out_of_memory(
+                    ", ".join(dict.fromkeys(item.source for item in batch.items())), "the batch size"
+                ):
+                    sounds = self.sounds.generated(network, batch) if mine else []
                 measured = []
                 for index, generated in zip(mine, sounds, strict=True):
                     real, embedding = self._cached_real(clips, index)
@@ -126,24 +154,27 @@ class Evaluator:
                 "reference": "recordings" if clips.files else "decoded latents",
                 "embedder": self.embedder.name,
                 **_score(measures),
+                "skipped": [dataclasses.asdict(skip) for skip in clips.store.skipped],
             }
             if folder is not None and ranks.is_main:
                 output_folder.write_tables(folder, names, items, scores)
         return scores
 
     def _cached_real(self, clips: FeatureDataset, index: int) -> tuple[Audio, Embedding]:
-        codec = self.sounds.codec
-        key = digest([clips.store.key, bool(clips.files), codec.identity, str(codec.dtype), self.embedder.identity])
-        path = self.cache / f"real_{key}" / f"{clips.rows[index]}.safetensors"
-        if not path.is_file():
-            audio = self.sounds.real(clips, index)
-            features, logits = self.embedder(audio)
-            arrays = {"samples": audio.samples, "features": features, "logits": logits}
-            data = safetensors.torch.save({name: x.contiguous() for name, x in arrays.items() if x is not None})
-            with atomic_output(path) as temporary:
-                temporary.write_bytes(data)
-        cached = safetensors.torch.load(path.read_bytes())
-        return Audio(cached["samples"], codec.sample_rate), Embedding(cached["features"], cached.get("logits"))
+        key = digest([self.sounds.real_key(clips, index), self.embedder.identity])
+        path = self.cache / "real" / key[:2] / f"{key}.safetensors"
+        with suppress(FileNotFoundError, SafetensorError):  # A damaged file is made again.
+            cached = safetensors.torch.load(path.read_bytes())
+            audio = Audio(cached["samples"], self.sounds.codec.sample_rate)
+            return audio, Embedding(cached["features"], cached.get("logits"))
+        audio = self.sounds.real(clips, index)
+        embedding = self.embedder(audio)
+        arrays = {"samples": audio.samples, **embedding._asdict()}
+        with atomic_output(path) as temporary:
+            safetensors.torch.save_file(
+                {name: x.contiguous() for name, x in arrays.items() if x is not None}, temporary
+            )
+        return audio, embedding
 
 
 def _measure(real: Audio, real_embedding: Embedding, generated: Audio, embedding: Embedding) -> _ClipMeasures:

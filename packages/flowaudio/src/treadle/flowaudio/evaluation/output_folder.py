@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from treadle.checkpointing import atomic_output
-from treadle.flowaudio.data.media import SOUND_SUFFIXES, without_suffix
-from treadle.flowaudio.data.store import StoredClip
+from treadle.flowaudio.data.captions import without_suffix
+from treadle.flowaudio.data.groups import StoredClip
+from treadle.flowaudio.data.media import SOUND_SUFFIXES
 from treadle.flowaudio.sound.audio import Audio
 from treadle.trainloop import Ranks
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, VideoWriter, add_sound, probe
@@ -39,14 +40,10 @@ def clip_names(items: Sequence[StoredClip]) -> list[str]:
 
 
 def check_output(path: Path) -> None:
-    """Raise unless `path` is free, or holds an earlier output and nothing else."""
+    """Raise unless `path` is free, or holds an earlier output and nothing else, since all of it is replaced."""
     found = {each.name for each in path.iterdir()} - {".DS_Store"} if path.is_dir() else set()
     if path.is_file() or (found and not ("scores.json" in found and found <= _OWN_NAMES)):
         raise FileExistsError(f"{path} holds files that evaluate did not write. Choose a new folder.")
-
-
-def check_nothing_added(path: Path) -> None:
-    """Raise if something has been put among an earlier output's sounds, which replacing the output would delete."""
     for name, suffix in _OWN_SUFFIXES.items():
         for each in (path / name).glob("[!.]*"):
             if each.suffix != suffix:
@@ -63,10 +60,12 @@ def shared_output(path: Path | None, ranks: Ranks) -> Iterator[Path | None]:
     with atomic_output(path, replace_folder=True) if ranks.is_main else nullcontext(path) as folder:
         yield ranks.broadcast(folder)
         ranks.barrier()
+        if ranks.is_main:
+            check_output(path)  # Again, since hours may have passed.
 
 
 def write_tables(folder: Path, names: Sequence[str], items: Sequence[StoredClip], scores: Mapping[str, object]) -> None:
-    with (folder / "captions.csv").open("w", encoding="utf-8", newline="") as file:
+    with (folder / "captions.csv").open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         table = csv.writer(file)
         table.writerow(["name", "caption"])
         for name, item in zip(names, items, strict=True):
@@ -86,7 +85,7 @@ def write_clip(folder: Path, name: str, real: Audio, generated: Audio, source: P
     first = min(first, video.frames - 1)
     size = video.scaled(min(_VIDEO_SHORT_SIDE, video.height, video.width))
     times_s = video.times_s[first:] - video.times_s[first]
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Here, where a rerun clears it after a kill.
         silent = Path(scratch, "silent.mp4")  # Encoded again, since the clip may start between keyframes.
         with VideoWriter(silent, rate=video.rate, times_s=times_s) as writer:
             writer.write(video.clip(first, max(1, stop - first), size=size))

@@ -50,20 +50,27 @@ class Generation:
                 f"The overlap ({self.overlap_s:g} s) must be at most 0.9 of the window ({self.window_s:g} s)."
             )
         self.video: Video | None = None if request.video is None else probe(request.video)
+        roles = ["codec"]  # Only those that this request uses, so that no other's weights are read.
+        if any(request.prompts.values()) or request.negative_prompt:
+            roles.append("text")
+        if self.video is not None:
+            roles += ["clip", "sync"] if self.video.frames > 1 else ["clip"]
+        self.parts.warn_if_changed(self.config, roles)
 
     @torch.no_grad()
-    def generate(self, seeds: Sequence[int]) -> list[Audio]:
-        """Return a new sound for each seed."""
+    def generate(self, seeds: Sequence[int]) -> Iterator[Audio]:
+        """Yield a new sound for each seed. Only one of them is decoded at a time."""
         duration_s, rate = self._duration_s(), self.codec.sample_rate
         total = self._latent_count(duration_s)
         latents = torch.zeros(len(seeds), total, self.codec.latent_dim)
         self._fill(latents, range(total), duration_s, seeds)
         samples = max(1, round(duration_s * rate))
-        return [without_clipping(Audio(self.codec.decode(item[None])[0, :samples].cpu(), rate)) for item in latents]
+        for item in latents:
+            yield without_clipping(Audio(self.codec.decode(item[None])[0, :samples].cpu(), rate))
 
     @torch.no_grad()
-    def regenerate(self, audio: Audio, start_s: float, end_s: float, seeds: Sequence[int]) -> list[Audio]:
-        """Return, for each seed, `audio` with the span from `start_s` to `end_s` made anew."""
+    def regenerate(self, audio: Audio, start_s: float, end_s: float, seeds: Sequence[int]) -> Iterator[Audio]:
+        """Yield, for each seed, `audio` with the span from `start_s` to `end_s` made anew."""
         if not 0 <= start_s < min(end_s, audio.duration_s) or end_s > audio.duration_s + 0.05:
             raise ValueError(f"{start_s:g} to {end_s:g} s is not a span of this {audio.duration_s:.2f} s sound.")
         if self.request.duration_s is not None:
@@ -82,12 +89,10 @@ class Generation:
         self._fill(latents, new, audio.duration_s, seeds)
 
         first, last = round(start_s * audio.sample_rate), round(end_s * audio.sample_rate)
-        results = []
         for item in latents:
             decoded = Audio(self.codec.decode(item[None, low:high])[0].cpu(), self.codec.sample_rate)
             patch = decoded.resample(audio.sample_rate).samples[first - offset : last - offset]
-            results.append(_spliced(audio, patch, first))
-        return results
+            yield _spliced(audio, patch, first)
 
     def _duration_s(self) -> float:
         wanted = self.request.duration_s
@@ -104,6 +109,9 @@ class Generation:
         if self.request.window_s is None and self.window_s < duration_s <= 1.1 * self.window_s:
             return duration_s  # A second window would double the work for a moment of sound.
         return min(self.window_s, max(duration_s, MIN_WINDOW_S))
+
+    def takes_several_windows(self, duration_s: float) -> bool:
+        return self._window_length_s(duration_s) < duration_s
 
     def _latent_count(self, duration_s: float) -> int:
         return self.codec.latent_count(max(duration_s, self._window_length_s(duration_s)))

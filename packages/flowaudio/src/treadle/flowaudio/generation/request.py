@@ -8,6 +8,8 @@ from dataclasses import dataclass
 MAX_DURATION_S = 4 * 3600
 MAX_WINDOW_S = 120
 MIN_WINDOW_S = 0.64  # One segment of Synchformer.
+MAX_GUIDANCE = 10_000
+MAX_STEPS = 1_000_000
 MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits.
 
 
@@ -34,15 +36,15 @@ class GenerationRequest:
             raise ValueError(f"The window must be from {MIN_WINDOW_S} to {MAX_WINDOW_S} s, not {self.window_s:g}.")
         if self.overlap_s is not None and not 0 <= self.overlap_s < math.inf:
             raise ValueError(f"The overlap must be 0 s or more, not {self.overlap_s:g}.")
-        if self.guidance is not None and not math.isfinite(self.guidance):
-            raise ValueError(f"The guidance must be a finite number, not {self.guidance}.")
-        if self.frame_batch < 1:
-            raise ValueError(f"The frame batch must be at least 1, not {self.frame_batch}.")
+        if self.guidance is not None:
+            check_guidance(self.guidance)
+        if not 1 <= self.frame_batch < 2**63:
+            raise ValueError(f"The frame batch must be at least 1 and under 2**63, not {self.frame_batch}.")
         if not isinstance(self.prompt, str | Mapping):
             raise TypeError(f"The prompt must be text, or a mapping from seconds to text, not {self.prompt!r}.")
         for time_s in self.prompts:
-            if not 0 <= time_s < math.inf:
-                raise ValueError(f"A prompt must start at 0 s or later, not at {time_s:g}.")
+            if not 0 <= time_s <= 1e9:
+                raise ValueError(f"A prompt must start at 0 s or later, and by 1e9 s, not at {time_s}.")
 
     @property
     def prompts(self) -> dict[float, str]:
@@ -54,3 +56,10 @@ class GenerationRequest:
 def check_seed(seed: int) -> None:
     if not 0 <= seed <= MAX_SEED:
         raise ValueError(f"A seed must be from 0 to {MAX_SEED}, not {seed}.")
+
+
+def check_guidance(guidance: float) -> None:
+    if not abs(guidance) <= MAX_GUIDANCE:
+        raise ValueError(
+            f"The guidance must be a finite number from -{MAX_GUIDANCE} to {MAX_GUIDANCE}, not {guidance}."
+        )

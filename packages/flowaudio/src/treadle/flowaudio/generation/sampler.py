@@ -1,4 +1,3 @@
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -6,6 +5,7 @@ import torch
 from torch import Tensor
 
 from treadle.flowaudio.flow_matching import check_solver, guide, solve, target_velocity
+from treadle.flowaudio.generation.request import check_guidance
 from treadle.flowaudio.networks.flow import Conditions, FlowNetwork, Velocity
 
 # MMAudio's tolerances, 1e-7 and 1e-9, are below a network's rounding error even in float32.
@@ -22,8 +22,7 @@ class Sampler:
     min_sigma: float = 0.0
 
     def __post_init__(self) -> None:
-        if not math.isfinite(self.guidance):
-            raise ValueError(f"The guidance must be a finite number, not {self.guidance}.")
+        check_guidance(self.guidance)
         check_solver(self.solver, self.steps)
 
     @torch.no_grad()

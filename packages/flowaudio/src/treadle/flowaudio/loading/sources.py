@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ StateDict = Mapping[str, Tensor]
 def read_model(source: str, *, ema: bool, revision: str | None) -> tuple[ModelConfig, FlowNetwork]:
     """Read a model from a path if there is one, and otherwise from the hub."""
     config, state = _find(source, ema, revision)
+    if not ema and not checkpointing.find_run(source):
+        warnings.warn(f"{source} has only one set of weights. Only a run folder has raw ones too.", stacklevel=3)
     try:
         shape = NetworkShape(
             **network_sizes(config),

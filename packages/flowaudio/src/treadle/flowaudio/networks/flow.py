@@ -32,6 +32,11 @@ class NetworkShape:
     text_dim: int = 1024
     text_len: int = 77
 
+    def __post_init__(self) -> None:
+        for name, size in vars(self).items():
+            if not (low := 0 if name == "fused_blocks" else 1) <= size < 2**31:
+                raise ValueError(f"A network's {name} must be at least {low} and under 2**31, not {size}.")
+
 
 PRESETS = {
     "small_16k": NetworkShape(1, 16_000, 20, 448, 7, 4, 8),

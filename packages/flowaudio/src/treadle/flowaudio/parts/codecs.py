@@ -65,6 +65,13 @@ class VAECodec(Codec):
     def identity(self) -> str:
         return f"vae:{self.sample_rate}:{weights_digest(self._encoder)}"
 
+    @cached_property
+    def decoder_identity(self) -> str:
+        return f"vae:{self.sample_rate}:{weights_digest(self._decoder)}:{weights_digest(self._vocoder)}"
+
+    def _weights_source(self) -> str | None:
+        return self.config.vae
+
     @property
     def latent_dim(self) -> int:
         return 20 if self.sample_rate == 16_000 else 40

@@ -1,4 +1,6 @@
 import difflib
+import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,3 +68,20 @@ class FrozenParts:
     def identities(self) -> dict[str, str]:
         """Return each part's `identity`, by role. This reads the weights of those that have some."""
         return {role: getattr(self, role).identity for role in _CLASSES}
+
+    def local_digests(self) -> dict[str, str]:
+        """Return what `ModelConfig.trained_with` records of these parts."""
+        return {role: part.features_digest for role, part in vars(self).items() if part.local_source}
+
+    def changed_since(self, config: ModelConfig, roles: Collection[str] = tuple(_CLASSES)) -> dict[str, str]:
+        """Return a sentence, by role, for each of these parts whose weights are not those that `config` records."""
+        return {
+            role: f"The weights in {part.local_source} are not those that the model's {role} was trained with."
+            for role, part in vars(self).items()
+            if role in roles and role in config.trained_with and part.local_source
+            if part.features_digest != config.trained_with[role]
+        }
+
+    def warn_if_changed(self, config: ModelConfig, roles: Collection[str] = tuple(_CLASSES)) -> None:
+        for sentence in self.changed_since(config, roles).values():
+            warnings.warn(f"{sentence} Put those back, or fine-tune the model on the new ones.", stacklevel=2)

@@ -34,6 +34,24 @@ class FrozenPart(ABC, Generic[Config]):
     def identity(self) -> str:
         """A name that two parts share only if they compute the same features. Feature stores record it."""
 
+    @property
+    def local_source(self) -> str | None:
+        """The path of the weights that make the features, unless there are none or they come from the hub."""
+        source = self._weights_source()
+        return source if source and Path(source).expanduser().exists() else None
+
+    @cached_property
+    def features_digest(self) -> str:
+        """A hash of the weights that make the features. It is the same in every dtype."""
+        exact = type(self)(self.config) if self.dtype == torch.float16 else self
+        return exact._features_digest()
+
+    def _weights_source(self) -> str | None:
+        return self.config.source if isinstance(self.config, EncoderConfig) and self.config.kind != "small" else None
+
+    def _features_digest(self) -> str:
+        return self.identity.rpartition(":")[2]
+
     def save(self, folder: Path) -> dict[str, str]:
         """Write any weights under `folder`, and return their paths from there, by the config key that names each."""
         return {}
@@ -70,6 +88,11 @@ class Codec(FrozenPart[CodecConfig]):
     @abstractmethod
     def encode(self, wave: Tensor) -> Posterior:
         """Encode (batch, latents · samples_per_latent) samples in [-1, 1]."""
+
+    @property
+    def decoder_identity(self) -> str:
+        """A name that two codecs share only if they decode latents alike."""
+        return self.identity
 
     def preload(self) -> None:
         """Read the weights that `decode` needs now, so that a missing file is found before the sampling, not after."""
@@ -133,10 +156,15 @@ class TextEncoder(FrozenPart[EncoderConfig]):
         """Return (len(texts), length, dim). The empty string gives the network's empty text."""
 
 
-def weights_digest(module: nn.Module) -> str:
-    """Return a short hash of a module's weights, for `identity`. It is the same in float32 and in bfloat16."""
+def weights_digest(module: nn.Module, *, without: tuple[str, ...] = ()) -> str:
+    """Return a short hash of a module's weights, for `identity`. It is the same in float32 and in bfloat16.
+
+    Keys that start with one of `without` are left out.
+    """
     digest = hashlib.sha256()
-    for _, tensor in sorted(module.state_dict().items()):
+    for key, tensor in sorted(module.state_dict().items()):
+        if key.startswith(without):
+            continue
         values = tensor.flatten()
         sample = values[:: max(1, len(values) // 256)]
         digest.update(sample.bfloat16().float().cpu().numpy().tobytes())

@@ -34,6 +34,10 @@ class TokenizerEncoder(VideoEncoder):
     def identity(self) -> str:
         return f"tokenizer:{weights_digest(self._tokenizer)}"
 
+    def _features_digest(self) -> str:
+        # Fine-tuning only the decoder leaves the features as they were.
+        return weights_digest(self._tokenizer, without=("decoder.", "post_quant_conv."))
+
     @property
     def dim(self) -> int:
         return self._tokenizer.config.latent_channels * _GRID**2

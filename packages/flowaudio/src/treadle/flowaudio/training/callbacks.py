@@ -1,5 +1,6 @@
 """Callbacks that generate sound during a run, with the averaged weights."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,16 @@ import torch
 
 from treadle.callbacks import EveryN
 from treadle.flowaudio.data.dataset import FeatureDataset
+from treadle.flowaudio.data.media import printable
 from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
+from treadle.flowaudio.evaluation.output_folder import check_output
 from treadle.flowaudio.lora import merged_weights
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.sound.audio import Audio
 from treadle.flowaudio.sound.mel import spectrogram
 from treadle.trainloop import Media, Run, StepResult
+
+log = logging.getLogger(__name__)
 
 
 def plain_network(run: Run, weights: Mapping[str, torch.Tensor]) -> FlowNetwork:
@@ -54,7 +59,8 @@ class Previews(_SamplingCallback, stored_as="previews"):
         for name, clips in self._sets.items() if run.is_main else ():
             for index, generated in enumerate(self._sounds.generated(network, clips)):
                 item, tag = clips.item(index), f"{name}_{index}"
-                run.log_media(f"{tag}/source", Media("text", f"{item.source} at {item.start_s:g} s: {item.caption}"))
+                source = printable(f"{item.source} at {item.start_s:g} s: {item.caption}")
+                run.log_media(f"{tag}/source", Media("text", source))
                 _log_sound(run, f"{tag}/real", self._sounds.real(clips, index))
                 _log_sound(run, f"{tag}/generated", generated)
 
@@ -74,5 +80,16 @@ class PeriodicInference(_SamplingCallback, stored_as="periodic_inference"):
 
     def work(self, run: Run, batch: Any, result: StepResult) -> None:
         output = self._folder / (f"step_{run.step:09d}" if self._keep else "latest")
-        scores = self._evaluator(self._averaged_network(run), self._clips, run.ranks, output)
+        is_free = run.ranks.broadcast(run.is_main and _is_free(output))
+        scores = self._evaluator(self._averaged_network(run), self._clips, run.ranks, output if is_free else None)
         run.log({f"inference/{name}": value for name, value in scores.items() if isinstance(value, float)})
+
+
+def _is_free(output: Path) -> bool:
+    """Return whether the folder can be replaced. A file that someone put there must neither be lost nor end the run."""
+    try:
+        check_output(output)
+    except FileExistsError as error:
+        log.warning("The sounds are scored but not written. %s", error)
+        return False
+    return True

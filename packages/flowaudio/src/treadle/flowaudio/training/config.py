@@ -4,12 +4,16 @@ import re
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 
+from treadle.flowaudio.generation.request import MAX_GUIDANCE, MAX_STEPS
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
 
 READY_CONFIGS = Path(__file__).parent / "configs"
 SNAPSHOTS_FOLDER = "ema"  # Inside the run folder: the snapshots of the post-hoc EMA.
 _MODEL_KEY = re.compile(r"model\.[\w.]+=")
+_MAX_COUNT = 2**63 - 1  # For counts and intervals, where a huge number is a way to say "all" or "never".
+_MAX_FACTOR = 1e9
+_MAX_SIGMA_REL = 12**-0.5  # The relative width of a plain mean over all steps.
 
 
 @dataclass
@@ -20,7 +24,7 @@ class MoreData:
     weight: float = 1.0
 
     def __post_init__(self) -> None:
-        check_range(self, "weight", prefix="more_data.")
+        check_range(self, "weight", high=_MAX_FACTOR, prefix="more_data.")
 
 
 @dataclass
@@ -33,7 +37,8 @@ class ObjectiveConfig:
     drop_text: float = 0.1
 
     def __post_init__(self) -> None:
-        check_range(self, "t_std", prefix="objective.")
+        check_range(self, "t_mean", low=-1000, high=1000, prefix="objective.")
+        check_range(self, "t_std", high=1000, prefix="objective.")
         check_range(self, "drop_video", "drop_text", high=1, prefix="objective.")
 
 
@@ -54,8 +59,8 @@ class FlowOptimizer(OptimizerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(0 <= rate < float("inf") for rate in self.rates.values()):
-            raise ConfigError(f"optimizer.rates is {self.rates}; each must be at least 0.")
+        if not all(0 <= rate <= _MAX_FACTOR for rate in self.rates.values()):
+            raise ConfigError(f"optimizer.rates is {self.rates}; each must be from 0 to {_MAX_FACTOR:g}.")
 
 
 @dataclass
@@ -73,6 +78,16 @@ class FlowEMAConfig:
     snapshot_every: int = 500
     update_every: int = 1
 
+    def __post_init__(self) -> None:
+        for key, widths in (("sigma_rel", [self.sigma_rel]), ("tracked", self.tracked)):
+            if not all(0 < width < _MAX_SIGMA_REL for width in widths):
+                raise ConfigError(
+                    f"ema.{key} is {getattr(self, key)}; a width lies between 0 and {_MAX_SIGMA_REL:.4f}."
+                )
+        check_range(
+            self, "snapshot_every", "update_every", low=1 if self.tracked else 0, high=_MAX_COUNT, prefix="ema."
+        )
+
 
 @dataclass
 class LoRAConfig:
@@ -83,8 +98,8 @@ class LoRAConfig:
     targets: list[str] = field(default_factory=lambda: ["*.attn.qkv", "*.linear1", "*.ffn.*"])
 
     def __post_init__(self) -> None:
-        check_range(self, "rank", low=1, prefix="lora.")
-        check_range(self, "alpha", prefix="lora.")
+        check_range(self, "rank", low=1, high=1 << 16, prefix="lora.")
+        check_range(self, "alpha", high=_MAX_FACTOR, prefix="lora.")
 
 
 @dataclass
@@ -95,6 +110,10 @@ class SamplingConfig:
     steps: int = 25
     solver: str = "euler"
 
+    def __post_init__(self) -> None:
+        check_range(self, "guidance", low=-MAX_GUIDANCE, high=MAX_GUIDANCE, prefix="sampling.")
+        check_range(self, "steps", low=1, high=MAX_STEPS, prefix="sampling.")
+
 
 @dataclass
 class PreviewConfig:
@@ -104,8 +123,8 @@ class PreviewConfig:
     count: int = 2
 
     def __post_init__(self) -> None:
-        check_range(self, "every", low=1, prefix="previews.")
-        check_range(self, "count", prefix="previews.")
+        check_range(self, "every", low=1, high=_MAX_COUNT, prefix="previews.")
+        check_range(self, "count", high=_MAX_COUNT, prefix="previews.")
 
 
 @dataclass
@@ -129,9 +148,8 @@ class InferenceConfig:
     media: str | None = None
 
     def __post_init__(self) -> None:
-        check_range(self, "every", low=1, prefix="inference.")
-        check_range(self, "limit", low=1, prefix="inference.")
-        check_range(self, "videos", prefix="inference.")
+        check_range(self, "every", "limit", low=1, high=_MAX_COUNT, prefix="inference.")
+        check_range(self, "videos", high=_MAX_COUNT, prefix="inference.")
 
 
 @dataclass(kw_only=True)
@@ -165,9 +183,9 @@ class TrainConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "video_weight")
+        check_range(self, "video_weight", high=_MAX_FACTOR)
         check_range(self, "val_fraction", low=0.001, high=0.9)
-        check_range(self, "frame_batch", low=1)
+        check_range(self, "frame_batch", low=1, high=_MAX_COUNT)
         self.init = check_choice("init", self.init, ("pass_through", "random"))
         if self.lora.rank is not None and self.init_from is None:
             raise ConfigError("lora.rank adapts a trained model, so it needs init_from.")

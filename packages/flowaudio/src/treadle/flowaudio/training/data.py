@@ -1,7 +1,9 @@
 """What a run trains and validates on."""
 
+import dataclasses
 import logging
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treadle.flowaudio.data.dataset import DatasetOpener, FeatureDataset
-from treadle.flowaudio.data.store import digest
+from treadle.flowaudio.data.groups import SkippedInput, digest
 from treadle.flowaudio.training.config import ObjectiveConfig, TrainConfig
 from treadle.trainloop import Mix
 
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 _MAX_HELD_OUT_FILES = 1000
 _MIN_VALIDATION_ITEMS = 64
 _STATISTICS_CLIPS = 4096
+_MAX_EPOCH = 2**48  # Samples. Past this, a float no longer tells where one set's share of them ends.
 _MIN_LATENT_STD = 1e-3  # A channel that never varies must not divide by zero.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -32,6 +35,7 @@ class TrainingData:
     sets: list[FeatureDataset]
     shares: list[float]
     held_out: FeatureDataset
+    skipped: list[SkippedInput]  # What was left out of any of them.
 
     @property
     def key(self) -> str:
@@ -41,7 +45,10 @@ class TrainingData:
     def mix(self, global_batch: int) -> Mix:
         """Mix the sets into one dataset: a whole number of batches, and long enough to include the smallest share."""
         least = max(sum(map(len, self.sets)), 2 * sum(self.shares) / min(self.shares))
-        return Mix(self.sets, self.shares, length=global_batch * math.ceil(least / global_batch))
+        if least > _MAX_EPOCH:
+            raise ValueError("One set's weight is so small that it would never be sampled. Raise it, or make it 0.")
+        sets = [dataclasses.replace(clips, draws_captions=True) for clips in self.sets]
+        return Mix(sets, self.shares, length=global_batch * math.ceil(least / global_batch))
 
 
 def load_data(config: TrainConfig, opener: DatasetOpener) -> TrainingData:
@@ -66,7 +73,8 @@ def load_data(config: TrainConfig, opener: DatasetOpener) -> TrainingData:
     if opener.ranks.is_main:
         videos = sum(len(clips) for clips in sets if clips.item(0).has_video)
         log.info(f"Training on {sum(map(len, sets))} clips ({videos} with video), validating on {len(held_out)}.")
-    return TrainingData(sets, shares, held_out)
+    stores = {clips.store.path: clips.store for clips in (*(clips for clips, _ in weighted), held_out)}
+    return TrainingData(sets, shares, held_out, [skip for store in stores.values() for skip in store.skipped])
 
 
 def hold_out(clips: FeatureDataset, fraction: float) -> tuple[FeatureDataset, FeatureDataset]:
@@ -87,21 +95,26 @@ def hold_out(clips: FeatureDataset, fraction: float) -> tuple[FeatureDataset, Fe
     return clips.only([row for row in clips.rows if row not in rows]), clips.only(sorted(rows))
 
 
-def latent_statistics(sets: Sequence[FeatureDataset]) -> tuple[Tensor, Tensor]:
-    """Return the mean and deviation of each latent channel, from up to 4096 clips spread evenly over all the sets."""
-    total = sum(map(len, sets))
-    count, sums, squares = 0, torch.zeros((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
-    for clips in sets:
-        for row in clips.spread(math.ceil(_STATISTICS_CLIPS * len(clips) / total)).rows:
+def latent_statistics(sets: Sequence[FeatureDataset], shares: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Return the mean and deviation of each latent channel, as training meets them: each set counts by its share.
+
+    About 4096 clips are read at most. They are picked at random, since every n-th might be each file's first.
+    """
+    count, sums, squares = 0.0, torch.zeros((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    for clips, share in zip(sets, shares, strict=True):
+        wanted = min(len(clips), math.ceil(_STATISTICS_CLIPS * share / sum(shares)))
+        weight = share / wanted
+        for row in sorted(random.Random(0).sample(clips.rows, wanted)):
             latents = clips.store.read(row, "mean").double()
-            count, sums, squares = count + len(latents), sums + latents.sum(0), squares + latents.square().sum(0)
+            count += weight * len(latents)
+            sums, squares = sums + weight * latents.sum(0), squares + weight * latents.square().sum(0)
     mean = sums / count
     return mean.float(), (squares / count - mean.square()).clamp(min=_MIN_LATENT_STD**2).sqrt().float()
 
 
 @dataclass(frozen=True)
 class ValidationDataset:
-    """The held-out clips, each with noise and a time that depend only on its index.
+    """The held-out clips, each with its first caption, and with noise and a time that depend only on its index.
 
     So the same weights get the same loss at any step, seed, batch size or number of ranks. A small set is gone
     through several times, at other times `t`, to steady the mean.

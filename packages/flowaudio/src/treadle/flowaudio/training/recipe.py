@@ -1,8 +1,10 @@
 """Putting a training run together from the loop, the callbacks and the checkpointer."""
 
+import logging
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,12 @@ from treadle.flowaudio.training.callbacks import PeriodicInference, Previews
 from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER, TrainConfig
 from treadle.flowaudio.training.data import TrainingData, ValidationDataset, load_data
 from treadle.flowaudio.training.objective import FlowObjective
-from treadle.flowaudio.training.results import FlowResults
-from treadle.flowaudio.training.start import build_network, resolve_start
+from treadle.flowaudio.training.results import FlowResults, began_in_first_release
+from treadle.flowaudio.training.start import build_network, record_parts, resolve_start
+from treadle.flowaudio.training.unused_keys import unused_keys
 from treadle.trainloop import Callback, Loader, Ranks, RunFolder, Trainer, parameter_groups, schedule
 
+log = logging.getLogger(__name__)
 _CACHE = "cache"  # Inside the run folder: extracted features, and the real sounds that scores compare with.
 
 
@@ -34,15 +38,24 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[st
     For any further `callbacks`, `run.model` is the `FlowNetwork`.
     """
     batch_size, ranks = config.batch_size(), Ranks(config.device)
-    with RunFolder(config, Checkpointer) as folder:
+    with RunFolder(config, Checkpointer) as folder, ExitStack() as stack:
         config, trained = resolve_start(config, folder)
         parts = FrozenParts.from_config(config.model, device=ranks.device)
-        data = load_data(config, DatasetOpener(config.model, parts, ranks, folder.path / _CACHE, config.frame_batch))
-        network = build_network(config, parts, data, trained).to(ranks.device)
+        config, first_release = record_parts(config, parts), began_in_first_release(folder)
+        opener = DatasetOpener(
+            config.model, parts, ranks, folder.path / _CACHE, stack, config.frame_batch, first_release
+        )
+        data = load_data(config, opener)
+        if ranks.is_main:
+            _warn_of_unused_keys(config, data, opener.cache)
+        network = build_network(config, parts, data, trained, resumes=bool(folder.checkpointer.steps())).to(
+            ranks.device
+        )
         codec = parts.codec
-        del parts, trained  # The encoders and the starting model have done their work, and may be several gigabytes.
+        # The encoders and the starting model have done their work, and may be several gigabytes.
+        del parts, opener, trained
 
-        results = FlowResults(config, folder, data.key)
+        results = FlowResults(config, folder, data, began_in_first_release=first_release)
         ours = [results, *_ema_callbacks(config), *_sampling_callbacks(config, codec, data), *run_loggers(config)]
         trainer = build_trainer(config, network, [*ours, *callbacks], folder)
         training = Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers)
@@ -83,6 +96,16 @@ def build_trainer(
         shard=[*network.joint_blocks, *network.fused_blocks] if config.strategy == "fsdp" else None,
         **config.trainer_options(),
     )
+
+
+def _warn_of_unused_keys(config: TrainConfig, data: TrainingData, cache: Path) -> None:
+    reasons, stores = {}, [clips.store for clips in (*data.sets, data.held_out)]
+    if len({item.has_video for store in stores for item in store.items}) == 1:
+        reasons["video_weight"] = "the clips are all of one kind"
+    if not any(store.path.parent == cache and any(item.has_video for item in store.items) for store in stores):
+        reasons["frame_batch"] = "no video is extracted"
+    for sentence in unused_keys(config, reasons).values():
+        log.warning("%s", sentence)
 
 
 def _ema_callbacks(config: TrainConfig) -> list[Callback]:

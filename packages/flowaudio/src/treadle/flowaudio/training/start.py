@@ -23,7 +23,8 @@ def resolve_start(config: TrainConfig, folder: RunFolder[TrainConfig]) -> tuple[
     """Return the config as the run will use it, and the model to start from unless it is new or has a checkpoint."""
     saved = folder.saved_config()
     trained = None if saved or config.init_from is None else FlowAudio.from_pretrained(config.init_from, device="cpu")
-    model = with_paths(config.model, absolute_if_local)
+    trained_with = saved.model.trained_with if saved else {}
+    model = dataclasses.replace(with_paths(config.model, absolute_if_local), trained_with=trained_with)
     config = dataclasses.replace(config, run_dir=str(folder.path), model=model)
 
     folder.check_resume(config, fixed=["model", "lora", "freeze"])
@@ -35,16 +36,30 @@ def resolve_start(config: TrainConfig, folder: RunFolder[TrainConfig]) -> tuple[
     return config, trained
 
 
+def record_parts(config: TrainConfig, parts: FrozenParts) -> TrainConfig:
+    """Return the config with the digests of the parts. A resumed run must find the weights that it recorded."""
+    for sentence in parts.changed_since(config.model).values():
+        if not config.new_data:
+            raise ValueError(f"{sentence} Put those back, or add new_data=true to go on with the new ones.")
+        log.warning("%s The run goes on with the new ones.", sentence)
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, trained_with=parts.local_digests()))
+
+
 def build_network(
-    config: TrainConfig, parts: FrozenParts, data: TrainingData, trained: FlowAudio | None
+    config: TrainConfig, parts: FrozenParts, data: TrainingData, trained: FlowAudio | None, *, resumes: bool = False
 ) -> FlowNetwork:
-    """Return the network to train: new or with the weights of `trained`, and frozen and adapted as the config says."""
+    """Return the network to train: new or with the weights of `trained`, and frozen and adapted as the config says.
+
+    If the run `resumes`, a checkpoint is about to give all the values, so none is measured.
+    """
     torch.manual_seed(config.seed)
     network = FlowNetwork(parts.network_shape(config.model))
     if config.init == "pass_through" and trained is None:
         pass_latents_through(network)
-    new_parts = list(vars(parts))  # The roles whose features the network has not been trained on.
+    new_parts = [] if resumes else list(vars(parts))  # The roles whose features the network has not been trained on.
     if trained is not None:
+        for sentence in trained.parts.changed_since(trained.config).values():
+            log.warning("%s", sentence)
         new_parts = [role for role in new_parts if not _has_same_part(trained, parts, role)]
         if new_parts and config.lora.rank is not None:
             raise ValueError(f"LoRA cannot adapt to another model.{new_parts[0]}. Fine-tune in full instead.")
@@ -55,7 +70,7 @@ def build_network(
         network.load_state_dict({**weights, **{key: fresh[key] for key in unfit}})
     if "codec" in new_parts:
         # MMAudio takes the statistics from the videos alone, but a few videos do not speak for many sounds.
-        mean, std = latent_statistics(data.sets)
+        mean, std = latent_statistics(data.sets, data.shares)
         if config.model.codec.kind == "mel":
             # Its first channel, the level, can vary 100 times as much as its last. If all are scaled to a variance of
             # 1, the noise that a small network fails to remove comes back as a flutter in level. Scales in proportion
@@ -78,6 +93,8 @@ def build_network(
 def _has_same_part(trained: FlowAudio, parts: FrozenParts, role: str) -> bool:
     """Return whether the part in `role` gives the features that `trained` learnt from, wherever its weights now lie."""
     old, new = getattr(trained.parts, role), getattr(parts, role)
+    if role in trained.config.trained_with:
+        return bool(old.config.kind == new.config.kind and new.features_digest == trained.config.trained_with[role])
     return bool(old.config == new.config or (old.config.kind == new.config.kind and old.identity == new.identity))
 
 

@@ -1,0 +1,169 @@
+"""Reading caption tables, as people write them and as data sets are published. Imports no torch."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from treadle.flowaudio.data.tables import read_table
+
+UNMATCHED = "captions with no file"
+# A caption table's columns, in order of preference. A file name is a surer key than a bare "id".
+_ID_COLUMNS = ("filename", "file", "filepath", "path", "videoid", "audioid", "clipid", "youtubeid", "id", "name",
+               "video", "audio", "clip", "ytid", "videofilename", "audiofilename")  # fmt: skip
+_CAPTION_COLUMNS = ("caption", "captions", "caption1", "text", "prompt", "description", "label", "transcription")
+_START_COLUMNS = ("starttime", "startseconds", "starts", "start")
+_HINT = "It needs a column 'file' (or 'id') and a column 'caption' (or 'label')."
+_VGGSOUND_ROW = re.compile(r'"?[\w-]{11}"?([,;\t]) *\d+\1.+\1 *"?(train|test)"?\s*')
+# AudioCaps and VGGSound list ten seconds of a YouTube video, by its id and a start. Downloaders name the files so:
+_YOUTUBE_NAMES = ("{id}_{start:06}", "{id}_{start}", "{id}_{start}_{end}", "{id}_{start}.000_{end}.000",
+                  "{id}_{start_ms}_{end}000", "{id}")  # fmt: skip
+_HELD_OUT_SPLITS = ("test", "val", "valid", "validation", "eval", "evaluation")
+
+
+@dataclass
+class Captions:
+    """The captions of each file, and `notes`: for each kind of problem, the names that it affects."""
+
+    by_file: dict[str, list[str]] = field(default_factory=dict)
+    notes: dict[str, list[str]] = field(default_factory=lambda: collections.defaultdict(list))
+
+
+class CaptionRow(NamedTuple):
+    """A row that has at least one caption. `name` is a file name or an id, and the other cells may be empty."""
+
+    place: str
+    name: str
+    texts: list[str]  # With white space collapsed.
+    start: str
+    split: str
+    audiocap_id: str
+
+
+def match_captions(table: Path, names: Sequence[str], *, as_first_release: bool = False) -> Captions:
+    """Return the captions that a table gives the files with these `names`. A file may have several, in any rows."""
+    find, captions = _FileFinder(names, as_first_release), Captions()
+    first_rows: dict[str, CaptionRow] = {}
+    unmatched: dict[str, None] = {}
+    for row in read_captions(table, as_first_release=as_first_release):
+        if not (candidates := find(row)):
+            unmatched[row.name] = None
+            continue
+        name, *others = candidates
+        if others:
+            raise ValueError(f"{table}, {row.place}: {row.name!r} may mean {name} or {others[0]}. Give the whole name.")
+        first, texts = first_rows.setdefault(name, row), captions.by_file.setdefault(name, [])
+        new = [text for text in row.texts if text not in texts]
+        if new and row.start != first.start:
+            raise ValueError(
+                f"{table}: {first.place} and {row.place} describe {name} from different times on. "
+                "Cut it into a file for each, named ID_START."
+            )
+        texts += new
+    if unmatched and not first_rows:
+        example = next(iter(unmatched))
+        raise ValueError(f"No id in {table} names a media file: it has {example!r}, the folder has {names[0]!r}.")
+    captions.notes[UNMATCHED] = list(unmatched)
+    if any(row.split == "train" for row in first_rows.values()):
+        held_out = sorted(name for name, row in first_rows.items() if row.split in _HELD_OUT_SPLITS)
+        captions.notes["files that the table holds out of training, and that are taken all the same"] = held_out
+    return captions
+
+
+def read_captions(path: Path, *, as_first_release: bool = False) -> Iterator[CaptionRow]:
+    """Yield the rows that have a caption."""
+    rows = read_table(
+        path,
+        lambda names: bool(_first_of(_ID_COLUMNS, names) and _first_of(_CAPTION_COLUMNS, names)),
+        header_hint=_HINT,
+        default_header=_vggsound_header,
+        lists=() if as_first_release else set(_CAPTION_COLUMNS) - {"label"},  # Labels describe a sound together.
+    )
+    for place, cells in rows:
+        columns = [_first_of(_CAPTION_COLUMNS, cells)]
+        if columns != ["label"] and not as_first_release:  # Such as Clotho's caption_1 to caption_5.
+            columns += [name for name in cells if name.rstrip("0123456789") == columns[0].rstrip("1")]
+        texts = list(dict.fromkeys(" ".join(cells[column].split()) for column in columns if cells[column]))
+        name = _file_id(cells)
+        if texts and not name:
+            raise ValueError(f"{path}, {place}: the caption {texts[0]!r} has no file name or id.")
+        if texts:
+            start = _as_number(cells.get(_first_of(_START_COLUMNS, cells), ""))
+            yield CaptionRow(place, name, texts, start, cells.get("split", "").lower(), cells.get("audiocapid", ""))
+
+
+def without_suffix(name: str) -> str:
+    """Drop the extension of a path with forward slashes."""
+    return name.removesuffix(PurePosixPath(name).suffix)
+
+
+def _first_of(known: Sequence[str], names: Collection[str]) -> str:
+    return next((name for name in known if name in names), "")
+
+
+def _vggsound_header(first_line: str) -> str | None:
+    match = _VGGSOUND_ROW.fullmatch(first_line)
+    return match[1].join(("youtube_id", "start", "label", "split")) if match else None
+
+
+def _file_id(cells: Mapping[str, str]) -> str:
+    # WavCaps has this placeholder in every row. Its files are ID.flac, whatever a row's `file_name` or `id` ends in.
+    if cells.get("audio") == "wav_path" and "id" in cells:
+        return cells["id"].removesuffix(".wav")
+    return cells[_first_of(_ID_COLUMNS, cells)]
+
+
+def _portable_name(name: str) -> str:
+    """Return a path spelled the same on every system: with forward slashes, no leading `./`, and composed accents."""
+    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+
+
+def _as_number(name: str) -> str:
+    """Spell a whole number one way, because a spreadsheet turns `007` into `7` or `7.0`."""
+    number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", name)
+    return number[1] if number else name
+
+
+class _FileFinder:
+    """Finds the media files that a row may mean, trying the strictest reading first."""
+
+    def __init__(self, names: Sequence[str], as_first_release: bool) -> None:
+        spellings: list[Callable[[str], str]] = [str, str.casefold, _as_number]
+        self._indexes = [
+            (spell, _index(names, spell, with_folders)) for spell in spellings for with_folders in (True, False)
+        ]
+        # Cells are stripped, and some of Clotho's file names begin with a space.
+        self._stripped = {} if as_first_release else _index(names, str.strip, with_folders=False)
+
+    def __call__(self, row: CaptionRow) -> list[str]:
+        segments = _portable_name(row.name).split("/")
+        # A table made elsewhere may give more of the path than lies inside the media folder.
+        for depth, key in enumerate("/".join(segments[start:]) for start in range(len(segments))):
+            for spell, index in self._indexes if depth == 0 else self._indexes[::2]:
+                if spell(key) in index:
+                    return index[spell(key)]
+        return next((self._stripped[key] for key in _other_names(row) if key in self._stripped), [])
+
+
+def _index(names: Sequence[str], spell: Callable[[str], str], with_folders: bool) -> dict[str, list[str]]:
+    """Return the files by the spelling of their names, with and without the extension."""
+    index = collections.defaultdict(list)
+    for name in names:
+        key = _portable_name(name) if with_folders else _portable_name(name).rpartition("/")[2]
+        index[spell(key)].append(name)
+        index[spell(without_suffix(key))].append(name)
+    return index
+
+
+def _other_names(row: CaptionRow) -> Iterator[str]:
+    yield _portable_name(row.name)
+    if re.fullmatch(r"\d{1,9}", row.start):
+        start = int(row.start)
+        for pattern in _YOUTUBE_NAMES:
+            name = pattern.format(id=row.name, start=start, start_ms=1000 * start, end=start + 10)
+            yield from (name, f"Y{name}")  # AudioSet's tools put a Y first, since an id may begin with a hyphen.
+    if row.audiocap_id:
+        yield row.audiocap_id

@@ -1,0 +1,50 @@
+"""Finding the keys that a config sets and that do nothing beside its other keys. Imports no torch."""
+
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+
+from treadle.flowaudio.training.config import READY_CONFIGS, TrainConfig
+from treadle.trainloop.config import load_config
+
+
+def unused_keys(config: TrainConfig, reasons: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Return a sentence for each such key. `reasons` adds why further keys do nothing for this data."""
+    default, ready, sentences = TrainConfig(), None, {}
+    for key, reason in {**dict(_reasons(config)), **(reasons or {})}.items():
+        value_in = attrgetter(key)
+        if value_in(config) == value_in(default):
+            continue
+        if ready is None:
+            ready = [
+                load_config(TrainConfig, [str(READY_CONFIGS / f"{name}.yaml")]) for name in ("small_16k", "finetune")
+            ]
+        if all(value_in(config) != value_in(each) for each in ready):  # The user did not ask for a ready config's.
+            sentences[key] = f"{key}={value_in(config)} does nothing, as {reason}."
+    return sentences
+
+
+def _reasons(config: TrainConfig) -> Iterator[tuple[str, str]]:
+    """Yield each key that this config leaves unused, whether it is set or not, and why."""
+    model, inference = config.model, config.inference
+    samples = config.previews.count > 0 or inference.every is not None
+    rules = [
+        (config.data is None, "captions", "there is no data, and the samples have their own"),
+        (config.val_data is not None, "val_fraction", "val_data is given"),
+        (config.lora.rank is None, "lora.alpha lora.targets", "lora.rank is not set"),
+        (not config.ema.tracked, "ema.snapshot_every ema.update_every", "ema.tracked is empty"),
+        (config.previews.count == 0, "previews.every", "previews.count is 0"),
+        (
+            inference.every is None,
+            "inference.limit inference.videos inference.keep inference.embedder",
+            "inference.every is null",
+        ),
+        (config.sampling.solver == "adaptive", "sampling.steps", "the adaptive solver chooses its own"),
+        (not samples, "sampling.guidance sampling.steps sampling.solver inference.media", "the run makes no sound"),
+        (model.codec.kind == "mel", "model.codec.vae model.codec.vocoder", "model.codec.kind is mel"),
+        (model.codec.kind == "vae", "model.codec.channels", "model.codec.kind is vae"),
+    ]
+    for role in ("clip", "sync", "text"):
+        rules.append((getattr(model, role).kind == "small", f"model.{role}.source", f"model.{role}.kind is small"))
+    for applies, keys, reason in rules:
+        if applies:
+            yield from ((key, reason) for key in keys.split())
