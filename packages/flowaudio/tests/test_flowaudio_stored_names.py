@@ -55,7 +55,12 @@ def test_a_store_s_name_and_keys(folder):
     }
     assert list(index) == ["key", "shards", "skipped", "files"]
     sha256 = hashlib.sha256((folder / "media/sound0.wav").read_bytes()).hexdigest()
-    assert index["files"][0] == {"name": "sound0.wav", "caption": "tone number 0", "sha256": sha256}
+    assert index["files"][0] == {
+        "name": "sound0.wav",
+        "caption": "tone number 0",
+        "sha256": sha256,
+        "more_captions": [],
+    }
     assert index["shards"][0][2] == {"source": "video0.mkv", "start_s": 0.0, "caption": "a bang", "has_video": True}
     assert index["skipped"][0] == {"reason": "silent", "detail": "x.wav", "source": "x.wav"}
     assert [skipped["reason"] for skipped in index["skipped"]] == ["silent", "no sound", "unreadable"]

@@ -71,7 +71,8 @@ def encode_file(
         if number := _machine_failure(error):
             raise OSError(number, os.strerror(number), str(file.path)) from error
         # The store must not depend on where the media lie.
-        message = str(error).replace(str(file.path.absolute()), file.name).replace(str(file.path), file.name)
+        message = getattr(error, "strerror", None) or str(error)
+        message = message.replace(str(file.path.absolute()), file.name).replace(str(file.path), file.name)
         yield SkippedInput(UNREADABLE, message if file.name in message else f"{file.name}: {message}", file.name)
 
 

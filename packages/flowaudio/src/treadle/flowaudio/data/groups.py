@@ -21,6 +21,7 @@ from treadle.flowaudio.data.tables import read_text
 SHARD_BYTES = 64 << 20
 VIDEO_ARRAYS = ("clip", "sync")
 MORE_TEXT = "more_text"  # The array of the captions after a clip's first.
+_CLIP_KEYS = ("source", "start_s", "caption", "has_video")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,17 +85,24 @@ class Group:
     @classmethod
     def read(cls, store: Path, number: int) -> "Group":
         index = json.loads(read_text(cls(store, number).index_file))
-        shards = [[_from_record(StoredClip, record) for record in records] for records in index["shards"]]
-        skipped = [_from_record(SkippedInput, record) for record in index["skipped"]]
-        files = [_from_record(SourceFile, record) for record in index["files"]] if "files" in index else None
-        return cls(store, number, index["key"], shards, skipped, files)
+        files = [
+            SourceFile(file["name"], file["caption"], file["sha256"], tuple(file["more_captions"]))
+            for file in index.get("files", ())
+        ]
+        more_captions = {file.name: file.more_captions for file in files}
+        shards = [
+            [StoredClip(*(row[key] for key in _CLIP_KEYS), more_captions.get(row["source"], ())) for row in rows]
+            for rows in index["shards"]
+        ]
+        skipped = [SkippedInput(skip["reason"], skip["detail"], skip.get("source")) for skip in index["skipped"]]
+        return cls(store, number, index["key"], shards, skipped, files if "files" in index else None)
 
     def write(self) -> None:
         index = {
             "key": self.key,
-            "shards": [[_to_record(dataclasses.asdict(clip)) for clip in clips] for clips in self.shards],
+            "shards": [[{key: getattr(clip, key) for key in _CLIP_KEYS} for clip in clips] for clips in self.shards],
             "skipped": [dataclasses.asdict(skip) for skip in self.skipped],
-            "files": [_to_record(file._asdict()) for file in self.files or ()],
+            "files": [file._asdict() for file in self.files or ()],
         }
         write_json(self.index_file, index)
 
@@ -126,15 +134,6 @@ class Group:
                 videos += clip.has_video
 
 
-def _to_record(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value != ()}
-
-
-def _from_record(kind: Any, record: Mapping[str, Any]) -> Any:
-    known = {key: record[key] for key in kind.__match_args__ if key in record}
-    return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in known.items()})
-
-
 class Row(NamedTuple):
     """A clip, and where its arrays are in a shard."""
 
@@ -161,7 +160,9 @@ class Row(NamedTuple):
 @functools.lru_cache(maxsize=128)
 def _map_shard(path: Path, index_file: Path, key: str) -> Any:
     """Memory-map a shard, keeping the latest open, if it still belongs to the group that has this `key`."""
-    shard = safe_open(path, framework="pt")
+    with path.open("rb") as file:
+        is_utf8 = str(path) == str(path).encode(errors="replace").decode()  # safetensors takes no other name.
+        shard = safe_open(path if is_utf8 else f"/dev/fd/{file.fileno()}", framework="pt")
     if key.encode() not in index_file.read_bytes():
         raise ValueError(f"{path.parent} was extracted again while this job was reading it. Start the job again.")
     return shard
