@@ -20,6 +20,7 @@ CLIENT = """
 import dataclasses, sys, torch
 from pathlib import Path
 from treadle.flowaudio import FlowAudio, model_config
+from treadle.flowaudio.loading.transformers_models import load_pretrained
 
 tiny = {"width": 32, "heads": 2, "joint_blocks": 2, "fused_blocks": 2}
 model_config.PRESETS["small_16k"] = dataclasses.replace(model_config.PRESETS["small_16k"], **tiny)
@@ -38,6 +39,11 @@ for source in ("someone/absent", "apple/DFN5B-CLIP-ViT-H-14-378", "someone/empty
     try:
         sound(source)
     except (OSError, ValueError) as error:
+        print(repr(str(error)))
+for class_name, source in [("AutoConfig", "someone/empty"), ("AutoFeatureExtractor", "apple/DFN5B-CLIP-ViT-H-14-378")]:
+    try:
+        load_pretrained(class_name, source)
+    except FileNotFoundError as error:
         print(repr(str(error)))
 
 FlowAudio.from_pretrained("someone/foley", revision="v2")
@@ -116,7 +122,9 @@ def test_parts_are_fetched_when_needed_and_then_load_with_no_connection(tmp_path
         )
         server.shutdown()
     assert client.returncode == 0, client.stderr
-    absent, foreign, empty = client.stdout.splitlines()
+    absent, foreign, empty, no_config, no_extractor = client.stdout.splitlines()
     assert "someone/absent is neither a path here nor a hub repo" in absent
     assert "is not a Treadle model config" in foreign
     assert "someone/empty lacks a file" in empty and "config.json" in empty
+    assert "lacks a file" in no_config and "config.json" in no_config
+    assert "lacks a file" in no_extractor and "preprocessor_config.json" in no_extractor

@@ -17,7 +17,7 @@ _ID_COLUMNS = ("filename", "file", "filepath", "path", "videoid", "audioid", "cl
 _CAPTION_COLUMNS = ("caption", "captions", "caption1", "text", "prompt", "description", "label", "transcription")
 _START_COLUMNS = ("starttime", "startseconds", "starts", "start")
 _HINT = "It needs a column 'file' (or 'id') and a column 'caption' (or 'label')."
-_VGGSOUND_ROW = re.compile(r'"?[\w-]{11}"?([,;\t]) *\d+\1.+\1 *"?(train|test)"?\s*')
+_VGGSOUND_ROW = re.compile(r"[\w-]{11}([,;\t]) *[\d.]+\1.+\1 *(train|test)\1*\s*")
 # AudioCaps and VGGSound list ten seconds of a YouTube video, by its id and a start. Downloaders name the files so:
 _YOUTUBE_NAMES = ("{id}_{start:06}", "{id}_{start}", "{id}_{start}_{end}", "{id}_{start}.000_{end}.000",
                   "{id}_{start_ms}_{end}000", "{id}")  # fmt: skip
@@ -86,7 +86,7 @@ def read_captions(path: Path, *, as_first_release: bool = False) -> Iterator[Cap
         columns = [_first_of(_CAPTION_COLUMNS, cells)]
         if columns != ["label"] and not as_first_release:  # Such as Clotho's caption_1 to caption_5.
             columns += [name for name in cells if name.rstrip("0123456789") == columns[0].rstrip("1")]
-        texts = list(dict.fromkeys(" ".join(cells[column].split()) for column in columns if cells[column]))
+        texts = list(dict.fromkeys(_plain_spaces(cells[column]) for column in columns if cells[column]))
         name = _file_id(cells)
         if texts and not name:
             raise ValueError(f"{path}, {place}: the caption {texts[0]!r} has no file name or id.")
@@ -105,7 +105,7 @@ def _first_of(known: Sequence[str], names: Collection[str]) -> str:
 
 
 def _vggsound_header(first_line: str) -> str | None:
-    match = _VGGSOUND_ROW.fullmatch(first_line)
+    match = _VGGSOUND_ROW.fullmatch(first_line.replace('"', ""))
     return match[1].join(("youtube_id", "start", "label", "split")) if match else None
 
 
@@ -119,6 +119,10 @@ def _file_id(cells: Mapping[str, str]) -> str:
 def _portable_name(name: str) -> str:
     """Return a path spelled the same on every system: with forward slashes, no leading `./`, and composed accents."""
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+
+
+def _plain_spaces(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _as_number(name: str) -> str:
@@ -136,7 +140,7 @@ class _FileFinder:
             (spell, _index(names, spell, with_folders)) for spell in spellings for with_folders in (True, False)
         ]
         # Cells are stripped, and some of Clotho's file names begin with a space.
-        self._stripped = {} if as_first_release else _index(names, str.strip, with_folders=False)
+        self._stripped = {} if as_first_release else _index(names, _plain_spaces, with_folders=False)
 
     def __call__(self, row: CaptionRow) -> list[str]:
         segments = _portable_name(row.name).split("/")
@@ -159,7 +163,7 @@ def _index(names: Sequence[str], spell: Callable[[str], str], with_folders: bool
 
 
 def _other_names(row: CaptionRow) -> Iterator[str]:
-    yield _portable_name(row.name)
+    yield _plain_spaces(_portable_name(row.name))
     if re.fullmatch(r"\d{1,9}", row.start):
         start = int(row.start)
         for pattern in _YOUTUBE_NAMES:

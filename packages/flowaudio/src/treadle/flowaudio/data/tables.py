@@ -106,7 +106,7 @@ def _json_rows(
 ) -> Iterator[Row]:
     for place, record in _json_records(text):
         if not isinstance(record, dict):
-            raise ValueError(f"{path}, {place} is not a JSON object. In JSON Lines, each line is a whole one.")
+            raise ValueError(f"{path}, {place} is not a JSON object. Give valid JSON, or a whole object on each line.")
         cells: dict[str, str] = {}
         for key, value in record.items():
             if (name := _column_name(key)) in lists and isinstance(value, list) and value:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,16 @@ from typing import Any
 import torch
 
 from treadle.checkpointing import atomic_output, fetch_from_hub
+
+# The words of transformers for a file that it did not get, whether the repo lacks it or the hub was out of reach.
+_MISSING_FILES = {
+    "Can't load feature extractor": "preprocessor_config.json",
+    "Can't load image processor": "preprocessor_config.json",
+    "Couldn't instantiate the backend tokenizer": "tokenizer.json",
+    "has no tokenizer files": "tokenizer.json",
+    "Unrecognized model in": "config.json",
+    "does not appear to have a file named": "model.safetensors",
+}
 
 
 def import_extra(name: str) -> Any:
@@ -47,12 +56,21 @@ def load_pretrained(class_name: str, source: str, *, method: str = "from_pretrai
             raise FileNotFoundError(f"{source} has no tokenizer files.")
         return loaded
 
+    def fetch(*, local_files_only: bool) -> Any:
+        try:
+            return load(source, local_files_only=local_files_only)
+        except (OSError, ValueError) as error:
+            for words, name in _MISSING_FILES.items():
+                if words in str(error):  # Asked for that one file, the hub's own client gives the true cause.
+                    import_module("huggingface_hub").hf_hub_download(source, name, local_files_only=local_files_only)
+            raise
+
     with _quiet():
         if (folder := Path(source).expanduser()).is_dir():
             return load(folder)
         if folder.is_absolute() or source.startswith("."):
             raise FileNotFoundError(f"There is no model folder {source}.")
-        return fetch_from_hub(source, partial(load, source))
+        return fetch_from_hub(source, fetch)
 
 
 def load_frozen_model(class_name: str, source: str, device: torch.device, dtype: torch.dtype) -> Any:
