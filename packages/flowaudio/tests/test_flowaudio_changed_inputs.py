@@ -1,5 +1,6 @@
 """Weights and recordings that change under a model or a cache, and outputs that would cost someone a file."""
 
+import re
 import shutil
 import warnings
 
@@ -10,6 +11,7 @@ from flowaudio_standins import write_mmaudio_files
 from flowaudio_train_media import (
     QUICK,
     contents,
+    disk_full_after,
     flowaudio,
     refusal,
     tone,
@@ -127,14 +129,6 @@ def test_evaluate_s_cache_follows_the_recordings_and_its_output_spares_its_input
     assert contents(folder / "out") == before
 
 
-def test_a_vocoder_is_part_of_what_decoded_latents_depend_on(folder):
-    model = FlowAudio.from_pretrained(write_mmaudio_files(folder / "files"), device="cpu")
-    other = FlowAudio.from_pretrained(folder / "files", device="cpu").parts.codec
-    other._vocoder.conv_pre.weight.data *= 2
-    assert other.identity == model.parts.codec.identity
-    assert other.decoder_identity != model.parts.codec.decoder_identity
-
-
 def test_export_replaces_neither_its_source_nor_a_run(folder, capsys):
     flowaudio(*TRAIN, "steps=0")
     shutil.copytree("run/model", "model")
@@ -144,14 +138,15 @@ def test_export_replaces_neither_its_source_nor_a_run(folder, capsys):
     assert contents(folder) == before
 
 
-def test_a_save_that_fails_leaves_the_old_model_with_its_own_parts(folder, monkeypatch):
+def test_a_save_that_fails_leaves_the_old_model_with_its_own_parts(folder):
     model = FlowAudio.from_pretrained(write_mmaudio_files(folder / "files"), device="cpu")
     model.save_pretrained("model")
     (folder / "model/README.md").write_text("mine")
     before = contents(folder / "model")
     model.parts.codec._vocoder.conv_pre.weight.data *= 2
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("treadle.flowaudio.model.save_model_folder", full_disk)
+    old = FlowAudio.from_pretrained("model", device="cpu").parts.codec
+    assert old.identity == model.parts.codec.identity and old.decoder_identity != model.parts.codec.decoder_identity
+    with disk_full_after(max(map(len, before.values())) - 1), pytest.raises(OSError, match="Cannot write"):
         model.save_pretrained("model")
     assert contents(folder / "model") == before
     model.save_pretrained("model")
@@ -160,5 +155,15 @@ def test_a_save_that_fails_leaves_the_old_model_with_its_own_parts(folder, monke
     assert [name for name in after if after[name] != before[name]] == ["vocoder.safetensors"]
 
 
-def full_disk(*arguments, **options):
-    raise OSError(28, "No space left on device")
+@pytest.mark.parametrize(
+    "command",
+    ["generate --prompt a --steps 1 -o out.wav", "evaluate store --steps 1 --cache cache -o out", "export -o out"],
+)
+def test_a_full_disk_is_one_line_that_names_the_file_and_leaves_no_litter(folder, capsys, command):
+    FlowAudio(ModelConfig(width=16, heads=2, duration_s=0.5)).save_pretrained("model")
+    flowaudio("extract", "media", "-o", "store", "--config", "model.duration_s=0.5")
+    before = contents(folder)
+    with disk_full_after(3000):
+        line = refusal(capsys, *command.split(), "--model", "model")
+    assert re.search("Cannot write (out|cache/real)", line) and "partial" not in line
+    assert contents(folder) == before and not list(folder.rglob(".*"))

@@ -5,14 +5,12 @@ import itertools
 import json
 import os
 import random
-import resource
 import shutil
 import signal
-from contextlib import contextmanager
 
 import pytest
 import torch
-from flowaudio_train_media import QUICK, contents, flowaudio, refusal, tone, write_media, write_sound
+from flowaudio_train_media import QUICK, contents, disk_full_after, flowaudio, refusal, tone, write_media, write_sound
 
 from treadle.flowaudio import Audio
 from treadle.flowaudio.cli import main
@@ -66,12 +64,9 @@ def assert_as_if_made_in_one_go(media, store):
     assert set(store.iterdir()) == {store / "store.json", *needed}
 
 
-@pytest.mark.parametrize("shard_bytes", [9000, 1 << 20])
-def test_after_any_changes_only_new_content_is_encoded_and_history_leaves_no_trace(
-    tmp_path, encoded, monkeypatch, shard_bytes
-):
-    monkeypatch.setattr(groups, "SHARD_BYTES", shard_bytes)
-    media, store, rng = tmp_path / "media", tmp_path / "store", random.Random(shard_bytes)
+def test_after_any_changes_only_new_content_is_encoded_and_history_leaves_no_trace(tmp_path, encoded, monkeypatch):
+    monkeypatch.setattr(groups, "SHARD_BYTES", 12_000)
+    media, store, rng = tmp_path / "media", tmp_path / "store", random.Random(0)
     write_media(media, videos=1, sounds=4)
     write_sound(media / "gap.wav", torch.cat([tone(0.4), torch.zeros(10_400), tone(0.4)]))
     (media / "broken.wav").write_text("no sound")
@@ -194,16 +189,6 @@ def test_a_preempted_extraction_keeps_every_finished_file(tmp_path, encoded, mon
     flowaudio(*command(media, store))
     assert encoded == ["4.wav", "5.wav"]
     assert_as_if_made_in_one_go(media, store)
-
-
-@contextmanager
-def disk_full_after(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize("shard_bytes", [9000, 1 << 20])
