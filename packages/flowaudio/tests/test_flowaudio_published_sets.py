@@ -15,7 +15,11 @@ from treadle.flowaudio.training import TrainConfig, train
 from treadle.flowaudio.training.objective import FlowObjective
 from treadle.flowaudio.training.results import FlowResults
 
-AUDIOCAPS = 'audiocap_id,youtube_id,start_time,caption\n1,-EQByFLFqig,21,rain\n2,YQSuFyFm3Lc,0,a train\n3,-EQByFLFqig,21,"a man, rain"\n'  # noqa: E501
+AUDIOCAPS = """audiocap_id,youtube_id,start_time,caption
+1,-EQByFLFqig,21,rain
+2,YQSuFyFm3Lc,0,a train
+3,-EQByFLFqig,21,"a man, rain"
+"""
 VGGSOUND = '--0PQM4-hqg,30,waterfall,train\n--0PQM4-hqg,300,"bee, wasp",test\n--56QUhyDQM,185,tennis,train\n'
 
 
@@ -51,9 +55,8 @@ def test_audiocaps_by_its_own_ids(tmp_path):
 
 
 def test_clotho_has_five_columns_and_names_that_begin_with_a_space(tmp_path):
-    table = {
-        "captions.csv": "file_name,caption_1,caption_2,caption_3,caption_4,caption_5\n Birds.wav,a,b,c,d,e\nx.wav,f,,g,f,h\n"
-    }  # noqa: E501
+    header = "file_name,caption_1,caption_2,caption_3,caption_4,caption_5"
+    table = {"captions.csv": f"{header}\n Birds.wav,a,b,c,d,e\nx.wav,f,,g,f,h\n"}
     names = [" Birds.wav", "x.wav"]
     assert captions(listing(tmp_path, names, table)) == {" Birds.wav": [*"abcde"], "x.wav": [*"fgh"]}
     assert captions(listing(tmp_path, names, table, as_first_release=True)) == {" Birds.wav": [""], "x.wav": ["f"]}
@@ -78,7 +81,7 @@ def test_wavcaps_is_one_json_object_whose_ids_name_the_files(tmp_path):
             "description": "y",
             "caption": "a ring",
             "audio": "wav_path",
-        },  # noqa: E501
+        },
     ]
     table = {"final.json": json.dumps({"num_captions_per_audio": 1, "data": rows}, indent=1)}
     listed = listing(tmp_path, ["Yb0RFKhbpFJA.flac", "180913.flac"], table, "final.json")

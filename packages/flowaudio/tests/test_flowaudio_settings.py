@@ -17,21 +17,18 @@ from treadle.flowaudio.training.unused_keys import unused_keys
 from treadle.trainloop.config import OptimizerConfig, RunConfig
 
 SHARED_KEYS = {field.name for kind in (RunConfig, OptimizerConfig) for field in dataclasses.fields(kind)}
+CONTAINERS = {list: lambda x: [x], dict: lambda x: {"a": x}}
 MAY_BE_NEGATIVE = {"t_mean", "guidance"}
 
 
 def numeric_fields(section):
     """Yield (section, key, a function that puts a number in the key's form) for all of flowaudio's own keys."""
     for key, hint in typing.get_type_hints(type(section)).items():
+        is_shared = isinstance(section, RunConfig | OptimizerConfig) and key in SHARED_KEYS
         if dataclasses.is_dataclass(value := getattr(section, key)):
             yield from numeric_fields(value)
-        elif {int, float} & {hint, *typing.get_args(hint)}:
-            if not (isinstance(section, RunConfig | OptimizerConfig) and key in SHARED_KEYS):
-                yield (
-                    section,
-                    key,
-                    {list: lambda x: [x], dict: lambda x: {"a": x}}.get(typing.get_origin(hint), lambda x: x),
-                )
+        elif {int, float} & {hint, *typing.get_args(hint)} and not is_shared:
+            yield section, key, CONTAINERS.get(typing.get_origin(hint), lambda x: x)
 
 
 @pytest.mark.parametrize("number", [math.nan, math.inf, -math.inf, -1, 10**30])

@@ -79,8 +79,10 @@ def test_after_any_changes_only_new_content_is_encoded_and_history_leaves_no_tra
             (media / "captions.csv").write_text(
                 f"id,caption\nvideo0,a\nvideo0,{turn}\n{path.name},{turn}\n{path.name},b"
             )
+        elif change == "rename":
+            path.rename(media / new_name)
         else:
-            {"remove": path.unlink, "rename": lambda: path.rename(media / new_name), "touch": path.touch}[change]()
+            path.unlink() if change == "remove" else path.touch()
         encoded.clear()
         flowaudio(*command(media, store))
         assert encoded == ([path.name] if change in ("add", "edit") else []), change
