@@ -18,6 +18,7 @@ from treadle.checkpointing import (
     Checkpointer,
     CheckpointError,
     read_checkpoint,
+    read_model_config,
     read_model_weights,
     read_weights,
     save_model_folder,
@@ -48,6 +49,20 @@ def test_a_full_disk_leaves_a_model_folder_as_it_was(tmp_path):
         with pytest.raises(OSError, match=f"Cannot write {tmp_path / file}"), full_disk():
             save_model_folder(tmp_path, kind="toy", config=config, weights={"a": torch.zeros(size)})
     assert (read_model_weights(tmp_path, kind="toy"), len(names(tmp_path))) == ({"a": 1}, 2)
+
+
+def test_a_model_folder_that_is_cut_between_its_two_files_opens(tmp_path, monkeypatch):
+    def save(width):
+        save_model_folder(tmp_path, kind="toy", config={"width": width}, weights={"a": torch.ones(width)})
+
+    save(1)
+    replace = os.replace
+    monkeypatch.setattr(os, "replace", lambda old, new: sys.exit() if new.name == "config.json" else replace(old, new))
+    for width in (2, 3, 1):
+        with pytest.raises(SystemExit):
+            save(width)
+        assert read_model_config(tmp_path, kind="toy") == {"width": width}
+        assert len(read_model_weights(tmp_path, kind="toy")["a"]) == width
 
 
 def run_out_of_memory(folder):

@@ -200,6 +200,11 @@ def replicated_and_failing(checkpoints, folder, rank, size):
         checkpoints.save(3 + rank, state(3))
     with pytest.raises(CheckpointError, match="Wrap it in PerRank"):
         checkpoints.save(3, {"model": nn.Linear(1, 1 + rank)})
+    checkpoints.check(state(3))
+    with pytest.raises(ValueError, match=r"state\['own'\]"):
+        checkpoints.check({"own": PerRank(object() if rank == 1 else 0)})
+    with pytest.raises(CheckpointError, match="Wrap it in PerRank"):
+        checkpoints.check({"model": nn.Linear(1, 1 + rank)})
     assert checkpoints.steps() == [1, 2]
 
     if rank == 1:

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, 1 for damage or an error, 2 for wrong usage, or 75 on a signal."""
     args = build_parser().parse_args(argv)
     try:
-        with _stopping_on_signal(), warnings.catch_warnings():
+        with _stopping_on_signal(is_the_process=argv is None), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             report = args.run(args)
             _print_result(json.dumps(report, indent=2) if args.json else "\n".join(map(_printable, args.show(report))))
@@ -54,7 +54,7 @@ class _Stopped(SystemExit):
 
 
 @contextlib.contextmanager
-def _stopping_on_signal() -> Iterator[None]:
+def _stopping_on_signal(*, is_the_process: bool) -> Iterator[None]:
     """Raise `_Stopped` at the first signal, so that unfinished files are removed on the way out."""
     signals: list[int] = []
 
@@ -69,7 +69,7 @@ def _stopping_on_signal() -> Iterator[None]:
         yield
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_IGN if is_the_process else handler)  # Python's exit takes a moment.
         if signals:  # A library may have swallowed the exception, or turned it into another.
             raise _Stopped
 

@@ -18,6 +18,7 @@ FORMAT = "treadle-model"
 VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+_MOST_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 
 
 def save_model_folder(
@@ -36,19 +37,23 @@ def save_model_folder(
     folder = Path(folder).expanduser()
     if (folder / CONFIG).exists() and not is_model_folder(folder):
         raise FileExistsError(f"{folder / CONFIG} belongs to another program. Choose another folder.")
-    if not (folder / CONFIG).exists() and (folder / WEIGHTS).exists() and not _has_id(folder / WEIGHTS):
+    # Weights with an id and no config were left by a save that was killed.
+    if not (folder / CONFIG).exists() and (folder / WEIGHTS).exists() and "id" not in _weights_metadata(folder):
         raise FileExistsError(f"{folder / WEIGHTS} is not part of a model folder. Choose another folder.")
-    # Both files carry the id, so a writer killed between replacing one and the other is found out.
+    # Both files carry the id, so that weights from another model are found out.
     pair_id = xxhash.xxh3_64_hexdigest(json.dumps([kind, dict(config)]).encode())
     record = {"format": FORMAT, "version": VERSION, "kind": kind, "id": pair_id, "config": dict(config)}
 
     text = json.dumps(record, indent=2) + "\n"
     if folder.is_dir():
+        # Two files cannot be replaced at once. The weights go first, and carry the config until that has followed.
+        replaced = _stored_id(folder)
+        carried = {} if replaced in (None, pair_id) else {"replaces": replaced, "config": text}
         with atomic_output(folder / CONFIG) as config_path:
             config_path.write_text(text, encoding="utf-8")
             fsync(config_path)  # A full disk must show before the weights are replaced.
             with atomic_output(folder / WEIGHTS) as weights_path:
-                write_safetensors(weights_path, weights, {"id": pair_id})
+                write_safetensors(weights_path, weights, {"id": pair_id, **carried})
     else:
         with atomic_output(folder) as temporary:
             temporary.mkdir()
@@ -88,14 +93,22 @@ def read_model_weights(
     return weights.tensors
 
 
-def _has_id(path: Path) -> bool:
-    """Return whether these weights were left by a `save_model_folder` that was killed before it wrote the config."""
-    from treadle.checkpointing.interop.weights import read_weights
-
+def _stored_id(folder: Path) -> str | None:
     try:
-        return "id" in read_weights(path, meta=True).metadata
-    except ValueError:
-        return False
+        pair_id = json.loads((folder / CONFIG).read_bytes()).get("id")
+    except (FileNotFoundError, ValueError, RecursionError):
+        return None
+    return pair_id if isinstance(pair_id, str) else None
+
+
+def _weights_metadata(folder: Path) -> dict[str, str]:
+    """Return the metadata of the weights, or nothing if they are missing or damaged. This does not import torch."""
+    try:
+        with (folder / WEIGHTS).open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            return dict(json.loads(file.read(size))["__metadata__"]) if size <= _MOST_HEADER_BYTES else {}
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return {}
 
 
 def _read_record(folder: Path, kind: str) -> dict[str, Any]:
@@ -104,6 +117,9 @@ def _read_record(folder: Path, kind: str) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} is not a model folder: it has no {CONFIG}.")
     try:
         record = json.loads(path.read_bytes())
+        carried = _weights_metadata(folder)
+        if "replaces" in carried and carried["replaces"] == _stored_id(folder):  # A save was cut between the two files.
+            record = json.loads(str(carried.get("config")))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(record, dict) or record.get("format") != FORMAT:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from torch import Tensor
 
+from treadle.checkpointing.format.names import CHECKPOINT
 from treadle.checkpointing.interop.model_folder import is_model_folder
 from treadle.checkpointing.load.partial import read_checkpoint
-from treadle.checkpointing.storage.location import list_steps
+from treadle.checkpointing.storage.location import open_storage
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINTS_FOLDER = "checkpoints"
@@ -47,7 +48,7 @@ def read_run_weights(path: str | os.PathLike[str], *, ema: bool = True) -> dict[
     source, checkpoints = Path(path).expanduser(), run / CHECKPOINTS_FOLDER
     if source == run or source.resolve() == checkpoints.resolve():
         source = checkpoints
-        if not list_steps(checkpoints):
+        if not open_storage(checkpoints).published_steps(CHECKPOINT, newest=1):
             if not is_model_folder(run / MODEL_FOLDER):
                 raise FileNotFoundError(f"{run} is a run with no checkpoint yet.")
             if not ema:

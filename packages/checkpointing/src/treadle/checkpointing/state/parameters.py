@@ -74,19 +74,17 @@ def match(optimizer: Optimizer, state: Any, notes: Mapping[str, Any], names: Par
     # Going back to an earlier step drops the groups that this run has added since.
     while len(kept) > first_sight(optimizer, len(live)).form and kept[-1] is None and found:
         kept.pop()
-    parameters = dict(found)
     pairs = [(stored[at]["params"], group["params"]) for at, group in zip(kept, live, strict=False) if at is not None]
-    taken = set(map(id, found.values()))
+    parameters, taken = dict(found), set(map(id, found.values()))
     for keys, members in pairs:
         nameless = (key for key in keys if key not in found)
         parameters |= zip(nameless, (each for each in members if id(each) not in taken), strict=False)
-    fits = all(Counter(id(parameters.get(key)) for key in keys) == Counter(map(id, own)) for keys, own in pairs)
+    fits = all(Counter(id(parameters.get(key)) for key in keys) == Counter(map(id, members)) for keys, members in pairs)
+    # A group comes back only if the run added it, and its parameters all exist and are in no other group.
     owned = {id(each) for group in live for each in group["params"]}
-    can_add = all(
-        at >= notes.get("first_groups", 0) and all(key in found and id(found[key]) not in owned for key in keys)
-        for at, keys in ((at, stored[at]["params"]) for at in added)
-    )
-    if None in kept or not fits or not can_add:
+    were_added = all(at >= notes.get("first_groups", 0) for at in added)
+    are_free = all(key in found and id(found[key]) not in owned for at in added for key in stored[at]["params"])
+    if None in kept or not (fits and were_added and are_free):
         raise MismatchError(_difference(stored, live, found, unknown, names))
     doubt = f"the state has no {_some(unknown)}" if unknown else None
     return Match(parameters, [at for at in kept if at is not None], added, doubt)
@@ -173,7 +171,7 @@ def _difference(
         f"it has {_some(moved)} in another group" if moved and not lacks and not gained else "",
         f"its groups have {sizes[0]} parameters, not {sizes[1]}" if sizes[0] != sizes[1] else "",
     ]
-    return "; ".join(filter(None, parts)) or "parameters that were separate are now tied"
+    return "; ".join(filter(None, parts)) or "its parameters are tied or grouped otherwise"
 
 
 def _some(names: Sequence[str]) -> str:
