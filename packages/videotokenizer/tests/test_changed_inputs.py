@@ -60,6 +60,14 @@ def test_training_goes_on_with_moved_files_and_refuses_changed_ones(tmp_path):
     assert (summary["step"], summary["before"]) == (3, None)  # That score was of another picture.
 
 
+def test_scores_at_another_size_are_not_compared(tmp_path, caplog):
+    data = stills(tmp_path / "data", 2)
+    run(data, tmp_path / "run", *SHALLOW, "steps=0")
+    assert run(data, tmp_path / "run", *SHALLOW, "steps=0", "clips.short_side=64")["before"] is not None
+    assert run(data, tmp_path / "run", *SHALLOW, "steps=1", "clips.short_side=8")["before"] is None
+    assert caplog.text.count("validation frames have changed") == 1
+
+
 @pytest.fixture
 def probed(monkeypatch):
     names, probe = [], index.probe

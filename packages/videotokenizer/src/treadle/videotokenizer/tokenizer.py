@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.loading import model_folder, nvidia, sources
+from treadle.videotokenizer.loading.encoder_sample import encoder_changed, sample_encoder
 from treadle.videotokenizer.loading.weights import FoundWeights, describe, mismatches, network_class, without_other_half
 from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, LatentStats, NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
@@ -18,8 +19,6 @@ from treadle.videotokenizer.tokens.coding import CodingOptions, decode_chunks, e
 from treadle.videotokenizer.tokens.padding import ClipShape, pad_clip
 
 log = logging.getLogger(__name__)
-
-_SAMPLED_VALUES = 16  # Of each weight, to see whether it has changed.
 
 
 class Tokenizer(nn.Module):
@@ -134,7 +133,7 @@ class Tokenizer(nn.Module):
         model.load_state_dict(weights, assign=True)
         if found.latent_stats is not None:
             model.latent_stats = found.latent_stats
-            model._loaded_with = found.latent_stats, model._encoder_sample(weights)
+            model._loaded_with = found.latent_stats, sample_encoder(model.network, weights)
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -150,26 +149,13 @@ class Tokenizer(nn.Module):
         if self.latent_stats is None:
             return None
         if self._loaded_with and self._loaded_with[0] is self.latent_stats:
-            measured = self._loaded_with[1]
+            measured_for = self._loaded_with[1]
         else:
-            measured = self._encoder_sample(self.state_dict())
-        sample = self._encoder_sample(weights)
-        # Rounding to another precision leaves an encoder the same one. A half that is left out changes nothing.
-        roundings = (measured.to(dtype).float() for dtype in (torch.float32, torch.bfloat16, torch.float16))
-        if not len(sample) or any(torch.equal(rounded, sample) for rounded in roundings):
-            return self.latent_stats
-        log.warning(
-            "The latent statistics belong to other weights, so they are not saved. "
-            "`videotokenizer evaluate --save-with-stats` measures new ones."
-        )
-        return None
-
-    def _encoder_sample(self, weights: Mapping[str, Tensor]) -> Tensor:
-        prefixes = tuple(f"{child}." for child in self.network.halves["encoder"])
-        chosen = (weights[key].detach().flatten() for key in sorted(weights) if key.startswith(prefixes))
-        return torch.cat(
-            [torch.empty(0), *(each[:: 1 + len(each) // _SAMPLED_VALUES].float().cpu() for each in chosen)]
-        )
+            measured_for = sample_encoder(self.network, self.state_dict())
+        if encoder_changed(measured_for, sample_encoder(self.network, weights)):
+            log.warning("The latent statistics belong to other weights, so they are not saved.")
+            return None
+        return self.latent_stats
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile the encoder and the decoder in place with `torch.compile`, for training and for every method."""

@@ -59,7 +59,12 @@ class Corpus:
         self._reader = FrameReader(training, clips.short_side, clips.cache_mb / max(1, config.workers))
         self.training_set = training_set(self._reader, clips, self._frames)
         self.validation_set = FrameReader(validation, clips.short_side, cache_mb=0)
-        self.validation_fingerprint = digest_of(sorted(part.source.digest for part in validation))
+
+    def validation_record(self) -> dict[str, str]:
+        """Return a digest of the validation files, and one of which frames are cut from them at what size."""
+        parts = sorted(self.validation_set.ranges, key=lambda part: part.source.digest)
+        cuts = ((start, stop, *self.validation_set.size(source.video)) for source, start, stop in parts)
+        return {"fingerprint": digest_of(part.source.digest for part in parts), "cut": digest_of(cuts)}
 
     def even_sample(self, count: int) -> Dataset[ClipSample]:
         """Return `count` training samples that stand for all of them."""

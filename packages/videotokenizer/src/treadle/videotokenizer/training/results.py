@@ -54,8 +54,7 @@ class TokenizerResults(Callback, stored_as="results"):
 
     def _check_validation_data(self, run: Run) -> None:
         """Refuse to go on with other validation files, and forget scores that later ones cannot be compared with."""
-        clips = self._config.clips
-        now = {"fingerprint": self._corpus.validation_fingerprint, "cut": [clips.held_out_frames, clips.short_side]}
+        now = self._corpus.validation_record()
         saved = self._state.get("validation", now)
         if saved["fingerprint"] != now["fingerprint"] and not self._config.new_data:
             raise ValueError(
