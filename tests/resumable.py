@@ -93,7 +93,8 @@ def fit(trainer, steps, *, data=None, size=3, workers=0):
     run = trainer.fit(data, Loader(Noisy(5), 2), steps=steps)
     history = run.callbacks["history"]
     outcome = {"weights": run.full_weights(), "ema": run.full_weights("ema"), "logs": history.logs}
-    return {**outcome, "seen": history.seen, "counters": run.state_dict()}
+    counters = {name: getattr(run, name) for name in ("step", "epoch", "samples", "rollbacks")}
+    return {**outcome, "seen": history.seen, "counters": counters, "logged": run.logged}
 
 
 def assert_same_bits(first, second):

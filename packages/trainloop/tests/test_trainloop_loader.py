@@ -123,7 +123,7 @@ def test_last_batch(drop_last, sizes):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: Loader(range(3), 0), "batch_size must be at least 1"),
+        (lambda: Loader(range(3), 0), "batch_size is 0; .* at least 1"),
         (lambda: Loader(range(3), weights=[1, 2]), "2 weights for 3 samples"),
         (lambda: Loader(range(2), weights=[1, float("nan")]), "finite"),
         (lambda: Loader(Counting(3, True), shuffle=True), "sets its own order"),

@@ -1,6 +1,7 @@
 """What a checkpoint holds of the loop, spelled out. Users' runs depend on each of these names and numbers."""
 
 import random
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -46,7 +47,15 @@ def test_the_entries_and_their_keys():
     saved = saved_by(Loader(range(9), 2, shuffle=True), callbacks=[CountsSteps(), CountsSteps()], seed=3)
     ours = ["trainer", "model", "data", "generators", "optimizer", "scheduler", "run", "metrics"]
     assert list(saved) == [*ours, "counts_steps", "counts_steps_2"]
-    assert saved["run"] == {"step": 2, "epoch": 0, "samples": 4, "rollbacks": 0}
+    assert saved["run"] == {
+        "step": 2,
+        "epoch": 0,
+        "samples": 4,
+        "rollbacks": 0,
+        "logged": ANY,
+        "trainable": {"frozen": [], "changed": []},
+    }
+    assert (saved["run"]["logged"]["parameters/total"], saved["run"]["logged"]["train/skipped"]) == ((2, 0), (0, 2))
     assert saved["data"] == {"epoch": 0, "offset": 4, "state": None, "ended": False}
     assert list(saved["generators"]) == ["python", "numpy", "torch"]
     assert (list(saved["metrics"]), list(saved["metrics"]["means"])) == (["means", "bins"], ["loss", "skipped"])
@@ -70,6 +79,7 @@ def test_the_entries_and_their_keys():
         "dropped": [],
         "validated": -1,
         "owes_validation": False,
+        "eval_mode": [],
     }
 
 

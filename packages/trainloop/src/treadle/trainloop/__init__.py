@@ -5,11 +5,13 @@ loop.py        one call of `fit`: resume, then steps, with rollbacks, validation
 update.py      one step, from its batches to the optimizer's update.
 step.py        the user's step function: what it returns, and how it is called.
 evaluation.py  validation and prediction.
-run.py         `Run`: what a callback sees, and what it may ask for.
+run.py         `Run`: what a callback sees, and what it may ask for. requests.py holds what it has asked.
 callback.py    `Callback`: the hooks. hooks.py calls them.
 metrics.py     what is logged: running means, and pictures, sounds and text.
 weights.py     switches the model to other weights, such as an average.
+checks.py      the ranges of numeric arguments.
 data/          turns a dataset into batches on the device.
+model/         the model's buffers, its modes, and which of its parameters train.
 optimization/  accumulation, mixed precision, the decision to skip an update, and learning rates.
 distributed/   ranks, DDP and FSDP.
 resume/        what a checkpoint holds, and when one is saved.

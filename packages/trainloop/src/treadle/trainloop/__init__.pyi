@@ -11,8 +11,8 @@ from .metrics import Metrics as Metrics
 from .optimization.parameters import freeze as freeze
 from .optimization.parameters import parameter_groups as parameter_groups
 from .optimization.schedules import schedule as schedule
+from .requests import Requests as Requests
 from .resume.preemption import Preempted as Preempted
-from .run import Requests as Requests
 from .run import Run as Run
 from .step import Phase as Phase
 from .step import StepResult as StepResult

@@ -53,7 +53,10 @@ class Callback(CallbackBase):
         """`run.step` steps are done and another begins."""
 
     def on_batch(self, run: Run, batch: Any) -> None:
-        """A training or validation batch is on the device and has not been used yet. It may be changed in place."""
+        """A training or validation batch is on the device and has not been used yet. It may be changed in place.
+
+        A rank whose data has run out gets the padding that it runs in place of a batch.
+        """
 
     def before_update(self, run: Run, optimizer: Optimizer) -> None:
         """The gradients of `run.phase` are accumulated, synced and unscaled. See `Run.check_finite`."""

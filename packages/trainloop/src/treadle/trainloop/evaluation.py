@@ -1,6 +1,6 @@
 import itertools
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ from treadle.trainloop.data.batch import LoadedBatch, map_tensors
 from treadle.trainloop.data.feed import Feed
 from treadle.trainloop.distributed.strategy import Strategy
 from treadle.trainloop.metrics import Metrics
+from treadle.trainloop.model.buffers import Buffers
+from treadle.trainloop.model.modes import switched
 from treadle.trainloop.resume import generators
 from treadle.trainloop.resume.preemption import Preemption
 from treadle.trainloop.run import Run
 from treadle.trainloop.step import BoundStep, StepResult, add_to_means, as_result
-from treadle.trainloop.weights import eval_mode
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,21 @@ class EvaluationPass:
         means = {variant: Metrics(run.ranks) for variant in variants}
         with (
             generators.forked(run.device),
-            eval_mode(run.model),
+            switched(run.model, run.model.eval),
             torch.no_grad(),
             _collecting(run, means[None]),
             closing(self.feed.first_epoch()) as batches,
+            ExitStack() as on_exit,
         ):
             run.fire("on_validation_start")
+            on_exit.enter_context(Buffers(run.model).kept())  # Some modules go on learning in eval mode.
             index = -1
             for index, batch in enumerate(itertools.islice(batches, self.limit)):
                 if run.ranks.maximum([preemption is not None and preemption.signalled])[0]:
                     return None
-                if not batch.is_padding:
+                with _collecting(run, Metrics(run.ranks) if batch.is_padding else means[None]):
                     self._seed("batch", index)
-                    run.fire("on_batch", batch.data)
+                    run.fire("on_batch", batch.data)  # For padding too, as in training: the step may need its work.
                 results = {variant: self._score(batch, index, variant, means[variant]) for variant in variants}
                 if not batch.is_padding and (plain := results.pop(None)) is not None:
                     plain.variants = {str(variant): each for variant, each in results.items() if each is not None}
@@ -72,7 +75,7 @@ class EvaluationPass:
                 return None
             self._seed("step", index)
             if (result := as_result(self.step.call(batch.data))) is not None:
-                add_to_means(means, result, batch.data)
+                add_to_means(means, result, self.step.count(batch, result))
             return result
 
     def predict(self, weights: str | None) -> list[Any]:

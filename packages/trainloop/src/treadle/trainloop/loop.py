@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 import warnings
 from contextlib import ExitStack
@@ -10,12 +11,15 @@ from dataclasses import dataclass
 from treadle.trainloop.data.batch import LoadedBatch, Position
 from treadle.trainloop.data.feed import Feed
 from treadle.trainloop.evaluation import EvaluationPass
+from treadle.trainloop.model.modes import start_training, warn_of_training_in_eval_mode
+from treadle.trainloop.model.trainable import join_names
+from treadle.trainloop.requests import Requests
 from treadle.trainloop.resume import generators
 from treadle.trainloop.resume.preemption import Preempted, Preemption
 from treadle.trainloop.resume.saver import Saver
 from treadle.trainloop.resume.settings import differences
 from treadle.trainloop.resume.state import TrainerState
-from treadle.trainloop.run import Requests, Run, report_means
+from treadle.trainloop.run import Run, report_means
 from treadle.trainloop.update import Updater
 
 log = logging.getLogger("treadle.trainloop")
@@ -34,7 +38,7 @@ class LoopOptions:
         also_allowed = {"accumulate": (), "validate_every": (None, "epoch"), "validation_batches": (None,)}
         for name, others in also_allowed.items():
             value = getattr(self, name)
-            if value not in others and not (isinstance(value, int) and value >= 1):
+            if value not in others and not (type(value) is int and 1 <= value <= sys.maxsize):
                 raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1.")
 
 
@@ -59,10 +63,17 @@ class Loop:
         self._validate_every = self.options.validate_every or (None if epochs is None else "epoch")
         self._batches = self.feed.from_position(self.state.data.position)
         self._has_stepped = False
+        self._best = None if self.saver is None else self.saver.best
 
         run.can_validate = self.validator is not None and self._validate_every is not None
         if self.updater.schedulers.follow_validation and not run.can_validate:
             raise ValueError("ReduceLROnPlateau follows validation, so it needs validation data and validate_every.")
+        if self.validator is not None and self.feed.shares_a_stream_with(self.validator.feed):
+            warnings.warn(
+                "Training and validation read the same stream object, so validation may move the position of "
+                "training, and a resume may not be exact. Give each an object of its own.",
+                stacklevel=4,
+            )
         run.steps = steps
         if epochs is not None and (batches := self.feed.batches_per_epoch()) is not None:
             run.steps = int(min(self._max_steps, epochs * math.ceil(batches / self.options.accumulate)))
@@ -74,6 +85,7 @@ class Loop:
             on_exit.callback(lambda: self._batches.close())
             if self.saver is not None:
                 on_exit.enter_context(self.saver.writing())
+            start_training(run.model)  # Before loading: a module may store its weights otherwise in eval mode.
             loaded = self.saver is not None and not state.is_up_to_date and self.saver.load()
             if self._is_beyond_budget():
                 return
@@ -93,6 +105,8 @@ class Loop:
                     log.warning("Stopped at step %d, before the end of the run. %s", run.step, advice)
                 self.preemption.signalled = False
                 raise Preempted(run.step)
+            if self._best is not None and self._has_stepped:
+                self._best.check_at_end()
             run.fire("on_fit_end")
 
     def _step(self) -> None:
@@ -102,7 +116,9 @@ class Loop:
         batches = self._read_batches()
         if number not in state.dropped_global_batches:
             self.updater.step(batches)
-            self._has_stepped = True
+            if not self._has_stepped:
+                self._has_stepped = True
+                self._after_first_step()
             state.validation_due = isinstance(self._validate_every, int) and run.step % self._validate_every == 0
             if self.saver is not None:
                 self.saver.after_step()
@@ -110,7 +126,22 @@ class Loop:
             run.epoch, state.epoch_start_step = run.epoch + 1, run.step
             self.updater.schedulers.advance("epoch", run.step)
             run.fire("on_epoch_end")
+            if self._best is not None:
+                self._best.save_if_best()  # A callback may have scored the epoch.
             state.validation_due |= self._validate_every == "epoch"
+
+    def _after_first_step(self) -> None:
+        """Check what only a step shows: the optimizer has its state now, and the callbacks have acted."""
+        run, state = self.run, self.state
+        if self.saver is not None:
+            self.saver.check()
+        saved, state.loaded_in_eval_mode = state.loaded_in_eval_mode, None
+        if run.is_main and saved is not None and saved != (now := state.in_eval_mode()):
+            warnings.warn(
+                f"The parts of the model in eval mode were [{join_names(saved)}] in the checkpoint, and are now "
+                f"[{join_names(now)}]. Modes are not restored: a callback that sets one must do so in on_restore too.",
+                stacklevel=5,
+            )
 
     def _read_batches(self) -> list[LoadedBatch]:
         """Return this rank's batches of the next step: `accumulate` of them, or fewer at the end of an epoch."""
@@ -153,16 +184,22 @@ class Loop:
     def _start(self, new_data: bool) -> None:
         """Check the settings against those of the checkpoint, and get ready for the first step."""
         run, state = self.run, self.state
-        if state.settings.update(run, self.feed.settings(), self.feed.batch_size, new_data):
+        if state.settings.update(run, self.feed, new_data):
             state.data.position = Position(state.data.position.epoch + 1)
         if run.is_main and run.resumed:
             log.info("Going on from step %d.", run.step)
         if run.is_main and self.saver is not None and (warning := self.feed.resume_warning()):
             warnings.warn(warning, stacklevel=4)
-        if not run.model.training:  # Otherwise a submodule that the user has put in eval mode stays so.
-            run.model.train()
         self._go_on_from_state()
         run.start()
+        self.updater.follow_model()
+        if run.is_main:
+            optimized = {parameter for phase in self.updater.phases for parameter in phase.optimized}
+            warn_of_training_in_eval_mode(run.model, optimized)
+        if state.loaded_in_eval_mode == state.in_eval_mode():
+            state.loaded_in_eval_mode = None
+        if self._best is not None:
+            self._best.check_at_start(has_validation=self.validator is not None)
         if self.options.validate_first and run.step == 0:
             run.request_validation()
 
@@ -170,7 +207,8 @@ class Loop:
         """Bring the generators, the gradients, the learning rates and the data in line with a state just loaded."""
         run, state = self.run, self.state
         state.generators.activate(generators.derive_seed(run.seed, "training", run.ranks.data_parallel.rank, run.step))
-        self.updater.phases[0].clear_gradients()
+        self.updater.follow_model()
+        self.updater.clear_gradients(self.updater.phases[0].phase)
         # Only for a new budget: a user's schedule may read state that has moved on since it chose the saved rate.
         if state.budget != (budget := (self._max_steps, self._max_epochs)):
             state.budget = budget
@@ -213,6 +251,9 @@ class Loop:
         if self.saver is not None and self.saver.saved_step == run.step:
             run.request_checkpoint()  # The one that exists lacks these metrics, which `keep_best` may rank it by.
         run.end_validation(metrics)
+        if self._best is not None:
+            self._best.check_after_validation()
+            self._best.save_if_best()
 
     def _roll_back(self, bad_steps: int) -> None:
         """Load the newest checkpoint from before the last `bad_steps` steps, and drop those steps' batches."""

@@ -1,5 +1,6 @@
 """What a run logs: weighted means that stay on the device until they are reported, and `Media`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, cast
@@ -7,8 +8,11 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 
+from treadle.trainloop.checks import check_count
 from treadle.trainloop.distributed.ranks import Ranks
 from treadle.trainloop.distributed.tensors import widen
+
+_MAX_BINS = 100_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Binned:
     bins: int = 10
     low: float = 0.0
     high: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_count("bins", self.bins, 1, _MAX_BINS)
+        if self.low == self.high or not -math.inf < self.high - self.low < math.inf:
+            raise ValueError(f"low is {self.low!r} and high is {self.high!r}; they must be finite, and differ.")
 
 
 @dataclass(frozen=True)

@@ -1,41 +1,32 @@
 """`Run`: the state of a run as callbacks and step functions see it, and what they may ask for."""
 
+import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, Self
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.trainloop.data.batch import batch_size
+from treadle.trainloop.checks import check_count, check_number
+from treadle.trainloop.data.counting import guess_count, warn_if_guess_is_doubtful
 from treadle.trainloop.distributed.ranks import Ranks
 from treadle.trainloop.distributed.strategy import Strategy
 from treadle.trainloop.hooks import CallbackBase, Hooks
 from treadle.trainloop.metrics import Media, Metrics
+from treadle.trainloop.model.buffers import Buffers, Copies, is_observer
+from treadle.trainloop.model.modes import switched
+from treadle.trainloop.model.trainable import Trainable
 from treadle.trainloop.optimization.skipping import FiniteCheck, read_checks, reason_to_skip
+from treadle.trainloop.requests import NO_REQUESTS, Requests
 from treadle.trainloop.resume import generators, names
 from treadle.trainloop.step import StepResult, add_to_means
-from treadle.trainloop.weights import Variants, WeightSwitch, eval_mode
+from treadle.trainloop.weights import Variants, WeightSwitch
 
-
-class Requests(NamedTuple):
-    """What any rank has asked for, as `Run.take_requests` returns it. Read the fields by name.
-
-    Attributes:
-        unfinished: With `stop`: the run has further to go, so its process should exit as `Preempted`.
-        rollback: The number of bad steps to go back over, or 0.
-    """
-
-    checkpoint: bool = False
-    stop: bool = False
-    unfinished: bool = False
-    validation: bool = False
-    rollback: int = 0
-
-
-NO_REQUESTS = Requests()
+log = logging.getLogger("treadle.trainloop")
 
 
 class Run:
@@ -62,7 +53,7 @@ class Run:
         loss: The last step's mean loss over all ranks, of the first phase. It is the same number on each.
         skipped: Whether that phase's update was skipped.
         metrics: Means for the next report, under `train/`; during validation, those of the pass.
-        logged: The latest value of everything logged by this process.
+        logged: The latest value of everything logged. A resume brings back those of rank 0.
         weight_variants: Other weights to validate with: per name, a function that returns a context in which the
             model holds them. A callback adds to it in `setup`.
         fitting: Whether training is under way, rather than validation or prediction alone.
@@ -90,8 +81,9 @@ class Run:
         can_checkpoint: bool = False,
         can_validate: bool = False,
     ) -> None:
-        if log_every < 1:
-            raise ValueError(f"log_every is {log_every}; it must be at least 1.")
+        check_count("log_every", log_every, most=math.inf)
+        check_number("steps", steps or 0, most=math.inf)
+        generators.check_seed(seed)
         self.model = model
         self.optimizers: dict[str, Optimizer] = {} if optimizer is None else {"main": optimizer}
         self.log_every, self.seed = log_every, seed
@@ -115,6 +107,10 @@ class Run:
         self._hooks = Hooks(callbacks, self.device)
         self.callbacks = self._hooks.callbacks
         self._requests = NO_REQUESTS
+        self._trainable = Trainable(model)
+        # For a hand-written loop: the model's buffers, and what they held when the step began.
+        self._model_buffers = Buffers(model)
+        self._buffers_before: Copies | None = None
 
         # These carry a callback's calls to the parts of the trainer that act on them. They are not for users.
         self.finite_checks: list[FiniteCheck] = []
@@ -148,9 +144,8 @@ class Run:
 
     def request_rollback(self, bad_steps: int = 1) -> None:
         """Go back to the newest checkpoint from before the last `bad_steps` steps, and never use their batches."""
-        if bad_steps < 1:
-            raise ValueError(f"bad_steps is {bad_steps}; it must be at least 1.")
-        self._requests = self._requests._replace(rollback=max(self._requests.rollback, bad_steps))
+        check_count("bad_steps", bad_steps)
+        self._requests = self._requests._replace(rollback=max(self._requests.rollback, int(bad_steps)))
 
     def check_finite(self, value: Tensor, *, then: Callable[[float], None] | None = None) -> None:
         """In `before_update`, on every rank: skip the update unless the scalar `value` is finite on all of them.
@@ -170,7 +165,9 @@ class Run:
         seed = generators.derive_seed(self.seed, "evaluating", self.ranks.data_parallel.rank, self.step)
         with (
             generators.forked(self.device, seed),
-            eval_mode(self.model),
+            switched(self.model, self.model.eval),
+            # Only these are put back: a callback may write to other buffers on purpose, as to a target network's.
+            Buffers(self.model, only=is_observer).kept() if self.fitting else nullcontext(),
             torch.no_grad(),
             self.weight_switch.callable_with(weights, self.weight_variants),
         ):
@@ -187,6 +184,8 @@ class Run:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self.fitting:
+            self._trainable.stop()
         self.fitting = False
         with ExitStack() as stack:
             for callback in reversed(self.callbacks.values()):
@@ -203,6 +202,9 @@ class Run:
         if self.resumed:
             self.fire("on_restore")
         self.fire("on_fit_start")
+        self._model_buffers = Buffers(self.model)
+        if (differences := self._trainable.start()) and self.is_main:
+            warnings.warn(f"The run goes on from step {self.step}, but {'; '.join(differences)}.", stacklevel=2)
         if not self.resumed:
             sizes = [(parameter.numel(), parameter.requires_grad) for parameter in self.model.parameters()]
             total, trainable = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
@@ -213,19 +215,37 @@ class Run:
         """Call before the forward pass."""
         self.fire("on_step_start")
         self.fire("on_batch", batch)
+        if self._buffers_before is None:  # A loop that accumulates may call this for each batch of a step.
+            self._buffers_before = self._model_buffers.copy()
 
     def approve_update(self, loss: Tensor) -> bool:
-        """Call after `backward`, on every rank. Step the optimizer only if it returns True."""
+        """Call after `backward`, on every rank. Step the optimizer only if it returns True.
+
+        Otherwise the skip is reported, and the model's buffers are put back as they were at `start_step`.
+        """
         self.fire("before_update", self.optimizers[self.phase])
         _, (self.loss,), checked = read_checks(self.finite_checks, self.ranks, [], [loss])
-        self.skipped = reason_to_skip(self.loss, checked) is not None
+        reason = reason_to_skip(self.loss, checked)
+        self.skipped, has_phases = reason is not None, len(self.optimizers) > 1
+        self.metrics.add(f"{self.phase}/skipped" if has_phases else "skipped", float(self.skipped))
+        if self.skipped and self.is_main:
+            log.warning(
+                "Step %d%s is skipped: %s.", self.step + 1, f", phase {self.phase}" if has_phases else "", reason
+            )
+        if self._buffers_before is not None and self.skipped:
+            self._model_buffers.restore(self._buffers_before)
+        if self._buffers_before is not None and has_phases:
+            self._buffers_before = self._model_buffers.copy()  # A skip in the next phase leaves this one's work alone.
         return not self.skipped
 
     def end_step(self, batch: Any, result: StepResult) -> None:
         """Call after the optimizer has stepped, or has been skipped."""
+        if not self.step and result.weight is None:
+            warn_if_guess_is_doubtful(batch)
+        samples, self._buffers_before = guess_count(batch), None
         if not self.skipped:
-            add_to_means(self.metrics, result, batch)
-        count_step(self, batch_size(batch) * self.ranks.data_parallel.size, batch, result)
+            add_to_means(self.metrics, result, samples)
+        count_step(self, samples * self.ranks.data_parallel.size, batch, result)
 
     def end_validation(self, metrics: Mapping[str, float]) -> None:
         """Call on every rank, with the means over all of them, under names such as "val/loss". They are logged too."""
@@ -255,13 +275,23 @@ class Run:
             self._hooks.call(hook, self, *arguments)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the counters."""
-        return {name: getattr(self, name) for name in names.RUN_COUNTERS}
+        """Return the counters, the latest of what was logged, and which parameters train."""
+        return {name: getattr(self, name) for name in names.RUN_COUNTERS} | {
+            names.LOGGED: {name: (value, self.logged_at.get(name)) for name, value in self.logged.items()},
+            names.TRAINABLE: self._trainable.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` returned."""
         for name in names.RUN_COUNTERS:
             setattr(self, name, state[name])
+        if (logged := state.get(names.LOGGED)) is not None:
+            self.logged.clear()
+            self.logged.update({name: value for name, (value, _) in logged.items()})
+            self.logged_at = {name: step for name, (_, step) in logged.items()}
+        self._trainable.load_state_dict(state.get(names.TRAINABLE))
+        if self.fitting:  # A rollback. Otherwise `start` does it, once the script and the callbacks have had their say.
+            self._trainable.restore()
 
 
 def count_step(run: Run, samples: int, batch: Any = None, result: StepResult | None = None) -> None:

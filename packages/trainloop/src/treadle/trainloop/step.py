@@ -1,6 +1,7 @@
 """The user's step function: what it returns, the phases that a step is made of, and how it is called."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from treadle.trainloop.data.batch import LoadedBatch, batch_size
+from treadle.trainloop.checks import check_number
+from treadle.trainloop.data.batch import LoadedBatch
+from treadle.trainloop.data.counting import guess_count, warn_if_guess_is_doubtful
 from treadle.trainloop.metrics import Binned, Metrics, as_scalar
 
 
@@ -21,7 +24,7 @@ class StepResult:
     Attributes:
         loss: The batch's mean loss, a scalar.
         weight: How much the batch counts (samples, tokens, unmasked pixels), in accumulation and in means. It defaults
-            to the length of the batch's first tensor.
+            to the number of samples that the loader collated, or for other data the length of the batch's first tensor.
         metrics: Further scalar means of the batch, averaged with the same weight, or `Binned` values.
         outputs: Anything that callbacks should see.
         variants: Filled in by validation: the same batch's result under each of `Run.weight_variants`.
@@ -65,6 +68,7 @@ class Phase:
     monitor: str = "val/loss"
 
     def __post_init__(self) -> None:
+        check_number("start", self.start, most=math.inf)
         if self.scheduler_every not in ("step", "epoch"):
             raise ValueError(f"scheduler_every is {self.scheduler_every!r}; choose 'step' or 'epoch'.")
 
@@ -87,6 +91,7 @@ class BoundStep:
         self, function: Callable[..., Any], run: Any, dtype: torch.dtype | None, compile: bool | Mapping[str, Any]
     ) -> None:
         self._model = run.model
+        self._has_guessed = False
         self._more_arguments = (run,) if _takes_run(function) else ()
         if compile is not False:
             # torch turns to dynamic shapes once it has seen two, so the graph in use would depend on the last restart.
@@ -97,6 +102,15 @@ class BoundStep:
     def call(self, data: Any) -> Any:
         """Return whatever the function returns for a batch."""
         return self._function(self._model, data, *self._more_arguments)
+
+    def count(self, batch: LoadedBatch, result: StepResult | None) -> int:
+        """Return how many samples a batch holds. The first time that its weight rests on a guess, check the guess."""
+        if batch.samples is not None:
+            return batch.samples
+        if not self._has_guessed and result is not None and result.weight is None:
+            self._has_guessed = True
+            warn_if_guess_is_doubtful(batch.data)
+        return guess_count(batch.data)
 
     def forward(self, batch: LoadedBatch, model_communicates: bool) -> BatchOutput:
         """Make the forward pass of a training batch. Padding is run only if other ranks wait inside the model."""
@@ -110,11 +124,11 @@ class BoundStep:
                 "synced batch norm). Run the model, and return a NaN loss to skip the update."
             )
         if result is None:
-            output.samples, output.returned_none = batch_size(batch.data), True
+            output.samples, output.returned_none = self.count(batch, None), True
         elif batch.is_padding:
             output.loss = result.loss
         else:
-            output.result, output.samples = result, batch_size(batch.data)
+            output.result, output.samples = result, self.count(batch, result)
             output.weight = weight = output.samples if result.weight is None else as_scalar(result.weight)
             # A batch of no weight may have a mean of 0/0, which would spoil the other batches' gradients. So it is
             # left out, unless other ranks wait for its backward pass or reading the weight would wait for a GPU.
@@ -137,9 +151,9 @@ def as_result(returned: object) -> StepResult | None:
     return result
 
 
-def add_to_means(means: Metrics, result: StepResult, batch: Any) -> None:
+def add_to_means(means: Metrics, result: StepResult, samples: int) -> None:
     """Count a batch's loss and metrics in running means, by the batch's weight."""
-    weight = batch_size(batch) if result.weight is None else result.weight
+    weight = samples if result.weight is None else result.weight
     for name, value in {"loss": result.loss, **(result.metrics or {})}.items():
         means.add(name, value, weight=weight)
 

@@ -1,3 +1,4 @@
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,12 +11,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.trainloop.callback import Callback
+from treadle.trainloop.checks import check_count, check_number
 from treadle.trainloop.data.feed import Feed
+from treadle.trainloop.data.workers import readable_errors
 from treadle.trainloop.distributed import failures
 from treadle.trainloop.distributed.placement import Shard, place_model
 from treadle.trainloop.distributed.ranks import Ranks
 from treadle.trainloop.evaluation import EvaluationPass
 from treadle.trainloop.loop import Loop, LoopOptions
+from treadle.trainloop.model.modes import modes_of, set_modes, start_training
 from treadle.trainloop.optimization.precision import LossScaling, deterministic_kernels, mixed_precision
 from treadle.trainloop.resume.preemption import Preemption
 from treadle.trainloop.resume.saver import CheckpointerProtocol, Saver
@@ -99,6 +103,7 @@ class Trainer:
             Phase("main", model, optimizer, step, scheduler=scheduler, scheduler_every=scheduler_every, monitor=monitor)
         ]
         self._loop_options = LoopOptions(accumulate, validate_every, validate_first, validation_batches)
+        check_count("max_skips", max_skips, 0, math.inf)
         if checkpointer is None and checkpoint_every is not None:
             raise ValueError("checkpoint_every needs a checkpointer to save to: pass checkpointer=Checkpointer(...).")
         if device == "auto":
@@ -161,8 +166,9 @@ class Trainer:
         """
         if steps is None and epochs is None:
             raise ValueError("fit needs a budget: pass steps= or epochs=.")
-        if min(steps or 0, epochs or 0) < 0:
-            raise ValueError(f"A budget cannot be negative: steps is {steps} and epochs is {epochs}.")
+        for name, budget in (("steps", steps), ("epochs", epochs)):
+            if budget is not None:
+                check_number(name, budget, most=math.inf)
         with self._session():
             validator = None
             if validation is not None:
@@ -188,7 +194,12 @@ class Trainer:
             raise ValueError("This trainer has no checkpointer to restore from.")
         with self._session():
             self.run.fire("setup")
-            return self.run.step if self._saver.load() else None
+            modes = modes_of(self.run.model)
+            start_training(self.run.model)  # A checkpoint holds the weights as they are in training.
+            try:
+                return self.run.step if self._saver.load() else None
+            finally:
+                set_modes(modes)
 
     def validate(self, data: Iterable[Any], *, batches: int | None = None) -> dict[str, float]:
         """Return the means of the validation step over `data`, with the weights as they are. Nothing is logged."""
@@ -218,9 +229,12 @@ class Trainer:
             return self._evaluation(data, bound, batches).predict(weights)
 
     def _evaluation(self, data: Iterable[Any], step: BoundStep, limit: int | None) -> EvaluationPass:
+        if limit is not None:
+            check_count("batches", limit, 0)
+            limit = int(limit)
         return EvaluationPass(self.run, self._strategy, Feed(data, self.run.ranks, self.run.seed), step, limit)
 
     @contextmanager
     def _session(self) -> Iterator[None]:
-        with failures.reported_to_all_ranks(), self._kernels():
+        with failures.reported_to_all_ranks(), readable_errors(), self._kernels():
             yield

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from treadle.trainloop.data.batch import LoadedBatch
+from treadle.trainloop.distributed.placement import check_phases
 from treadle.trainloop.distributed.strategy import Strategy
 from treadle.trainloop.distributed.tensors import mean_over_ranks
-from treadle.trainloop.optimization.accumulation import Accumulator, Totals, largest_gradient
+from treadle.trainloop.optimization.accumulation import Accumulator, Totals, largest_gradient, optimized_by
 from treadle.trainloop.optimization.precision import LossScaling
 from treadle.trainloop.optimization.schedules import Schedulers
 from treadle.trainloop.optimization.skipping import CheckedValue, SkipReason, read_checks, reason_to_skip
@@ -29,13 +31,19 @@ class PhaseState:
         self.accumulator = Accumulator(phase.optimizer, run.ranks)
         self.skips_in_a_row = 0
         self.metric_prefix = f"{phase.name}/" if len(run.optimizers) > 1 else ""
-        optimized = [parameter for group in phase.optimizer.param_groups for parameter in group["params"]]
-        self._parameters = list(dict.fromkeys([*run.model.parameters(), *optimized]))
+        # The optimizer's parameters, and in how many groups, when the `Updater` last looked.
+        self.optimized: list[Tensor] = []
+        self.group_count = 0
+        self._has_other_ranks = run.world_size > 1
 
-    def clear_gradients(self) -> None:
-        """Clear those of the whole model, since a step function may reach beyond its phase's module."""
-        for parameter in self._parameters:
-            parameter.grad = None
+    def has_other_parameters(self) -> bool:
+        """Tell whether a callback has changed the optimizer. A close look pays only where ranks must agree."""
+        if len(self.phase.optimizer.param_groups) != self.group_count:
+            return True
+        if not self._has_other_ranks:
+            return False
+        current = optimized_by(self.phase.optimizer)
+        return len(current) != len(self.optimized) or not all(map(operator.is_, current, self.optimized))
 
 
 class Updater:
@@ -47,6 +55,25 @@ class Updater:
         self._run, self._strategy, self._scaling, self._max_skips = run, strategy, scaling, max_skips
         self.phases = phases
         self.schedulers = Schedulers([each.phase for each in phases])
+        self._parameters: list[Tensor] = []
+
+    def follow_model(self) -> None:
+        """Take note of the parameters and modules that there are now. Scripts and callbacks may add some."""
+        run = self._run
+        check_phases(run.model, [each.phase for each in self.phases], run.ranks)
+        self._strategy.follow_model()
+        for state in self.phases:
+            state.optimized = optimized_by(state.phase.optimizer)
+            state.group_count = len(state.phase.optimizer.param_groups)
+        self._parameters = list(run.model.parameters())
+
+    def clear_gradients(self, phase: Phase) -> None:
+        """Clear the optimizer's, and the whole model's, since a step function may reach beyond its phase's module."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        for group in phase.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def step(self, batches: Sequence[LoadedBatch]) -> None:
         """Make one step from this rank's `batches`. Most runs have one phase; a GAN has two, on the same batches."""
@@ -55,13 +82,15 @@ class Updater:
         for batch in batches:
             run.fire("on_batch", batch.data)
 
-        outcomes = []
+        outcomes, any_resized = [], False
         for state in self.phases:
             phase = state.phase
             if run.step < phase.start:
                 continue
             run.phase = phase.name
-            buffers_before = strategy.copy_buffers()
+            if state.has_other_parameters():
+                self.follow_model()
+            buffers_before = strategy.buffers.copy()
 
             # Forward and backward. The last batch's backward pass also syncs the gradients between the ranks.
             outputs = []
@@ -74,24 +103,27 @@ class Updater:
                     outputs.append(output)
 
             # Make the gradients those of the step's mean loss, and let callbacks see or clip them.
-            totals = state.accumulator.finish(outputs)
+            totals = state.accumulator.finish(outputs, strategy.has_resized_buffers())
             largest = None if scaling is None else scaling.unscale(phase.optimizer)
             run.fire("before_update", phase.optimizer)
 
             # Decide, and then update or skip.
             totals, reason = self._decide(phase, totals, largest)
             if reason is None:
+                if not 0 < totals.weight < math.inf:
+                    raise ValueError(f"Step {run.step + 1} has weight {totals.weight}; it must be finite and positive.")
                 phase.optimizer.step()
                 self._record_update(state, totals, outputs)
             else:
-                strategy.restore_buffers(buffers_before)  # A NaN in a running mean would outlast the skipped update.
+                strategy.buffers.restore(buffers_before)  # A NaN in a running mean would outlast the skipped update.
                 self._record_skip(state, reason)
-            state.clear_gradients()
+            self.clear_gradients(phase)
+            any_resized = any_resized or totals.resized_buffers > 0
             outcomes.append((totals, reason, outputs))
 
         if scaling is not None:
             scaling.update()
-        strategy.sync_buffers()
+        strategy.sync_buffers(any_resized)
         self.schedulers.advance("step", run.step + 1)
 
         totals, reason, outputs = outcomes[0]  # The run reports the first phase's loss.

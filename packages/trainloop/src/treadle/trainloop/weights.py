@@ -1,4 +1,4 @@
-"""Using the model outside a training step: in eval mode, and with other weights such as an average."""
+"""Using the model with other weights than its own, such as an average."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from treadle.trainloop.distributed.strategy import Strategy
 from treadle.trainloop.distributed.tensors import full_tensor
+from treadle.trainloop.model.buffers import Buffers
+from treadle.trainloop.model.modes import Modes, acts_on_switch, modes_of, set_modes, switched
 
 Variants = dict[str, Callable[[], AbstractContextManager[Any]]]  # As `Run.weight_variants` describes them.
 
@@ -40,23 +42,28 @@ class WeightSwitch:
             raise ValueError(f"This run has no weights called {name!r}; it has {list(variants)}.")
         if self._current is not None:
             raise ValueError(f"The model cannot take the weights {name!r} while it holds {self._current!r}.")
-        self._current = name
+        self._current, model = name, self._strategy.model
         try:
-            with self._strategy.parameters_as("shards"), variants[name]():
+            # What modules note in their buffers while they hold other weights is not true of their own.
+            with self._strategy.parameters_as("shards"), Buffers(model).kept(), self._swapped_in(variants[name]):
                 yield
         finally:
             self._current = None
 
+    @contextmanager
+    def _swapped_in(self, variant: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        """Swap in train mode: in eval mode a module may hold what it made of the old weights, as by merging them."""
+        model = self._strategy.model
+        modes = modes_of(model)
+        if not any(acts_on_switch(module) for module, training in modes.items() if not training):
+            with variant():
+                yield
+            return
+        with switched(model, model.train), variant(), switched(model, lambda: _back_to_eval(model, modes)):
+            yield
 
-@contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode, and afterwards give each submodule back the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        # Parents come first, so each child has the last word. Some modules do work in train(), so it is called.
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
+
+def _back_to_eval(model: nn.Module, modes: Modes) -> None:
+    if not modes[model]:
+        model.eval()
+    set_modes(modes)

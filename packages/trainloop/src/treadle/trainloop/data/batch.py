@@ -1,4 +1,4 @@
-"""A batch on its way from the data to a step, and functions that look inside batches of any nesting."""
+"""A batch on its way from the data to a step, and a function that reaches the tensors in batches of any nesting."""
 
 import copy
 import dataclasses
@@ -32,11 +32,19 @@ class Position(NamedTuple):
 class LoadedBatch:
     """A user's batch, and what the loop knows about it. It is no dataclass, so that FSDP does not look inside."""
 
-    def __init__(self, data: Any, position: Position, is_padding: bool = False, ends_epoch: bool = False) -> None:
+    def __init__(
+        self,
+        data: Any,
+        position: Position,
+        is_padding: bool = False,
+        ends_epoch: bool = False,
+        samples: int | None = None,
+    ) -> None:
         self.data = data  # What the step function gets.
         self.position = position  # Where reading goes on after this batch.
         self.is_padding = is_padding  # Padding has no weight. It fills the gap on a rank whose share ran out first.
         self.ends_epoch = ends_epoch
+        self.samples = samples  # How many were collated into it, or None if only the batch itself can tell.
 
 
 Batches = Generator[LoadedBatch, None, None]
@@ -65,31 +73,3 @@ def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
             object.__setattr__(clone, field.name, map_tensors(function, getattr(batch, field.name)))
         return clone
     return function(batch) if callable(getattr(batch, "to", None)) else batch
-
-
-def batch_size(batch: Any) -> int:
-    """Return the length of a batch's first tensor that has one. With no such tensor, a list's length, or else 1."""
-    if type(batch) in (tuple, list) and batch and type(batch[0]) is Tensor and batch[0].ndim:
-        return batch[0].size(0)  # The usual (inputs, targets). Searching costs a tenth of the loop's own time.
-    if (length := _first_length(batch)) is not None:
-        return length
-    return len(batch) if isinstance(batch, list) else 1
-
-
-def _first_length(batch: Any) -> int | None:
-    if isinstance(batch, Tensor):
-        return batch.shape[0] if batch.ndim else None
-    if isinstance(batch, PackedSequence):
-        return int(batch.batch_sizes[0])
-    if isinstance(batch, tuple | list):
-        items: Any = batch
-    elif isinstance(batch, Mapping):
-        items = batch.values()
-    elif dataclasses.is_dataclass(batch):
-        items = (getattr(batch, field.name) for field in dataclasses.fields(batch))
-    else:
-        return None
-    for item in items:
-        if (length := _first_length(item)) is not None:
-            return length
-    return None

@@ -1,19 +1,19 @@
 """`Feed`: any kind of data as one stream of batches on the device, with equally many on every rank."""
 
-import itertools
 import warnings
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import closing, suppress
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
-from treadle.trainloop.data.batch import Batches, LoadedBatch, Position, map_tensors
+from treadle.trainloop.data.batch import Batches, Position
 from treadle.trainloop.data.device import to_device
-from treadle.trainloop.data.iterables import copy_state, has_state, iterable_epoch, list_epoch
-from treadle.trainloop.data.loader import Loader, load_batches
-from treadle.trainloop.data.nesting import fingerprints
+from treadle.trainloop.data.iterables import BatchSource, has_state, list_epoch, streams_in
+from treadle.trainloop.data.loader import Loader, load_batches, stream_starts
+from treadle.trainloop.data.nesting import fingerprints, inferred_fingerprints, parts
+from treadle.trainloop.data.sharing import compared_between_ranks, padded
 from treadle.trainloop.distributed.ranks import Ranks
 from treadle.trainloop.resume import generators, names
 
@@ -35,7 +35,8 @@ class Feed:
         self._seed = data.seed if isinstance(data, Loader) and data.seed is not None else seed
         self._order = data.sample_order if isinstance(data, Loader) else None
         self.batch_size: int | None = getattr(data, "batch_size", None)
-        self._first = Position(state=copy_state(data.dataset) if isinstance(data, Loader) and data.per_rank else None)
+        self._source = BatchSource(data)
+        self._has_been_read = False
 
     def batches_per_epoch(self) -> int | None:
         """Return the number of batches on the rank that has most, or None if any rank does not know its own."""
@@ -60,6 +61,19 @@ class Feed:
             names.BATCH_SIZE: self.batch_size,
             names.NUMBER_OF_RANKS: self._ranks.data_parallel.size,
         }
+
+    def free_settings(self) -> dict[str, Any]:
+        """Return the settings that a resume may change, with a warning."""
+        return {names.BATCH_SIZE: self.batch_size, **inferred_fingerprints(self._data)}
+
+    def shares_a_stream_with(self, other: "Feed") -> bool:
+        """Tell whether reading one of the two would move the other's position."""
+        if getattr(self._data, "workers", 0) or getattr(self._data, "num_workers", 0):
+            return False  # A worker reads its own copy.
+        ours, theirs = (
+            {id(each) for each in streams_in(feed._data) if not isinstance(each, Loader)} for feed in (self, other)
+        )
+        return bool(ours & theirs)
 
     def resume_warning(self) -> str | None:
         """Return what may keep a resume on this data from being exact, or None if nothing does."""
@@ -87,24 +101,37 @@ class Feed:
 
     def first_epoch(self) -> Batches:
         """Return the batches of the first epoch, for validation and prediction."""
-        sampler = getattr(self._data, "sampler", None)
-        if isinstance(sampler, DistributedSampler) and sampler.total_size != len(sampler.dataset):  # type: ignore[arg-type]
+        samplers: list[Any] = [part for part in parts(self._data).values() if isinstance(part, DistributedSampler)]
+        if any(sampler.total_size != len(sampler.dataset) for sampler in samplers):
             warnings.warn(
                 "DistributedSampler repeats or drops samples to even out the ranks, which biases the result. "
                 "Loader counts each sample once.",
                 stacklevel=2,
             )
-        batches = self._own_epoch(self._first) if self._order is None else self._load(self._first, epochs=1)
+        if self._has_been_read and isinstance(self._data, Iterator) and not has_state(self._data):
+            warnings.warn(
+                "The validation data is an iterator, so each validation goes on where the last one stopped, and their "
+                "scores are of different samples. Pass a Loader, a list or another iterable that starts again.",
+                stacklevel=2,
+            )
+        self._has_been_read = True
+        batches = self._own_first_epoch() if self._order is None else self._load(Position(), epochs=1)
         return to_device(batches, self._ranks.device)
 
     def from_position(self, start: Position) -> Batches:
         """Return the batches from `start` on, epoch after epoch, for training."""
         batches = self._own_epochs(start) if self._order is None else self._load(start, epochs=None)
+        if self._order is None and self._ranks.data_parallel.size > 1:
+            batches = compared_between_ranks(batches, self._ranks)
         return to_device(batches, self._ranks.device)
 
     def _load(self, start: Position, epochs: int | None) -> Batches:
         pin = self._ranks.device.type == "cuda"
         return load_batches(self._data, start, epochs, self._seed, self._ranks.data_parallel, pin)
+
+    def _own_first_epoch(self) -> Batches:
+        with stream_starts(self._data).rewound():
+            yield from self._own_epoch(Position())
 
     def _own_epochs(self, start: Position) -> Batches:
         """Yield this rank's own share, epoch after epoch, and mark the last batch of each."""
@@ -136,21 +163,5 @@ class Feed:
             batches = list_epoch(self._data, start)
         else:
             seed = generators.derive_seed(self._seed, "foreign", data_parallel.rank, start.epoch)
-            batches = iterable_epoch(self._data, start, seed)
-        return batches if data_parallel.size == 1 else self._padded(batches, start)
-
-    def _padded(self, batches: Batches, position: Position) -> Batches:
-        """Go on until every rank's share has run out. A rank that runs out early pads with another's batch."""
-        ranks = self._ranks
-        with closing(batches):
-            for batch in itertools.chain(batches, itertools.repeat(None)):
-                source, any_ran_out = ranks.maximum([-1 if batch is None else ranks.rank, batch is None])
-                if source < 0:
-                    return
-                if any_ran_out:
-                    own = None if batch is None else map_tensors(lambda item: item.to("cpu"), batch.data)
-                    padding = ranks.broadcast(own, source=source)
-                    batch = batch or LoadedBatch(padding, position, is_padding=True)
-                assert batch is not None
-                position = batch.position
-                yield batch
+            batches = self._source.epoch(start, seed)
+        return batches if data_parallel.size == 1 else padded(batches, start, self._ranks)

@@ -1,18 +1,24 @@
 """A data loader whose order and randomness depend on the seed and the position alone."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from treadle.trainloop.checks import check_count
 from treadle.trainloop.data.batch import Batches, LoadedBatch, Position
-from treadle.trainloop.data.iterables import StreamEpoch
+from treadle.trainloop.data.counting import collate_and_count
+from treadle.trainloop.data.iterables import StreamEpoch, StreamStarts
+from treadle.trainloop.data.nesting import EpochSetter
 from treadle.trainloop.data.order import SampleOrder
-from treadle.trainloop.data.workers import like_a_worker, read_in_workers
+from treadle.trainloop.data.workers import like_a_worker, read_in_workers, readable_errors
 from treadle.trainloop.distributed.ranks import DataParallel, data_parallel_over_all_ranks
 from treadle.trainloop.resume import generators
+
+_MAX_WORKERS = 1024
 
 
 class Loader:
@@ -25,7 +31,7 @@ class Loader:
     and is read by one worker at most, which keeps its order the same for any `workers`.
 
     A dataset may have a `fingerprint`, a string that changes whenever its samples do. `Trainer` then refuses to resume
-    on a dataset with another.
+    on a dataset with another. If it has `set_epoch`, or wraps a dataset that has, that is called with each epoch.
 
     Args:
         dataset: Anything with `len` and indexing, a `Mix`, or an iterable of samples.
@@ -47,9 +53,10 @@ class Loader:
         drop_last: bool = False,
         seed: int | None = None,
     ) -> None:
-        if batch_size < 1 or workers < 0:
-            raise ValueError(f"batch_size must be at least 1 and workers at least 0, not {batch_size} and {workers}.")
-        self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
+        check_count("batch_size", batch_size)
+        check_count("workers", workers, 0, _MAX_WORKERS)
+        generators.check_seed(seed)
+        self.dataset, self.batch_size, self.workers = dataset, int(batch_size), int(workers)
         self.drop_last, self.seed = drop_last, seed
         self._collate = collate_fn or default_collate
         indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
@@ -73,7 +80,8 @@ class Loader:
         if self._position.ended:
             self._position = Position(self._position.epoch + 1, 0, self._position.state)
         epoch = self._position.epoch
-        with closing(load_batches(self, self._position, 1, self.seed or 0, data_parallel_over_all_ranks())) as batches:
+        batches = load_batches(self, self._position, 1, self.seed or 0, data_parallel_over_all_ranks())
+        with closing(batches), readable_errors():
             for batch in batches:
                 self._position = batch.position
                 if not batch.is_padding:
@@ -93,6 +101,15 @@ class Loader:
         """Whether `state_dict` differs between ranks, as it does for an iterable dataset."""
         return self.sample_order is None
 
+    @cached_property
+    def _stream_starts(self) -> StreamStarts:
+        return StreamStarts(self.dataset)
+
+
+def stream_starts(data: Any) -> StreamStarts:
+    """Return the starts of the streams in any data. A `Loader` remembers them from before it was first read."""
+    return data._stream_starts if isinstance(data, Loader) else StreamStarts(data)
+
 
 def load_batches(
     loader: Loader, start: Position, epochs: int | None, seed: int, data_parallel: DataParallel, pin: bool = False
@@ -103,34 +120,59 @@ def load_batches(
     end of its epoch.
     """
     if (order := loader.sample_order) is None:
+        stream_starts(loader)
         seed = generators.derive_seed(seed, "stream", data_parallel.rank)
         stream = StreamEpoch(loader.dataset, loader.batch_size, loader.drop_last, loader._collate, start, seed)
-        for data, position in read_in_workers(stream, None, 1, pin) if loader.workers else stream:
-            yield LoadedBatch(data, position)
+        for (data, samples), position in read_in_workers(stream, None, 1, pin) if loader.workers else stream:
+            yield LoadedBatch(data, position, samples=samples)
         return
     # The workers read ahead, so they get a copy of the indices.
     indices, to_read = itertools.tee(
         order.batches(start, epochs, seed, loader.batch_size, loader.drop_last, data_parallel)
     )
-    reader, keys = _BatchReader(order.fetch, loader._collate), (batch.data for batch in to_read)
+    reader = _BatchReader(order.fetch, loader._collate, EpochSetter(loader.dataset), seed)
+    # The position after an epoch's last batch is in the next epoch.
+    keys = ((batch.position.epoch - batch.ends_epoch, batch.data) for batch in to_read)
     read = read_in_workers(reader, keys, loader.workers, pin) if loader.workers else map(reader.read_here, keys)
-    for data, batch in zip(read, indices, strict=True):
-        yield LoadedBatch(data, batch.position, batch.is_padding, batch.ends_epoch)
+    for (data, samples), batch in zip(read, indices, strict=True):
+        yield LoadedBatch(data, batch.position, batch.is_padding, batch.ends_epoch, samples)
+
+
+_BatchKey = tuple[int, list[tuple[int, int]]]  # The epoch, and each sample's index and seed.
 
 
 class _BatchReader(Dataset[Any]):
-    """Reads and collates a whole batch of a map-style dataset, with the generators seeded for each sample."""
+    """Reads, collates and counts a whole batch of a map-style dataset, with the generators seeded for each sample."""
 
-    def __init__(self, fetch: Callable[[int], Any], collate: Callable[[list[Any]], Any]) -> None:
-        self._fetch, self._collate = fetch, collate
+    def __init__(
+        self, fetch: Callable[[int], Any], collate: Callable[[list[Any]], Any], epochs: EpochSetter, seed: int
+    ) -> None:
+        self._fetch, self._collate, self._epochs, self._seed = fetch, collate, epochs, seed
+        self._lengths = self._current_lengths()
 
-    def __getitem__(self, indices_and_seeds: list[tuple[int, int]]) -> Any:
+    def __getitem__(self, key: _BatchKey) -> tuple[Any, int]:
+        epoch, indices_and_seeds = key
+        if self._epochs.listeners:
+            self._set_epoch(epoch)
         samples = []
         for index, seed in indices_and_seeds:
             generators.seed_all(seed)
             samples.append(self._fetch(index))
-        return self._collate(samples)
+        return collate_and_count(self._collate, samples)
 
-    def read_here(self, indices_and_seeds: list[tuple[int, int]]) -> Any:
+    def read_here(self, key: _BatchKey) -> tuple[Any, int]:
         with like_a_worker():
-            return self[indices_and_seeds]
+            return self[key]
+
+    def _set_epoch(self, epoch: int) -> None:
+        # A dataset that shuffles itself must do so alike in every worker, on every rank, and after a resume.
+        generators.seed_all(generators.derive_seed(self._seed, "set_epoch", epoch))
+        self._epochs.set(epoch)
+        if (lengths := self._current_lengths()) != self._lengths:
+            raise ValueError(
+                f"set_epoch({epoch}) changed the lengths of datasets from {self._lengths} to {lengths}. "
+                "A Loader needs the same length in every epoch."
+            )
+
+    def _current_lengths(self) -> list[int]:
+        return [len(part) for part in self._epochs.listeners if isinstance(part, Sized)]

@@ -6,6 +6,7 @@ The sample at a position is computed from the seed, so a resume can start anywhe
 import bisect
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import getitem
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from treadle.trainloop.checks import check_count
 from treadle.trainloop.data.batch import LoadedBatch, Position
 from treadle.trainloop.distributed.ranks import DataParallel
 from treadle.trainloop.resume import names
@@ -23,8 +25,10 @@ from treadle.trainloop.resume.generators import derive_seed
 Indices = NDArray[np.int64]
 
 _SORTED_UP_TO = 2**16
+_SELECTED_UP_TO = 4
 _ROUNDS = 6
-_BATCHES_PER_LOOKUP = 1024
+_SAMPLES_PER_LOOKUP = 1024
+_MAX_MIX_LENGTH = 2**53  # Shares of an epoch are worked out in floating point.
 
 
 class Mix(Dataset[Any]):
@@ -41,7 +45,9 @@ class Mix(Dataset[Any]):
         self.datasets = list(datasets)
         self._lengths = [len(dataset) for dataset in datasets]
         self._starts = [0, *itertools.accumulate(self._lengths)]
-        self._length = self._starts[-1] if length is None else length
+        if length is not None:
+            check_count("length", length, 1, _MAX_MIX_LENGTH)
+        self._length = self._starts[-1] if length is None else int(length)
         self._edges = [0, *(round(float(edge) * self._length) for edge in shares)]
         for index, weight in enumerate(weights):
             if weight and not self._lengths[index]:
@@ -66,16 +72,16 @@ class Mix(Dataset[Any]):
     def _pick(self, slots: Indices, epoch: int, seed: int | None) -> Indices:
         """Return the index to `_fetch` for each of an epoch's slots. With a seed, each set is shuffled."""
         picked = np.empty_like(slots)
-        for which, (low, high) in enumerate(itertools.pairwise(self._edges)):
-            if not (mine := (slots >= low) & (slots < high)).any():
-                continue
-            length = self._lengths[which]
-            passes, places = np.divmod(slots[mine] - low + epoch * (high - low), length)
+        by_pass = defaultdict(list)  # Each pass through each set has an order of its own.
+        for at, slot in enumerate(slots.tolist()):
+            which = bisect.bisect_right(self._edges, slot) - 1
+            low, high = self._edges[which : which + 2]
+            turn, picked[at] = divmod(slot - low + epoch * (high - low), self._lengths[which])
+            by_pass[which, turn].append(at)
+        for (which, turn), mine in by_pass.items():
             if seed is not None:
-                for turn in np.unique(passes):
-                    now = passes == turn
-                    places[now] = permute(places[now], length, derive_seed(seed, "mix", which, int(turn)))
-            picked[mine] = self._starts[which] + places
+                picked[mine] = permute(picked[mine], self._lengths[which], derive_seed(seed, "mix", which, turn))
+            picked[mine] += self._starts[which]
         return picked
 
 
@@ -110,19 +116,22 @@ class SampleOrder:
         stride = batch_size * data_parallel.size
         if self._length < (stride if drop_last else 1):
             raise ValueError(f"The dataset has {self._length} samples, too few for a batch of {stride} over all ranks.")
-        offset = start.offset
+        offset, block_size = start.offset, stride * math.ceil(_SAMPLES_PER_LOOKUP / batch_size)
         for epoch in itertools.islice(itertools.count(start.epoch), epochs):
             end = self._length
             # A resume with a larger batch may find less than a full one left. That one is short, not lost.
             if drop_last and end - offset >= stride:
                 end -= (end - offset) % stride
-            for block in range(offset, end, stride * _BATCHES_PER_LOOKUP):
-                block_end = min(block + stride * _BATCHES_PER_LOOKUP, end)
-                indices = self._indices(seed, epoch, np.arange(block, block_end, dtype=np.int64))
+            for block in range(offset, end, block_size):
+                block_end = min(block + block_size, end)
+                own = np.arange(block + data_parallel.rank, block_end, data_parallel.size, dtype=np.int64)
+                indices = iter(self._indices(seed, epoch, own).tolist())
                 for first in range(block, block_end, stride):
                     after = min(first + stride, end)
                     mine = range(first + data_parallel.rank, after, data_parallel.size)
-                    samples = [(int(indices[at - block]), derive_seed(seed, epoch, at)) for at in mine or [first]]
+                    if not mine:  # This rank pads with the batch's first sample.
+                        indices = iter(self._indices(seed, epoch, np.array([first])).tolist())
+                    samples = [(next(indices), derive_seed(seed, epoch, at)) for at in mine or [first]]
                     position = Position(epoch + 1) if after == end else Position(epoch, after)
                     yield LoadedBatch(samples, position, is_padding=not mine, ends_epoch=after == end)
             offset = 0
@@ -155,7 +164,10 @@ def _cumulative_shares(weights: Sequence[float], count: int, of: str) -> NDArray
         raise ValueError(f"There are {values.size} weights for {count} {of}.")
     if not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
         raise ValueError("Weights must be finite and not negative, and one must be positive.")
-    totals = values.cumsum()
+    with np.errstate(over="ignore"):
+        totals = values.cumsum()
+    if not np.isfinite(totals[-1]):
+        raise ValueError("The weights are too large to add up. Scale them down.")
     return np.asarray(totals / totals[-1])
 
 
@@ -165,7 +177,7 @@ def permute(positions: Indices, length: int, key: int) -> Indices:
     Checkpoints store only the key and a position, so this function must never change.
     """
     if length <= _SORTED_UP_TO:
-        return np.argsort(_scramble(np.arange(length, dtype=np.uint64), key), kind="stable")[positions].astype(np.int64)
+        return _sorted_permutation_at(positions, length, key)
     # A Feistel network permutes the next power of four. Values that land past the end go through it again.
     half = np.uint64(math.ceil((length - 1).bit_length() / 2))
     mask = np.uint64(2 ** int(half) - 1)
@@ -181,9 +193,24 @@ def permute(positions: Indices, length: int, key: int) -> Indices:
     return values.astype(np.int64)
 
 
+def _sorted_permutation_at(positions: Indices, length: int, key: int) -> Indices:
+    """Look up positions in the order that sorts `length` random numbers. No two of those are equal.
+
+    A small set in a `Mix` may get a new order for nearly every sample, so a few positions are found without sorting.
+    """
+    numbers = _scramble(np.arange(length, dtype=np.uint64), key)
+    if len(positions) > _SELECTED_UP_TO:
+        return np.argsort(numbers)[positions].astype(np.int64)
+    return np.array([(numbers == np.partition(numbers, at)[at]).argmax() for at in positions], dtype=np.int64)
+
+
 def _scramble(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
     """Return, for each value, that element of the SplitMix64 stream that starts at `key`."""
-    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(mixed ^ (mixed >> np.uint64(31)))
+    mixed = values * np.uint64(0x9E3779B97F4A7C15)
+    mixed += np.uint64(key)
+    spare = np.empty_like(mixed)  # Allocating a large array costs more than the arithmetic on it.
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= np.right_shift(mixed, np.uint64(shift), out=spare)
+        mixed *= np.uint64(factor)
+    mixed ^= np.right_shift(mixed, np.uint64(31), out=spare)
+    return mixed

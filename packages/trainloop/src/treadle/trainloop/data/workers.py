@@ -1,9 +1,11 @@
 """Reading data in worker processes, which outlast a preemption signal but never their parent."""
 
 import os
+import re
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,12 +19,55 @@ from treadle.trainloop.resume.preemption import SIGNALS
 
 _POLL_S = 0.5
 
+# torch tells what became of a worker only in the words of its errors.
+_DIED = re.compile(r"DataLoader worker \(pid(?:\(s\))? [\d, ]+\) (?:is killed by signal: ([^.]+)|exited unexpectedly)")
+_RAISED = re.compile(
+    r"Caught (\w+) in DataLoader worker process \d+\.\n.*\n  File [^\n]*\n(?:  [^\n]*\n)*(.*)", re.DOTALL
+)
+
+
+class WorkerError(ChildProcessError, RuntimeError):
+    """A worker died, or raised an error that cannot be rebuilt here. torch raises a `RuntimeError` for both."""
+
+
+@contextmanager
+def readable_errors() -> Iterator[None]:
+    """Make the failure of a worker one line. torch raises a worker's death wherever the main thread happens to be."""
+    try:
+        yield
+    except Exception as error:
+        text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+        if (died := _DIED.match(text)) or _broke_off_a_handover(error):
+            how = f"was ended by a signal ({died[1]})" if died and died[1] else "was killed, or ended by itself"
+            raise WorkerError(
+                f"A loader worker {how}. The usual cause is too little memory, or too little "
+                "shared memory in a container: try fewer workers or smaller batches."
+            ) from error
+        if not (raised := _RAISED.match(text)):
+            raise
+        kind, last_line = raised[1], " ".join(raised[2].split())
+        if kind != type(error).__name__:
+            raise WorkerError(f"A loader worker failed with {last_line}") from error
+        error.args = (type(text)(last_line.partition(": ")[2]),)  # A KeyError's text has a class of its own.
+        error.add_note(text)
+        raise
+
+
+def _broke_off_a_handover(error: Exception) -> bool:
+    """Tell whether a worker vanished while it was handing over a tensor, before torch had heard of its death."""
+    functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return isinstance(error, ConnectionError | FileNotFoundError | EOFError) and "rebuild_storage_fd" in functions
+
 
 def read_in_workers(dataset: Dataset[Any], keys: Iterable[Any] | None, count: int, pin: bool) -> Iterator[Any]:
-    """Return the items of `dataset` at `keys`, in order, read by `count` workers. An iterable dataset has no keys."""
+    """Yield the items of `dataset` at `keys`, in order, read by `count` workers. An iterable dataset has no keys."""
     # A DataLoader takes a seed from the global generator as it starts, unless it has a generator of its own.
     options: dict[str, Any] = {"batch_size": None, "collate_fn": _unchanged, "generator": torch.Generator()}
-    return start(DataLoader(dataset, sampler=keys, num_workers=count, pin_memory=pin, **options))
+    items: Any = start(DataLoader(dataset, sampler=keys, num_workers=count, pin_memory=pin, **options))
+    try:
+        yield from items
+    finally:
+        items._shutdown_workers()  # After an error, its traceback would keep them alive.
 
 
 def _unchanged(batch: Any) -> Any:

@@ -11,20 +11,20 @@ from torch.nn.parallel import DistributedDataParallel
 from treadle.trainloop.data.batch import LoadedBatch
 from treadle.trainloop.distributed.batch_norm import has_synced_batch_norm
 from treadle.trainloop.distributed.ranks import Ranks
-from treadle.trainloop.distributed.strategy import StepModule, Strategy, forward_through
+from treadle.trainloop.distributed.strategy import SeveralRanks, StepModule, forward_through
 from treadle.trainloop.distributed.tensors import broadcast
 from treadle.trainloop.step import BatchOutput, BoundStep, Phase
 
 
-class DDPStrategy(Strategy):
+class DDPStrategy(SeveralRanks):
     """Wraps each phase in a `DistributedDataParallel` of its own."""
 
     def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks) -> None:
-        super().__init__(model, phases)
+        super().__init__(model, phases, ranks)
         self.model_communicates = has_synced_batch_norm(model)
         self._group = ranks.data_parallel.group
-        self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel]] = {}
-        broadcast([*model.parameters(), *model.buffers()])
+        self._wrappers: dict[str, tuple[list[int], DistributedDataParallel]] = {}
+        self._known = set(model.parameters())
         with warnings.catch_warnings(action="ignore"):
             _TriggerUnusedParametersWarning.apply(ranks.device)  # type: ignore[no-untyped-call,unused-ignore]
 
@@ -41,12 +41,15 @@ class DDPStrategy(Strategy):
                 error.add_note("Under DDP, activation checkpointing needs use_reentrant=False.")
             raise
 
-    def sync_buffers(self) -> None:
-        broadcast(self.buffers())
+    def follow_model(self) -> None:
+        super().follow_model()
+        # Each rank has initialised a new layer with its own random numbers.
+        broadcast(parameter for parameter in self.model.parameters() if parameter not in self._known)
+        self._known = set(self.model.parameters())
 
     def _wrapper(self, phase: Phase) -> DistributedDataParallel:
         # A wrapper syncs the parameters that trained when it was made, so unfreezing one calls for a new wrapper.
-        trains = [parameter.requires_grad for parameter in phase.module.parameters()]
+        trains = [id(parameter) for parameter in phase.module.parameters() if parameter.requires_grad]
         if phase.name not in self._wrappers or self._wrappers[phase.name][0] != trains:
             self._wrappers.pop(phase.name, None)
             # Without find_unused_parameters DDP regroups its buckets after its first step. That changes the order

@@ -14,19 +14,18 @@ from torch.optim import Optimizer
 from treadle.trainloop.data.batch import LoadedBatch, map_tensors
 from treadle.trainloop.distributed.batch_norm import has_synced_batch_norm
 from treadle.trainloop.distributed.ranks import Ranks
-from treadle.trainloop.distributed.strategy import StepModule, Strategy, forward_through
-from treadle.trainloop.distributed.tensors import broadcast, is_dtensor
+from treadle.trainloop.distributed.strategy import SeveralRanks, StepModule, forward_through
+from treadle.trainloop.distributed.tensors import is_dtensor
 from treadle.trainloop.step import BatchOutput, BoundStep, Phase
 
 
-class FSDPStrategy(Strategy):
+class FSDPStrategy(SeveralRanks):
     """Gathers each of `blocks` for its own forward and backward pass, and all other parameters for the whole step."""
 
     def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks, blocks: Sequence[nn.Module]) -> None:
-        super().__init__(model, phases)
+        super().__init__(model, phases, ranks)
         self.model_communicates = bool(blocks) or has_synced_batch_norm(model)
         self._form = "shards"
-        broadcast([*model.parameters(), *model.buffers()])
 
         names = {parameter: name for name, parameter in model.named_parameters()}
         mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
@@ -51,8 +50,13 @@ class FSDPStrategy(Strategy):
         # FSDP keeps its own record of what trains. The other phases' gradients are computed, and then dropped.
         return nullcontext()
 
-    def sync_buffers(self) -> None:
-        broadcast(self.buffers())
+    def follow_model(self) -> None:
+        super().follow_model()
+        if added := [name for name, parameter in self.model.named_parameters() if not is_dtensor(parameter)]:
+            raise ValueError(
+                f"{added[0]} was added to the model after FSDP had sharded it, so nothing would sync its gradients. "
+                "Add it before making the Trainer, frozen if need be."
+            )
 
     @contextmanager
     def parameters_as(self, form: Literal["whole", "shards"]) -> Iterator[None]:

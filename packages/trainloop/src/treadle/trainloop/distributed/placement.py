@@ -21,7 +21,7 @@ def place_model(
     if shard is not None and strategy != "fsdp":
         raise ValueError("shard= picks the blocks for FSDP, so it needs strategy='fsdp'.")
     blocks = [] if shard is None else _blocks(model, shard)
-    _check_phases(model, phases, ranks)
+    check_phases(model, phases, ranks)
     model.to(ranks.device)
     for phase in phases:
         if phase.optimizer.state:  # Loading puts the state where its parameters now are.
@@ -52,7 +52,8 @@ def _blocks(model: nn.Module, shard: Shard) -> list[nn.Module]:
     return blocks
 
 
-def _check_phases(model: nn.Module, phases: Sequence[Phase], ranks: Ranks) -> None:
+def check_phases(model: nn.Module, phases: Sequence[Phase], ranks: Ranks) -> None:
+    """Refuse phases whose parameters would not be saved, or not be synced between the ranks."""
     names = [phase.name for phase in phases]
     if len(set(names)) < len(names):
         raise ValueError(f"Each phase needs a name of its own, but the names are {names}.")

@@ -12,7 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from treadle.trainloop.checks import check_number
 from treadle.trainloop.distributed import failures
+
+_MAX_TIMEOUT_S = 1e9  # Thirty years. Much more overflows the clocks of the backends.
 
 T = TypeVar("T")
 
@@ -53,6 +56,7 @@ class Ranks:
     """
 
     def __init__(self, device: str | torch.device = "auto", *, timeout_s: float = 1800.0) -> None:
+        check_number("timeout_s", timeout_s, 0.001, _MAX_TIMEOUT_S)
         self.device = choose_device(device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from treadle.trainloop.data.batch import LoadedBatch
-from treadle.trainloop.distributed.tensors import is_dtensor
+from treadle.trainloop.distributed.ranks import Ranks
+from treadle.trainloop.distributed.tensors import broadcast, is_dtensor
+from treadle.trainloop.model.buffers import Buffers
 from treadle.trainloop.step import BatchOutput, BoundStep, Phase
 
 _NOTHING = nullcontext()
@@ -24,14 +26,7 @@ class Strategy:
     def __init__(self, model: nn.Module, phases: Sequence[Phase] = ()) -> None:
         self.model = model
         self._has_several_phases = len(phases) > 1
-        saved = set(model.state_dict()) if phases else set()
-        # Buffers are looked up by name each time, since a module may replace its own at any step.
-        self._buffer_names = [
-            (module, name)
-            for prefix, module in model.named_modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if (f"{prefix}.{name}" if prefix else name) in saved
-        ]
+        self.buffers = Buffers(model)
 
     def forward(self, phase: Phase, step: BoundStep, batch: LoadedBatch, *, sync_gradients: bool) -> BatchOutput:
         """Run a step function on one batch. With `sync_gradients`, its backward pass averages them over the ranks."""
@@ -45,24 +40,44 @@ class Strategy:
         """Return a context in which the backward pass is spared the parameters of the other phases."""
         return _others_frozen(self.model, phase) if self._has_several_phases else _NOTHING
 
-    def buffers(self) -> list[Tensor]:
-        """Return the buffers that are in the model's state dict."""
-        return [getattr(module, name) for module, name in self._buffer_names]
+    def follow_model(self) -> None:
+        """Take note of modules that have been added to the model."""
+        self.buffers = Buffers(self.model)
 
-    def copy_buffers(self) -> list[Tensor]:
-        """Return a copy of `buffers`, for `restore_buffers`."""
-        return [buffer.clone() for buffer in self.buffers()] if self._buffer_names else []
+    def has_resized_buffers(self) -> bool:
+        """Tell whether this rank's buffers may no longer have the shapes of the other ranks'."""
+        return False
 
-    def restore_buffers(self, copies: Sequence[Tensor]) -> None:
-        for buffer, copy in zip(self.buffers(), copies, strict=True):
-            buffer.copy_(copy)
-
-    def sync_buffers(self) -> None:
+    def sync_buffers(self, any_resized: bool) -> None:
         """Give every rank the buffers of rank 0, which are the ones that a checkpoint holds."""
 
     def parameters_as(self, form: Literal["whole", "shards"]) -> AbstractContextManager[None]:
         """Return a context in which the model can be called outside a step ("whole"), or be changed ("shards")."""
         return _NOTHING
+
+
+class SeveralRanks(Strategy):
+    """What DDP and FSDP have in common: all ranks start from the model of rank 0, and keep its buffers."""
+
+    def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks) -> None:
+        super().__init__(model, phases)
+        self._ranks = ranks
+        self._take_layout_of_rank_0()
+        broadcast([*model.parameters(), *model.buffers()])
+
+    def has_resized_buffers(self) -> bool:
+        return self.buffers.layout() != self._shared_layout
+
+    def sync_buffers(self, any_resized: bool) -> None:
+        if any_resized:
+            self._take_layout_of_rank_0()
+        buffers = self.buffers.named()
+        broadcast(buffers[name] for name in self._shared_layout if name in buffers)
+
+    def _take_layout_of_rank_0(self) -> None:
+        own = self.buffers.layout()
+        self._shared_layout = self._ranks.broadcast(own)
+        self.buffers.set_layout(dict.fromkeys(own) | self._shared_layout, self._ranks.device)
 
 
 class StepModule(nn.Module):

@@ -25,6 +25,7 @@ class Totals:
     samples: Any
     returned_none: Any  # For how many batches the step function returned None.
     empty_batches: Any  # How many had a weight of 0. It is counted only if the step has several batches.
+    resized_buffers: Any = 0  # How many ranks have resized a buffer. It travels with the sums, to spare a message.
 
 
 class Accumulator:
@@ -50,7 +51,7 @@ class Accumulator:
             return None if output.result is None else output.result.loss
         return None if output.loss is None else output.loss * (output.weight / self.usual_weight)
 
-    def finish(self, outputs: Sequence[BatchOutput]) -> Totals:
+    def finish(self, outputs: Sequence[BatchOutput], has_resized_buffers: bool) -> Totals:
         """Add up the step's batches over all ranks, and make the gradients those of the mean. It waits for no GPU."""
         data_parallel = self._ranks.data_parallel
         if len(outputs) * data_parallel.size == 1:
@@ -64,6 +65,7 @@ class Accumulator:
             sum(output.samples for output in outputs),
             sum(output.returned_none for output in outputs),
             sum(weight == 0 for _, weight in scored),
+            has_resized_buffers,
         ]
         if data_parallel.size > 1:
             stacked = torch.stack([self._on_device(each) for each in sums])
@@ -92,10 +94,14 @@ class Accumulator:
         return torch.full((), value, dtype=widest_float(device), device=device)
 
 
+def optimized_by(optimizer: Optimizer) -> list[Tensor]:
+    """Return the parameters of all of an optimizer's groups."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def local_gradients(optimizer: Optimizer) -> list[Tensor]:
     """Return the gradients of an optimizer's parameters. Of a sharded one, that is this rank's shard."""
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [local_shard(parameter.grad) for parameter in parameters if parameter.grad is not None]
+    return [local_shard(parameter.grad) for parameter in optimized_by(optimizer) if parameter.grad is not None]
 
 
 def largest_gradient(optimizer: Optimizer) -> Tensor:

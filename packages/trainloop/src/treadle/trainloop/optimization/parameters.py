@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from treadle.trainloop.checks import check_number
+
 
 def parameter_groups(
     model: nn.Module, *, weight_decay: float, rates: Mapping[str, float] | None = None
@@ -18,6 +20,9 @@ def parameter_groups(
             first that matches wins. The rest take the optimizer's own rate.
     """
     rates = rates or {}
+    check_number("weight_decay", weight_decay)
+    for name, value in rates.items():
+        check_number(f"The rate of {name!r}", value)
     _check_names(model, rates)
     norms = {each for module in model.modules() if _is_norm(module) for each in module.parameters(recurse=False)}
     groups: dict[tuple[str | None, bool], dict[str, Any]] = {}

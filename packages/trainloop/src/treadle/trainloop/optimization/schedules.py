@@ -1,6 +1,7 @@
 """Learning rates: `schedule` shapes them, and `Schedulers` advances each phase's scheduler at the right time."""
 
 import bisect
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau, SequentialLR
 
+from treadle.trainloop.checks import check_number
 from treadle.trainloop.step import Phase
 
 
@@ -41,8 +43,12 @@ def schedule(
         raise ValueError(f"A {decay} schedule needs steps=, the length of the run.")
     if decay == "step" and not milestones:
         raise ValueError("A step schedule needs milestones=, the steps at which the rate falls.")
-    if warmup < 0:
-        raise ValueError(f"warmup is {warmup}; it cannot be negative.")
+    for name, value in {"warmup": warmup, "floor": floor, "power": power, "gamma": gamma}.items():
+        check_number(name, value)
+    for milestone in milestones:
+        check_number("One of the milestones", milestone, most=math.inf)
+    if steps is not None:
+        check_number("steps", steps, most=math.inf)
     drops = sorted(milestones)
 
     def factor(step: int) -> float:
@@ -60,10 +66,23 @@ def schedule(
 
 
 class _Schedule(LambdaLR):
-    """A `LambdaLR` that sets the rates again when it is loaded."""
+    """A `LambdaLR` that sets the rates again when it is loaded, and takes in groups that the optimizer gains."""
+
+    def take_in_new_groups(self) -> None:
+        """Schedule the groups that were added to the optimizer, each from the rate that it was given."""
+        groups = self.optimizer.param_groups
+        self.lr_lambdas = [self.lr_lambdas[0]] * len(groups)
+        for group in groups[len(self.base_lrs) :]:
+            self.base_lrs.append(group.setdefault("initial_lr", copy.copy(group["lr"])))
+
+    def get_lr(self) -> Any:
+        if len(self.lr_lambdas) != len(self.optimizer.param_groups):
+            self.take_in_new_groups()
+        return super().get_lr()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
+        self.take_in_new_groups()
         _refresh_rates(self)
 
 
@@ -113,7 +132,9 @@ def _refresh_rates(scheduler: LRScheduler | None) -> None:
             scheduler._last_lr = current.get_last_lr()
     if not isinstance(scheduler, LambdaLR) or scheduler.last_epoch < 0:  # Below 0 it waits for its turn in a sequence.
         return
-    for index, group in enumerate(scheduler.optimizer.param_groups):
+    for index, group in enumerate(
+        scheduler.optimizer.param_groups[: min(len(scheduler._last_lr), len(scheduler.lr_lambdas))]
+    ):
         if group["lr"] != scheduler._last_lr[index]:  # Something else has set the rate since, and that stands.
             continue
         rate = scheduler._last_lr[index] = scheduler.base_lrs[index] * scheduler.lr_lambdas[index](scheduler.last_epoch)

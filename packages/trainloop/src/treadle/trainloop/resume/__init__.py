@@ -5,5 +5,6 @@ state.py       `TrainerState`: the loop's own state, and the list of a checkpoin
 settings.py    compares a resumed run's settings with those in its checkpoint.
 generators.py  seeds, forks and saves the global random generators.
 saver.py       decides when to save, and calls the checkpointer.
+best.py        saves when the metric that `keep_best` follows has improved.
 preemption.py  turns a signal into a request to save and stop.
 """

@@ -4,10 +4,13 @@ import hashlib
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+
+from treadle.trainloop.checks import check_count
 
 CPU = torch.device("cpu")
 
@@ -18,6 +21,12 @@ def derive_seed(*key: int | str) -> int:
     The keys decide the samples and the noise of a resumed run, so the words in them must never change.
     """
     return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest(), "little")
+
+
+def check_seed(seed: Any) -> None:
+    """Refuse a number that is no seed. Its text is what counts, so a negative one will do."""
+    if isinstance(seed, Real):
+        check_count("seed", seed, -(2**128), 2**128)
 
 
 def seed_all(seed: int, device: torch.device = CPU) -> None:

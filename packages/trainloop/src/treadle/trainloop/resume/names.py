@@ -15,6 +15,9 @@ METRICS = "metrics"
 
 # The keys of the entry "run", which are also public attributes of `Run`.
 RUN_COUNTERS = ("step", "epoch", "samples", "rollbacks")
+# Its other keys, which older checkpoints lack.
+LOGGED = "logged"
+TRAINABLE = "trainable"
 # The keys of the entry "data", and of a `Loader`'s state, in the order of the fields of `Position`.
 POSITION_KEYS = ("epoch", "offset", "state", "ended")
 
@@ -26,6 +29,9 @@ PROGRESS_KEYS = {
     "validated": "last_validated_step",
     "owes_validation": "validation_due",
 }
+
+# A key of the entry "trainer" that older checkpoints lack.
+EVAL_MODE = "eval_mode"
 
 # Settings. They are phrases because the message about a changed setting quotes them.
 SEED = "seed"

@@ -6,12 +6,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
+from treadle.trainloop.checks import check_count, check_number
 from treadle.trainloop.resume import names
+from treadle.trainloop.resume.best import BestKeeper
 from treadle.trainloop.run import Run
 
 
 class CheckpointerProtocol(Protocol):
-    """What the trainer uses of `treadle.checkpointing.Checkpointer`, where each method is described."""
+    """What the trainer uses of `treadle.checkpointing.Checkpointer`, where each method is described.
+
+    It also uses `monitor`, `is_among_best` and `check`, if the checkpointer has them.
+    """
 
     @property
     def keep_steps(self) -> Collection[int]: ...
@@ -41,14 +46,17 @@ class Saver:
         every: int | None,
         every_s: float | None,
     ) -> None:
-        if every is not None and every < 1:
-            raise ValueError(f"checkpoint_every is {every}; it must be at least 1, or None.")
-        if every_s is not None and not every_s >= 0:
-            raise ValueError(f"checkpoint_every_s is {every_s}; it must be a number of seconds, or None.")
+        if every is not None:
+            check_count("checkpoint_every", every, most=math.inf)
+        if every_s is not None:
+            check_number("checkpoint_every_s", every_s, most=math.inf)
         self.checkpointer, self._run, self._entries = checkpointer, run, entries
         self._every, self._every_s = every, every_s
         self._saved_at = time.monotonic()
         self.saved_step: int | None = None  # The step that was last saved or loaded, if any.
+        monitor = getattr(checkpointer, "monitor", None)
+        can_rank = isinstance(monitor, str) and hasattr(checkpointer, "is_among_best")
+        self.best = BestKeeper(checkpointer, str(monitor), run) if can_rank else None
         if checkpointer.keep_last is not None:
             older = checkpointer.keep_last - 1
             run.rollback_reach = 1 + older * (every or math.inf) if older else 1
@@ -80,6 +88,13 @@ class Saver:
             or (self._every_s is not None and time.monotonic() - self._saved_at >= self._every_s)
         ):
             self._run.request_checkpoint()
+        if self.best is not None:
+            self.best.save_if_best()
+
+    def check(self) -> None:
+        """Raise now if the state cannot be stored, and not at the first save, which may be hours away."""
+        if hasattr(self.checkpointer, "check"):
+            self.checkpointer.check(self._entries)
 
     def snapshot(self) -> None:
         """Let the checkpointer take a weights-only snapshot, if its schedule has one now."""

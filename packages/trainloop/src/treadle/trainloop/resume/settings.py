@@ -2,6 +2,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from treadle.trainloop.data.feed import Feed
 from treadle.trainloop.resume import names
 from treadle.trainloop.run import Run
 from treadle.trainloop.step import Phase
@@ -18,10 +19,10 @@ class Settings:
         # These are read now, before a checkpoint overwrites the optimizers and schedulers that the script made.
         self._of_trainer = {names.ACCUMULATE: accumulate, names.PRECISION: precision, **_optimizer_settings(phases)}
 
-    def update(self, run: Run, data_settings: Mapping[str, Any], batch_size: int | None, new_data: bool) -> bool:
+    def update(self, run: Run, feed: Feed, new_data: bool) -> bool:
         """Take on this `fit`'s settings. Return whether the fixed ones have changed, which only `new_data` allows."""
-        fixed = {names.SEED: run.seed, **data_settings}
-        free = {names.BATCH_SIZE: batch_size, names.NUMBER_OF_RANKS: run.world_size, **self._of_trainer}
+        fixed = {names.SEED: run.seed, **feed.settings()}
+        free = {**feed.free_settings(), names.NUMBER_OF_RANKS: run.world_size, **self._of_trainer}
         free[names.CALLBACKS] = list(run.callbacks)
         data_changes = differences(self.fixed, fixed)
         if data_changes and not new_data:

@@ -7,6 +7,8 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 
 from treadle.trainloop.data.batch import Position
+from treadle.trainloop.model.modes import parts_in_eval_mode
+from treadle.trainloop.model.trainable import plain_name
 from treadle.trainloop.resume import names
 from treadle.trainloop.resume.generators import GlobalGenerators
 from treadle.trainloop.resume.settings import Settings
@@ -54,6 +56,7 @@ class TrainerState:
         # Whether this process's last `fit` ended between two steps, so that the next need not load a checkpoint. It is
         # not saved.
         self.is_up_to_date = False
+        self.loaded_in_eval_mode: list[str] | None = None  # What `in_eval_mode` gave when the checkpoint was saved.
 
     def entries(self, scaler: GradScaler | None, extra: Mapping[str, Any]) -> dict[str, Any]:
         """Return every object that a checkpoint saves, by entry name, in the order in which they load."""
@@ -79,6 +82,10 @@ class TrainerState:
         read = reversed(range(self.global_batches_read))
         return list(itertools.islice((each for each in read if each not in self.dropped_global_batches), count))
 
+    def in_eval_mode(self) -> list[str]:
+        """Return the names of the parts of the model that are in eval mode."""
+        return [plain_name(name) for name in parts_in_eval_mode(self._run.model)]
+
     def state_dict(self) -> dict[str, Any]:
         phases = {each.phase.name: (each.accumulator.usual_weight, each.skips_in_a_row) for each in self._phases}
         return {
@@ -88,6 +95,7 @@ class TrainerState:
             "fixed": self.settings.fixed,
             "free": self.settings.free,
             **{key: getattr(self, attribute) for key, attribute in names.PROGRESS_KEYS.items()},
+            names.EVAL_MODE: self.in_eval_mode(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -99,3 +107,4 @@ class TrainerState:
         self.settings.fixed, self.settings.free = state["fixed"], state["free"]
         for key, attribute in names.PROGRESS_KEYS.items():
             setattr(self, attribute, state[key])
+        self.loaded_in_eval_mode = state.get(names.EVAL_MODE)

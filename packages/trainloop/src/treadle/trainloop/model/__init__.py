@@ -1,0 +1,6 @@
+"""What changes in a model other than by an optimizer's update.
+
+buffers.py    buffers, which modules write to, resize and replace: copying them, and putting them back.
+modes.py      train and eval mode, also for modules that change their weights when they switch.
+trainable.py  which parameters train, which callbacks may change during a run.
+"""
