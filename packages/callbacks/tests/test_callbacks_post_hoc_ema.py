@@ -1,4 +1,7 @@
+import os
+import resource
 import shutil
+import signal
 import zlib
 from pathlib import Path
 
@@ -137,3 +140,26 @@ def test_snapshots_that_version_0_1_stored_still_blend():
     """They follow one weight that is k after step k. They must never be made again: users have such folders."""
     blend = PostHocEMA(Path(__file__).parent / "stored/post-hoc-ema-v1").synthesize(0.08)
     assert blend["weight"].item() == pytest.approx(18.9634, abs=1e-4)
+
+
+def test_snapshots_follow_the_umask_and_a_killed_writes_litter_is_cleared(tmp_path):
+    (tmp_path / ".partial").mkdir()
+    (tmp_path / ".partial" / ".tmpAbC123").touch()
+    before = os.umask(0o027)
+    try:
+        follow([PostHocEMA(tmp_path)], torch.ones(2, 1))
+    finally:
+        os.umask(before)
+    assert [(path.suffix, path.stat().st_mode & 0o777) for path in tmp_path.iterdir()] == [(".safetensors", 0o640)] * 2
+
+
+def write_to_a_full_disk(folder):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    with pytest.raises(OSError, match=r"Cannot write .*final_000000002_0\.05"):
+        follow([PostHocEMA(folder)], torch.ones(2, 1000))
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, launch):
+    launch(write_to_a_full_disk, tmp_path / "snapshots").results()
+    assert list((tmp_path / "snapshots").iterdir()) == []

@@ -1,6 +1,7 @@
 import difflib
 import fnmatch
 import logging
+import math
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
@@ -9,17 +10,21 @@ from torch import nn
 log = logging.getLogger("treadle.callbacks")
 
 _MAX_NAMES = 10
+_LARGEST = 2**63 - 1
 
 
 def check_integer(name: str, value: int, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
         raise ValueError(f"{name} is {value!r}; it must be a whole number, at least {minimum}.")
+    if value > _LARGEST:
+        raise ValueError(f"{name} is {value!r}; it must be at most {_LARGEST}.")
     return int(value)
 
 
-def check_positive(name: str, value: float) -> float:
-    if not isinstance(value, Real) or not value > 0:
-        raise ValueError(f"{name} is {value!r}; it must be a number above 0.")
+def check_positive(name: str, value: float, maximum: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= maximum:
+        bound = f", and at most {maximum:g}" if maximum < math.inf else ""
+        raise ValueError(f"{name} is {value!r}; it must be a number above 0{bound}.")
     return float(value)
 
 

@@ -2,6 +2,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from torch.optim import Optimizer
+
 from treadle.callbacks.averaging.average import VERSION, WeightAverage, check_version, power_decay, power_exponent
 from treadle.callbacks.checks import check_integer
 from treadle.trainloop import Callback, Run, StepResult
@@ -40,7 +42,7 @@ class EMA(Callback, stored_as="ema"):
         if decay is not None and sigma_rel is not None:
             raise ValueError("EMA takes either decay or sigma_rel, and not both.")
         self._decay = 0.999 if decay is None else decay
-        if not 0 <= self._decay < 1:
+        if isinstance(decay, bool) or not 0 <= self._decay < 1:
             raise ValueError(f"decay is {decay!r}; it must be at least 0 and below 1.")
         self._exponent = None if sigma_rel is None else power_exponent(sigma_rel)
         self._warmup = check_integer("warmup", warmup, 0)
@@ -65,6 +67,10 @@ class EMA(Callback, stored_as="ema"):
     def on_fit_start(self, run: Run) -> None:
         if self._average and not self.updates:
             self._average.reset()
+
+    def before_update(self, run: Run, optimizer: Optimizer) -> None:
+        assert self._average is not None
+        self._average.follow_parameters()
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         assert self._average is not None

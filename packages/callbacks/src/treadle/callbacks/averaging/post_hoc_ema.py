@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from treadle.callbacks.averaging import snapshots
 from treadle.callbacks.averaging.average import VERSION, WeightAverage, check_version, power_decay, power_exponent
@@ -91,6 +92,7 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
             self._folder.mkdir(parents=True, exist_ok=True)
             if not os.access(self._folder, os.W_OK):
                 raise PermissionError(f"PostHocEMA cannot write to {self._folder}.")
+            snapshots.clear_partial(self._folder)
             self._set_aside_later_snapshots(run.step)
 
     def _set_aside_later_snapshots(self, step: int) -> None:
@@ -100,6 +102,10 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
             path.replace(f"{path}.abandoned")
         if later:
             log.warning("Set aside %d snapshots in %s that do not lead up to step %d.", len(later), self._folder, step)
+
+    def before_update(self, run: Run, optimizer: Optimizer) -> None:
+        for average in self._averages.values():
+            average.follow_parameters()
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         if not self._has_stepped and run.is_main:  # An extended run must leave the same files as an unbroken one.

@@ -5,7 +5,10 @@ A snapshot is a safetensors file whose metadata has one JSON entry, "post_hoc_em
 
 import json
 import os
+import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +21,7 @@ from treadle.callbacks.averaging.average import VERSION, check_version, power_ex
 
 _METADATA_KEY = "post_hoc_ema"
 _SUFFIX = ".ema.safetensors"
+_PARTIAL = ".partial"  # A folder, since safetensors puts a temporary file of its own beside the one that it writes.
 # A file's name begins with one of these. A run leaves final snapshots when it ends between two regular ones.
 REGULAR, FINAL = "step", "final"
 
@@ -33,15 +37,29 @@ class Snapshot(NamedTuple):
 
 def write(folder: Path, prefix: str, weights: Mapping[str, Tensor], step: int, updates: int, sigma_rel: float) -> None:
     """Write a snapshot atomically: the file appears whole or not at all, and is durable on return."""
-    path, partial = folder / f"{prefix}_{step:09d}_{sigma_rel}{_SUFFIX}", folder / ".partial"
+    path, partial = folder / f"{prefix}_{step:09d}_{sigma_rel}{_SUFFIX}", folder / _PARTIAL / "snapshot"
     header = {"version": VERSION, "step": step, "updates": updates, "sigma_rel": sigma_rel}
     try:
+        partial.parent.mkdir(exist_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode  # What the umask allows. safetensors makes its file for the owner only.
         save_file(dict(weights), partial, {_METADATA_KEY: json.dumps(header)})
-    except SafetensorError as error:
+        with suppress(OSError):  # Some file systems have no modes.
+            partial.chmod(mode)
+        _sync(partial)
+        partial.replace(path)
+        _sync(folder)
+    except (SafetensorError, OSError) as error:
         raise OSError(f"Cannot write {path}: {error}") from error
-    _sync(partial)
-    partial.replace(path)
-    _sync(folder)
+    finally:
+        clear_partial(folder)
+
+
+def clear_partial(folder: Path) -> None:
+    """Remove what a write that failed or was killed has left."""
+    shutil.rmtree(folder / _PARTIAL, ignore_errors=True)
+    with suppress(OSError):
+        (folder / _PARTIAL).unlink()  # Version 0.1 wrote a file of this name.
 
 
 def _sync(path: Path) -> None:
@@ -75,25 +93,45 @@ def synthesize(folder: Path, sigma_rel: float, step: int | None) -> dict[str, Te
     updates_at = {each.step: each.updates for each in snapshots}
     if step is not None and step not in updates_at:
         raise ValueError(f"{folder} has no snapshot of step {step}; it has steps {list(updates_at)}.")
-    target = (updates_at[snapshots[-1].step if step is None else step], exponent)
+    step = snapshots[-1].step if step is None else step
+    target = (updates_at[step], exponent)
 
     # Snapshots with only skipped steps between them are the same, and would make the system singular.
     distinct = {(each.updates, power_exponent(each.sigma_rel)): each.path for each in snapshots}
-    profiles = list(distinct)
-    shares = np.linalg.solve(_inner_products(profiles, profiles), _inner_products(profiles, [target]))[:, 0]
+    shapes = {path: _shapes(path) for path in distinct.values()}
+    wanted = _shapes(next(each.path for each in snapshots if each.step == step))
+    for (updates, _), path in distinct.items():
+        # A layer that joined after `step` cannot be given the value that it had then.
+        has_more = updates >= updates_at[step] and not shapes[path].keys() <= wanted.keys()
+        if has_more or shapes[path].keys().isdisjoint(wanted):
+            raise ValueError(
+                f"{path} holds other weights than the snapshots of step {step}, so they cannot be blended."
+            )
+
+    # A layer that began to train during the run, or a buffer that was resized, is only in some of the snapshots.
+    keys_by_profiles = defaultdict(list)
+    for key, shape in wanted.items():
+        keys_by_profiles[tuple(each for each, path in distinct.items() if shapes[path].get(key) == shape)].append(key)
 
     total: dict[str, Tensor] = {}
-    for path, share in zip(distinct.values(), shares.tolist(), strict=True):
-        with safe_open(path, "pt") as file:
-            keys = file.keys()
-            if total and total.keys() != set(keys):
-                raise ValueError(f"{path} holds other weights than the snapshots before it, so they cannot be blended.")
-            for key in keys:
-                if key in total:
-                    total[key].add_(file.get_tensor(key), alpha=share)
-                else:
-                    total[key] = file.get_tensor(key) * share
+    for profiles, keys in keys_by_profiles.items():
+        shares = np.linalg.solve(_inner_products(profiles, profiles), _inner_products(profiles, [target]))[:, 0]
+        if len(profiles) < len(distinct):
+            shares /= shares.sum()  # With few snapshots the sum is far enough from 1 to shrink the weights.
+        for profile, share in zip(profiles, shares.tolist(), strict=True):
+            with safe_open(distinct[profile], "pt") as file:
+                for key in keys:
+                    if key in total:
+                        total[key].add_(file.get_tensor(key), alpha=share)
+                    else:
+                        total[key] = file.get_tensor(key) * share
     return total
+
+
+def _shapes(path: Path) -> dict[str, list[int]]:
+    with safe_open(path, "pt") as file:
+        keys = file.keys()
+        return {key: file.get_slice(key).get_shape() for key in keys}
 
 
 def _inner_products(rows: Sequence[tuple[int, float]], columns: Sequence[tuple[int, float]]) -> np.ndarray:

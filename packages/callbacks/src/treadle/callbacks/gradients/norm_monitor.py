@@ -28,29 +28,25 @@ class NormMonitor(Callback, stored_as="norm_monitor"):
     def __init__(self, every: int = 100, *, depth: int | None = None) -> None:
         self._every = check_integer("every", every)
         self._depth = None if depth is None else check_integer("depth", depth, 0)
-        self._names: dict[Tensor, str] = {}
         self._gradient_norms: dict[str, tuple[list[str], Tensor]] = {}  # By phase: parameters' names, and their norms.
 
     def setup(self, run: Run) -> None:
-        self._names = {
-            parameter: name.replace("_orig_mod.", "")
-            for name, parameter in run.model.named_parameters()
-            if parameter.is_floating_point() or parameter.is_complex()
-        }
-        if not self._names:
+        if not _names_of_parameters(run):
             raise ValueError("NormMonitor has nothing to measure: the model has no parameters.")
 
     def before_update(self, run: Run, optimizer: Optimizer) -> None:
         if (run.step + 1) % self._every == 0:
             parameters, gradients = parameters_and_gradients(optimizer)
             if gradients:
-                names = [self._names.get(parameter, "outside_the_model") for parameter in parameters]
+                known = _names_of_parameters(run)
+                names = [known.get(parameter, "outside_the_model") for parameter in parameters]
                 self._gradient_norms[run.phase] = names, norms(gradients, 2, run.device)
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         if run.step % self._every:
             return
-        measured = [("weight_norm", list(self._names.values()), norms(list(self._names), 2, run.device))]
+        known = _names_of_parameters(run)
+        measured = [("weight_norm", list(known.values()), norms(list(known), 2, run.device))]
         measured += [("grad_norm", *each) for each in self._gradient_norms.values()]
         self._gradient_norms = {}
         values = torch.cat([each for _, _, each in measured]).tolist()
@@ -67,3 +63,12 @@ class NormMonitor(Callback, stored_as="norm_monitor"):
         run.log({name: math.hypot(*each) for name, each in by_log_name.items()})
         if not_finite and run.is_main:
             log.warning("After step %d these weights are not finite: %s.", run.step, ", ".join(not_finite))
+
+
+def _names_of_parameters(run: Run) -> dict[Tensor, str]:
+    """Look them up for each report, since a layer may be added during the run."""
+    return {
+        parameter: name.replace("_orig_mod.", "")
+        for name, parameter in run.model.named_parameters()
+        if parameter.is_floating_point() or parameter.is_complex()
+    }

@@ -36,8 +36,8 @@ class EarlyStopping(Callback, stored_as="early_stopping"):
         mode: Literal["min", "max"] = "min",
     ) -> None:
         check_choice("mode", mode, ("min", "max"))
-        if not min_delta >= 0:
-            raise ValueError(f"min_delta is {min_delta!r}; it must be at least 0, whatever the mode.")
+        if isinstance(min_delta, bool) or not 0 <= min_delta < math.inf:
+            raise ValueError(f"min_delta is {min_delta!r}; it must be a finite number, at least 0, whatever the mode.")
         self._monitor, self._patience, self._min_delta = monitor, check_integer("patience", patience), min_delta
         self._sign = 1 if mode == "min" else -1
         self.best: float | None = None
@@ -97,6 +97,9 @@ class TimeLimit(Callback, stored_as="time_limit"):
     draws_random = False
 
     def __init__(self, *, hours: float = 0.0, minutes: float = 0.0, seconds: float = 0.0) -> None:
+        for name, value in {"hours": hours, "minutes": minutes, "seconds": seconds}.items():
+            if isinstance(value, bool) or not value > -math.inf:  # `hours=4, minutes=-10` is fine.
+                raise ValueError(f"{name} is {value!r}; it must be a number.")
         self._limit_s = check_positive("The time limit, in seconds,", 3600 * hours + 60 * minutes + seconds)
         self._created_at = time.monotonic()
         self._last_step_at: float | None = None

@@ -8,6 +8,7 @@ from treadle.callbacks.checks import check_positive
 from treadle.trainloop import Callback, Run
 
 _STDERR = 2
+_MAX_TIMEOUT_S = 1e9  # Thirty years. Much more overflows `faulthandler`'s timer.
 
 
 class Watchdog(Callback, stored_as="watchdog"):
@@ -27,7 +28,7 @@ class Watchdog(Callback, stored_as="watchdog"):
     def __init__(
         self, timeout_s: float = 600.0, *, folder: str | os.PathLike[str] | None = None, exit: bool = False
     ) -> None:
-        self._timeout_s, self._exit = check_positive("timeout_s", timeout_s), exit
+        self._timeout_s, self._exit = check_positive("timeout_s", timeout_s, _MAX_TIMEOUT_S), exit
         self._folder = None if folder is None else Path(folder).expanduser()
         self._file: BinaryIO | None = None
         self._renew_at: float | None = None
