@@ -87,9 +87,12 @@ def left_behind(folder):
     board = EventAccumulator(str(folder / "board"), {"images": 0}, purge_orphaned_data=False).Reload()
     curves = {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in board.Tags()["scalars"]}
     lines = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+    plain = read_checkpoint(folder / "checkpoints", entries=["run", "early_stopping", "spike_rollback"]).state
+    logged = plain["run"].pop("logged")
     return state, {
-        "state": read_checkpoint(folder / "checkpoints", entries=["run", "early_stopping", "spike_rollback"]).state,
+        "state": plain,
         # As text, because a skipped step's gradient norm is NaN.
+        "logged": {name: repr(value) for name, value in logged.items() if not name.startswith("throughput")},
         "curves": {tag: repr(points) for tag, points in curves.items() if not tag.startswith("throughput")},
         "pictures": [(each.step, each.encoded_image_string) for each in board.Images("picture")],
         "lines": [{**line, "time": None} for line in lines if "throughput/steps_per_s" not in line],
