@@ -216,9 +216,9 @@ class Extraction:
 def _remove_leftovers(path: Path, groups: Mapping[int, Group]) -> None:
     """Delete what a killed run was writing, and every group but these."""
     for entry in sorted(path.iterdir()):  # A group's index comes before its shards.
-        if re.fullmatch(r"\.(group_[\d_]+|store)\..*partial.*", entry.name):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-        elif (match := re.fullmatch(r"group_(\d+)(\.json|_\d+\.safetensors)", entry.name)) and int(
-            match[1]
-        ) not in groups:
+        of_a_group = re.fullmatch(r"group_(\d+)(\.json|_\d+\.safetensors)", entry.name)
+        is_unfinished = re.fullmatch(r"\.(group_[\d_]+|store)\..*partial.*", entry.name)
+        if is_unfinished and entry.is_dir():
+            shutil.rmtree(entry)
+        elif is_unfinished or (of_a_group and int(of_a_group[1]) not in groups):
             entry.unlink()

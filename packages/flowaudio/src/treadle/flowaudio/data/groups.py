@@ -90,10 +90,12 @@ class Group:
             for file in index.get("files", ())
         ]
         more_captions = {file.name: file.more_captions for file in files}
-        shards = [
-            [StoredClip(*(row[key] for key in _CLIP_KEYS), more_captions.get(row["source"], ())) for row in rows]
-            for rows in index["shards"]
-        ]
+
+        def clip(row: Mapping[str, Any]) -> StoredClip:
+            fields = {key: row[key] for key in _CLIP_KEYS}
+            return StoredClip(**fields, more_captions=more_captions.get(row["source"], ()))
+
+        shards = [[clip(row) for row in rows] for rows in index["shards"]]
         skipped = [SkippedInput(skip["reason"], skip["detail"], skip.get("source")) for skip in index["skipped"]]
         return cls(store, number, index["key"], shards, skipped, files if "files" in index else None)
 

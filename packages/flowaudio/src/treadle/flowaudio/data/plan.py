@@ -108,15 +108,16 @@ def make_plan(store: Path, groups: Sequence[Group], sources: SourceFiles, settin
     new = [(next(free), todo[start : start + GROUP_FILES]) for start in range(0, len(todo), GROUP_FILES)]
 
     encoded = {content_of(file): (group, file) for group in usable for file in group.files or () if file.sha256}
-    last_use, spent = dict[int, int](), dict[int, list[Group]]()
-    if stale:
+    spent: dict[int, list[Group]] = {}
+    if stale:  # They go as early as they can, or new captions for every file would double the store's size.
         sources.hash_together(todo)
+        last_use = {}
         for number, members in new:
             found = (encoded.get(content_of(sources[name])) for name in members)
             last_use |= {group.number: number for group, _ in filter(None, found) if group.store == store}
-    for group in stale:
-        if group.number in last_use:
-            spent.setdefault(last_use[group.number], []).append(group)
+        for group in stale:
+            if group.number in last_use:
+                spent.setdefault(last_use[group.number], []).append(group)
     gone = {name for group in groups if group.store == store for name in _names_in(group) if name not in positions}
     return Plan(kept, new, encoded, spent, sorted(gone))
 
