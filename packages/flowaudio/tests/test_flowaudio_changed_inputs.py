@@ -112,7 +112,6 @@ def test_evaluate_s_cache_follows_the_recordings_and_its_output_spares_its_input
     options = ["--model", "model", "--steps", 1, "--cache", "cache", "-o", "out"]
     flowaudio("evaluate", "store", "--media", "media", *options)
     write_sound(folder / "media/sound1.wav", tone(0.5, 2000))
-    max(folder.glob("cache/real/*/*")).write_bytes(b"torn")
     flowaudio("evaluate", "store", "--media", "media", *options)
     assert "media/sound1.wav has changed since its clips were extracted" in capsys.readouterr().err
     assert Audio.load("out/real/sound1.flac").samples.equal(Audio.load("media/sound1.wav").samples)
@@ -124,6 +123,9 @@ def test_evaluate_s_cache_follows_the_recordings_and_its_output_spares_its_input
     assert len(calls) == 4 + 1  # Each generated sound, and the one new recording.
 
     before = contents(folder / "out")
+    for cached in folder.glob("cache/real/*/*"):
+        cached.write_bytes(b"torn")
+    flowaudio("evaluate", "copy", *options)
     for inputs in (["out/real"], ["media", "--captions", "out/captions.csv"]):
         assert "would be lost" in refusal(capsys, "evaluate", *inputs, *options)
     assert contents(folder / "out") == before

@@ -125,12 +125,8 @@ def note_lines(notes: Mapping[str, Sequence[str]]) -> Iterator[str]:
     for note, names in notes.items():
         more = f"; and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         if names:
-            yield printable(f"{len(names)} {note}: {'; '.join(names[:_NAMES_SHOWN])}{more}")
-
-
-def printable(text: str) -> str:
-    """Escape what stands for the bytes of a file name that is not UTF-8, which no text file or log can hold."""
-    return text.encode(errors="backslashreplace").decode()
+            line = f"{len(names)} {note}: {'; '.join(names[:_NAMES_SHOWN])}{more}"
+            yield line.encode(errors="backslashreplace").decode()  # A file's name may not be UTF-8, as logs must be.
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -111,7 +111,7 @@ def make_plan(store: Path, groups: Sequence[Group], sources: SourceFiles, settin
     spent: dict[int, list[Group]] = {}
     if stale:  # They go as early as they can, or new captions for every file would double the store's size.
         sources.hash_together(todo)
-        last_use = {}
+        last_use: dict[int, int] = {}
         for number, members in new:
             found = (encoded.get(content_of(sources[name])) for name in members)
             last_use |= {group.number: number for group, _ in filter(None, found) if group.store == store}

@@ -9,7 +9,6 @@ import torch
 
 from treadle.callbacks import EveryN
 from treadle.flowaudio.data.dataset import FeatureDataset
-from treadle.flowaudio.data.media import printable
 from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
 from treadle.flowaudio.evaluation.output_folder import check_output
 from treadle.flowaudio.lora import merged_weights
@@ -59,8 +58,7 @@ class Previews(_SamplingCallback, stored_as="previews"):
         for name, clips in self._sets.items() if run.is_main else ():
             for index, generated in enumerate(self._sounds.generated(network, clips)):
                 item, tag = clips.item(index), f"{name}_{index}"
-                source = printable(f"{item.source} at {item.start_s:g} s: {item.caption}")
-                run.log_media(f"{tag}/source", Media("text", source))
+                run.log_media(f"{tag}/source", Media("text", f"{item.source} at {item.start_s:g} s: {item.caption}"))
                 _log_sound(run, f"{tag}/real", self._sounds.real(clips, index))
                 _log_sound(run, f"{tag}/generated", generated)
 
