@@ -98,6 +98,17 @@ def s3(session: nox.Session) -> None:
 
 
 @nox.session
+def ffmpeg(session: nox.Session) -> None:
+    """Compare the video reader with the ffmpeg command, on files of many formats."""
+    if shutil.which("ffmpeg") is None:
+        session.error("This needs `ffmpeg` on PATH, with the encoders of Debian's build.")
+    install(session, ["videotokenizer"], group(TOOLS, "test"))
+    session.run(
+        "pytest", "-m", "ffmpeg", "packages/videotokenizer/tests/test_video_against_ffmpeg.py", *session.posargs
+    )
+
+
+@nox.session
 @nox.parametrize("package", list(PACKAGES), ids=list(PACKAGES))
 def lowest(session: nox.Session, package: str) -> None:
     """Test one package with the lowest version of everything that it declares, extras and torch included."""

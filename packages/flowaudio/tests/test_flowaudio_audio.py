@@ -1,7 +1,10 @@
 """Reading, resampling and writing sound, alone and in a video."""
 
+import os
+import resource
 import tracemalloc
 import wave
+from contextlib import nullcontext
 
 import av
 import numpy as np
@@ -62,7 +65,8 @@ def test_each_format_reads_back_as_long_and_in_time(tmp_path, suffix, channels):
     assert back.samples.shape == ((19_200,) if channels == 1 else (2, 19_200))
     error = torch.atleast_2d(back.samples)[0] - beep.samples
     assert error.norm() / beep.samples.norm() < (0.1 if suffix in (".mp3", ".opus") else 1e-4)
-    assert Audio.load(path).samples.abs().max() < (0.6 if channels == 1 else 0.02)
+    with pytest.warns(UserWarning, match="cancel") if channels == 2 else nullcontext():
+        assert Audio.load(path).samples.abs().max() < (0.6 if channels == 1 else 0.02)
 
 
 @pytest.mark.parametrize("suffix", [".wav", ".mp3", ".opus", ".mp4"])
@@ -186,3 +190,60 @@ def test_a_sample_rate_has_a_range(tmp_path, rate):
 def test_a_file_that_claims_an_absurd_rate_is_refused_before_resampling(tmp_path):
     with pytest.raises(ValueError, match=r"sample rate of .*fast\.wav must be"):
         Audio.load(write_wav(tmp_path / "fast.wav", torch.zeros(99), 1_999_999_999), sample_rate=16_000)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_only_channels_that_cancel_get_a_warning(tmp_path):
+    left, path = tone(440, 16_000), tmp_path / "a.flac"
+    hiss = noise("hiss", (8, 16_000), std=0.1)
+    for channels in ([left, left], [left, 0 * left], [left, -0.2 * left], [*hiss], [1e-4 * left, -1e-4 * left]):
+        Audio(torch.stack(channels), 16_000).save(path)
+        torch.testing.assert_close(Audio.load(path).samples, Audio.load(path, mono=False).samples.mean(0))
+    Audio(torch.stack([left, -0.8 * left]), 16_000).save(path)
+    with pytest.warns(UserWarning, match=r"a\.flac cancel"):
+        Audio.load(path)
+    with pytest.warns(UserWarning, match=r"a\.flac cancel"):
+        next(stream_audio(path, sample_rate=8000))  # Also for a reader that stops early.
+
+
+def test_joined_mp3_files_are_read_to_the_end(tmp_path):
+    beep_at(0.5, 1, 44_100).save(tmp_path / "part.mp3")
+    (tmp_path / "joined.mp3").write_bytes(2 * (tmp_path / "part.mp3").read_bytes())
+    with pytest.warns(UserWarning, match=r"joined\.mp3 is damaged"):  # The second one's tag lies between frames.
+        sound = Audio.load(tmp_path / "joined.mp3")
+    assert onset_s(Audio(sound.samples[44_100:], 44_100)) == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.parametrize("suffix", [".flac", ".opus"])
+def test_damage_that_ffmpeg_passes_over_keeps_the_timing(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    Audio(beep_at(7, 8).samples + noise("hiss", (8 * 16_000,), std=0.01), 16_000).save(path)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 3 : len(data) // 3 + 40] = bytes(40)
+    path.write_bytes(data)
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert onset_s(Audio.load(path)) == pytest.approx(7, abs=0.002)
+
+
+def test_a_cut_off_flac_file_is_refused(tmp_path):
+    path = tmp_path / "a.flac"
+    Audio(noise("hiss", (48_000,), std=0.1), 16_000).save(path)
+    path.write_bytes(path.read_bytes()[:40_000])
+    with pytest.raises(ValueError, match=r"a\.flac is cut off"), pytest.warns(UserWarning, match="damaged"):
+        Audio.load(path)
+
+
+@pytest.mark.parametrize("suffix", [".wav", ".flac", ".mp3", ".opus"])
+def test_a_full_disk_is_one_error_that_names_the_output_whatever_its_name(tmp_path, suffix):
+    sound, path = Audio(noise("hiss", (32_000,), std=0.1), 16_000), tmp_path / os.fsdecode(b"caf\xe9" + suffix.encode())
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError) as caught:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            sound.save(path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(caught.value).startswith(f"Cannot write {path}")
+    assert list(tmp_path.iterdir()) == []
+    sound.save(path)
+    assert Audio.load(path).duration_s == pytest.approx(2)

@@ -1,15 +1,19 @@
 """The video reader and writer, on files that each test encodes for itself."""
 
 import json
+import os
+import resource
 import struct
 import subprocess
 import sys
+import warnings
 import zlib
 from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
+from video_fixtures import RABBIT, encode, numbered, numbers, picture_packets, sound_span, tone_from
 
 from treadle.videotokenizer.video import (
     Video,
@@ -22,63 +26,6 @@ from treadle.videotokenizer.video import (
     to_frames,
     to_tensor,
 )
-
-RABBIT = sample_clips() / "rabbit.mp4"
-
-
-def numbered(count, height=32, width=48):
-    """Frames whose grey level gives their index."""
-    return np.broadcast_to(
-        (np.arange(count, dtype=np.uint8) * 5)[:, None, None, None], (count, height, width, 3)
-    ).copy()
-
-
-def numbers(frames):
-    return [round(frame.mean() / 5) for frame in frames]
-
-
-def encode(
-    path, frames, *, codec="libx264", pixels="yuv420p", stamps_ms=None, options=None, prepare=None, click_s=None
-):
-    """Write a file with PyAV alone. `click_s` adds 3 s of sound that is silent up to that time."""
-    with av.open(str(path), "w") as output:
-        stream = output.add_stream(codec, rate=25, options=options or {})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
-        if stamps_ms is not None:
-            stream.codec_context.time_base = Fraction(1, 1000)
-        if prepare:
-            prepare(stream)
-        sound = None if click_s is None else output.add_stream("aac", rate=16000, layout="mono")
-        for index, picture in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(picture, format="rgb24" if picture.shape[2] == 3 else "rgba")
-            frame.pts = index if stamps_ms is None else stamps_ms[index]
-            frame.time_base = Fraction(1, 25 if stamps_ms is None else 1000)
-            output.mux(stream.encode(frame))
-        output.mux(stream.encode(None))
-        if sound:
-            frame = av.AudioFrame.from_ndarray(tone_from(click_s, 3), format="flt", layout="mono")
-            frame.sample_rate, frame.pts, frame.time_base = 16000, 0, Fraction(1, 16000)
-            output.mux(sound.encode(frame) + sound.encode(None))
-    return path
-
-
-def tone_from(start_s, length_s):
-    time = np.arange(round(length_s * 16000)) / 16000
-    return (0.5 * np.sin(2 * np.pi * 1000 * time) * (time >= start_s)).astype(np.float32)[None]
-
-
-def sound_span(path):
-    """When the tone starts and the sound ends, counted from the first picture."""
-    with av.open(str(path)) as container:
-        frames = list(container.decode(audio=0))
-    wave = np.abs(np.concatenate([frame.to_ndarray()[0] for frame in frames]).astype(float))
-    start_s = frames[0].time - probe(path).start_s
-    return start_s + np.argmax(wave > wave.max() / 2) / frames[0].rate, start_s + len(wave) / frames[0].rate
-
-
-def picture_packets(path):
-    with av.open(str(path)) as container:
-        return [bytes(packet) for packet in container.demux(video=0) if packet.size]
 
 
 def test_sample_clips_are_described_truly():
@@ -132,9 +79,10 @@ def test_a_clip_does_not_decode_the_frames_long_before_it(tmp_path):
     video, data, whole = probe(path), path.read_bytes(), probe(path).clip()
     victim = picture_packets(path)[17]
     path.write_bytes(data.replace(victim, b"\xff" * len(victim)))
-    with pytest.raises(ValueError, match="damaged"):
+    with warnings.catch_warnings(action="error"):
+        assert np.array_equal(video.clip(33, 4), whole[33:37])
+    with pytest.warns(UserWarning, match="damaged"):
         list(video.chunks(8))
-    assert np.array_equal(video.clip(33, 4), whole[33:37])
 
 
 def test_a_seek_to_a_false_keyframe_is_noticed(tmp_path):
@@ -318,3 +266,65 @@ def test_a_picture_that_cannot_be_copied_is_encoded_again(tmp_path, caplog):
     assert np.abs(probe(tmp_path / "b.mp4").clip().astype(int) - source.clip()).mean() < 2
     assert sound_span(tmp_path / "b.mp4")[0] == pytest.approx(1, abs=0.005)
     assert "encoded again" in caplog.text
+
+
+def test_a_name_that_is_not_utf8_is_written_listed_and_read(tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    mute, dubbed = (folder / os.fsdecode(name) for name in (b"a\xe9.mp4", b"b\xe9.mkv"))
+    with VideoWriter(mute) as writer:
+        writer.write(numbered(5))
+    add_sound(probe(mute), dubbed, tone_from(0, 1), 16000)
+    (tmp_path / "list.txt").write_bytes(b"caf\xe9/a\xe9.mp4\ncaf\xe9/b\xe9.mkv\n")
+    assert find_media(tmp_path) == find_media(tmp_path / "list.txt") == [mute, dubbed]
+    assert numbers(probe(dubbed).clip()) == list(range(5))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_list_in_another_encoding_than_the_names_is_refused(tmp_path, encoding):
+    (tmp_path / "é.mp4").touch()
+    (tmp_path / "list.txt").write_text("é.mp4\n", encoding=encoding)
+    with pytest.raises(ValueError, match=r"list\.txt is not UTF-8"):
+        find_media(tmp_path / "list.txt")
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.png", "frames", "dubbed.mp4"])
+def test_a_full_disk_is_one_error_that_names_the_output(tmp_path, name):
+    video, limits = probe(RABBIT), resource.getrlimit(resource.RLIMIT_FSIZE)
+    frames = video.clip(0, 1)
+    with pytest.raises(OSError, match=f"^Cannot write {tmp_path / name}"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            if name == "dubbed.mp4":
+                add_sound(video, tmp_path / name, tone_from(0, 1), 16000)
+            else:
+                with VideoWriter(tmp_path / name, sound_from=video) as writer:
+                    writer.write(frames)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [-1, 0, 1e-9, 1e12, float("inf"), float("nan")])
+def test_numbers_have_ranges(tmp_path, number):
+    video, output = probe(RABBIT), tmp_path / "a.mp4"
+    attempts = [
+        ("frame rate must be", lambda: probe(tmp_path, folder_rate=number)),
+        ("frame rate must be", lambda: VideoWriter(output, rate=number)),
+        ("pixel_aspect must be", lambda: VideoWriter(output, pixel_aspect=number)),
+        ("positive rate", lambda: video.sample([(number, (8, 8))])),
+        ("sample_rate must be", lambda: add_sound(video, output, tone_from(0, 1), number)),
+    ]
+    if not number >= 0:
+        attempts += [
+            ("duration_s must be", lambda: video.sample([(1, (8, 8))], duration_s=number)),
+            ("duration_s must be", lambda: add_sound(video, output, tone_from(0, 1), 16000, duration_s=number)),
+            ("short side must be", lambda: video.scaled(number)),
+        ]
+    for message, attempt in attempts:
+        with pytest.raises(ValueError, match=message):
+            attempt()
+
+
+def test_lossless_video_says_that_it_loses_the_pixel_shape(tmp_path):
+    with pytest.warns(UserWarning, match=r"a\.mkv plays with square"):
+        VideoWriter(tmp_path / "a.mkv", lossless=True, pixel_aspect=2)

@@ -1,4 +1,5 @@
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.checkpointing import atomic_output
+from treadle.videotokenizer.video import read_sound
 
 SampleBlock = NDArray[np.float32]  # (samples, channels)
 
@@ -25,6 +27,8 @@ FORMATS = {
     ".opus": ("opus", "libopus", "flt", 80_000),
 }
 _BLOCK_SAMPLES = 1 << 16
+_CANCELLED = 0.1  # An average has cancelled if it has less than this share of the power of unrelated channels' average.
+_QUIET_POWER = 1e-7  # 70 dB under full scale. Below it, what cancels is hiss or an offset.
 _MAX_SAMPLE_RATE = 768_000  # The highest in use. The resampler's filter grows with the rate.
 
 
@@ -44,7 +48,7 @@ class Audio(NamedTuple):
 
         Args:
             sample_rate: Resample to this; by default keep the file's.
-            mono: Average the channels.
+            mono: Average the channels. If they cancel, there is a warning.
         """
         chunks = list(stream_audio(path, sample_rate=sample_rate, mono=mono))
         return cls(torch.cat([chunk.samples for chunk in chunks], dim=-1), chunks[0].sample_rate)
@@ -65,6 +69,7 @@ class Audio(NamedTuple):
             raise ValueError(f"Cannot write sound to {path}: end its name with one of {', '.join(FORMATS)}.")
         if not self.samples.numel():
             raise ValueError(f"There are no samples to write to {path}.")
+        _check_rate(self.sample_rate, "The sound's sample rate")
         container, encoder, sample_format, bit_rate = FORMATS[suffix]
         rates = sorted(av.Codec(encoder, "w").audio_rates or [self.sample_rate])
         rate = next((rate for rate in rates if rate >= self.sample_rate), rates[-1])
@@ -119,27 +124,38 @@ def stream_audio(path: str | os.PathLike[str], *, sample_rate: int | None = None
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
-    try:
-        # An absolute path, so that FFmpeg never takes a name with a colon for a protocol.
-        with av.open(str(file.absolute()), metadata_errors="ignore") as container:
-            if not container.streams.audio:
-                raise ValueError(f"{path} has no sound.")
-            frames = container.decode(audio=0)
-            if (first := next(frames, None)) is None:
-                raise ValueError(f"{path} has no sound: its audio stream is empty.")
-            blocks = _aligned_blocks(chain([first], frames), first, _picture_start_s(container))
-            if mono:
-                blocks = (block.mean(1, keepdims=True) for block in blocks)
-            rate = sample_rate or first.sample_rate
-            if rate != first.sample_rate:
-                _check_rate(first.sample_rate, f"The sample rate of {path}")
-                blocks = _resampled(blocks, first.sample_rate, rate)
-            if (head := next(blocks, None)) is None:
-                raise ValueError(f"{path} has no sound from its first frame on.")
-            for block in _no_longer_than(_BLOCK_SAMPLES, chain([head], blocks)):
-                yield _to_audio(block, rate)
-    except av.FFmpegError as error:
-        raise ValueError(f"Cannot read sound from {path}: {error.strerror}.") from error
+    sound = read_sound(file)
+    if (first := next(sound, None)) is None:
+        raise ValueError(f"{path} has no sound: its audio stream is empty, or ends before the first frame.")
+    _, file_rate = first
+    blocks: Iterator[SampleBlock] = (samples.T for samples, _ in chain([first], sound))
+    if mono:
+        blocks = _averaged(blocks, path)
+    rate = sample_rate or file_rate
+    if rate != file_rate:
+        _check_rate(file_rate, f"The sample rate of {path}")
+        blocks = _resampled(blocks, file_rate, rate)
+    for block in _no_longer_than(_BLOCK_SAMPLES, blocks):
+        yield _to_audio(block, rate)
+
+
+def _averaged(blocks: Iterable[SampleBlock], path: str | os.PathLike[str]) -> Iterator[SampleBlock]:
+    """Yield the average of the channels. When the reader stops, warn if they have cancelled each other."""
+    kept = unrelated = 0.0  # The average's energy, and what it would be if the channels had nothing in common.
+    samples = 0
+    with suppress(GeneratorExit):
+        for block in blocks:
+            average = block.mean(1, keepdims=True)
+            kept += float(np.square(average, dtype=np.float64).sum())
+            unrelated += float(np.square(block, dtype=np.float64).sum()) / block.shape[1] ** 2
+            samples += len(block)
+            yield average
+    if kept < _CANCELLED * unrelated and unrelated > _QUIET_POWER * samples:
+        warnings.warn(
+            f"The channels of {path} cancel when they are averaged, so little of its sound is left. One probably has "
+            "reversed polarity: invert it, or keep one channel only.",
+            stacklevel=1,
+        )
 
 
 def _check_rate(rate: int, name: str) -> None:
@@ -150,36 +166,6 @@ def _check_rate(rate: int, name: str) -> None:
 def _no_longer_than(samples: int, blocks: Iterable[SampleBlock]) -> Iterator[SampleBlock]:
     for block in blocks:
         yield from (block[start : start + samples] for start in range(0, len(block), samples))
-
-
-def _picture_start_s(container: av.container.InputContainer) -> float | None:
-    for stream in container.streams.video:
-        if not stream.disposition & av.stream.Disposition.attached_pic and stream.time_base:
-            return float((stream.start_time or 0) * stream.time_base)
-    return None
-
-
-def _aligned_blocks(
-    frames: Iterable[av.AudioFrame], first: av.AudioFrame, start_s: float | None
-) -> Iterator[SampleBlock]:
-    """Yield `frames` in the format of the first. In a video, place each at its time stamp, counted from `start_s`."""
-    rate, channels = first.sample_rate, first.layout.nb_channels
-    converter, source, position = av.AudioResampler(), None, 0
-    for frame in frames:
-        if start_s is not None and frame.time is not None:
-            gap = round((frame.time - start_s) * rate) - position
-            # Stamps are rounded and jitter, so after the first one only a gap of over 50 ms counts.
-            if frame is first or gap > rate // 20:
-                for begin in range(0, gap, _BLOCK_SAMPLES):
-                    yield np.zeros((min(_BLOCK_SAMPLES, gap - begin), channels), np.float32)
-                position += gap
-        if source != (source := (frame.format.name, frame.layout.name, frame.sample_rate)):
-            converter = av.AudioResampler("flt", first.layout, rate)
-        for converted in converter.resample(frame):
-            block = _from_frame(converted)[max(0, -position) :]
-            position += converted.samples
-            if len(block):
-                yield block
 
 
 def _resampled(blocks: Iterable[SampleBlock], source_rate: int, rate: int) -> Iterator[SampleBlock]:

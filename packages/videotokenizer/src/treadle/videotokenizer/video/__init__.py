@@ -1,14 +1,19 @@
 """Read, write and mux video. Frames are upright 8-bit RGB arrays, shaped (frames, height, width, 3).
 
-files.py     which files count as media or as their masks, and where the sample clips are.
-probing.py   `probe`: finds out what a file holds.
-reader.py    `Video`: reads frames in order, by index or by time.
-decoding.py  opens a file, and converts its frames.
-seeking.py   seeks, and checks where the decoder arrived.
-tensors.py   converts frames to tensors and back.
-writer.py    `VideoWriter`: writes frames as they come.
-muxing.py    `add_sound`: gives a video new sound.
-sound.py     encodes or copies the sound of an output.
+files.py      which files count as media or as their masks, and where the sample clips are.
+probing.py    `probe`: finds out what a file holds.
+reader.py     `Video`: reads frames in order, by index or by time.
+playing.py    gives one frame for each time stamp, in spite of uncoded frames and damage.
+seeking.py    seeks, and checks where the decoder arrived.
+decoding.py   decodes a picture's packets, and converts its frames.
+images.py     reads the images that FFmpeg cannot, with Pillow.
+listening.py  `read_sound`: reads sound, in step with the picture.
+clock.py      makes the time stamps of joined recordings steady.
+opening.py    opens a file, and chooses its tracks.
+tensors.py    converts frames to tensors and back.
+writer.py     `VideoWriter`: writes frames as they come.
+muxing.py     `add_sound`: gives a video new sound.
+sound.py      encodes or copies the sound of an output.
 
 This package imports no model code, and only tensors.py imports torch.
 """

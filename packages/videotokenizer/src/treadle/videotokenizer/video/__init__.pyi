@@ -1,10 +1,11 @@
-from .decoding import MAX_PIXELS as MAX_PIXELS
 from .files import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .files import VIDEO_SUFFIXES as VIDEO_SUFFIXES
 from .files import find_media as find_media
 from .files import sample_clips as sample_clips
+from .listening import read_sound as read_sound
 from .muxing import add_sound as add_sound
 from .muxing import check_add_sound as check_add_sound
+from .opening import MAX_PIXELS as MAX_PIXELS
 from .probing import probe as probe
 from .reader import Video as Video
 from .tensors import to_frames as to_frames

@@ -1,73 +1,104 @@
-"""Opening files with FFmpeg, and turning its frames into upright RGB."""
+"""Decoding a picture's packets, and turning its frames into upright RGB."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
 import av
+import av.filter
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
+from av.sidedata.sidedata import Type as SideDataType
+from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import Interpolation, VideoReformatter
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
+
+from treadle.videotokenizer.video.clock import Clock
+from treadle.videotokenizer.video.images import may_be_cut_jpeg
+from treadle.videotokenizer.video.opening import MAX_PIXELS, check_size, format_name, has_separate_alpha, open_video
 
 Pixels = NDArray[np.uint8]
 Size = tuple[int, int]  # Height, then width.
 Orientation = tuple[bool, bool, bool]  # Whether to transpose a frame, then flip it top to bottom, then left to right.
 
-MAX_PIXELS = 8192 * 8192
-"""The largest frame that is read or written."""
-
-# FFmpeg decodes a frame while it opens some files, so it must know the limit too. A "%d" in a name is not a pattern.
-_OPEN_OPTIONS = {"max_pixels": str(MAX_PIXELS), "pattern_type": "none", "protocol_whitelist": "file"}
-_TEXT_CODECS = {"ansi", "bintext", "idf", "xbin"}  # FFmpeg would play a text file as a video of a terminal.
+UPRIGHT: Orientation = (False, False, False)
+FORMATS_WITH_A_STATED_LENGTH = {"avi", "flv", "matroska", "mov"}
 _RESIZE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
-def check_size(path: Path, height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise ValueError(f"{path}: frames of {width}x{height} are past the limit of {MAX_PIXELS:,} pixels (8192x8192).")
+def open_decoder(stream: VideoStream) -> VideoCodecContext:
+    decoder = stream.codec_context
+    if has_separate_alpha(stream):  # FFmpeg's own decoders leave it out.
+        name = "libvpx" if decoder.name == "vp8" else "libvpx-vp9"
+        decoder = cast(VideoCodecContext, av.CodecContext.create(name, "r"))
+        decoder.colorspace, decoder.color_range = stream.codec_context.colorspace, stream.codec_context.color_range
+    if decoder.name == "h264":  # With more threads it does not patch up a damaged frame, and shows stale memory.
+        decoder.thread_count = 1
+    decoder.options = {"max_pixels": str(MAX_PIXELS)}
+    return decoder
 
 
-@contextmanager
-def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
-    """Open the picture stream of a file. FFmpeg's errors, here or in the block, become one that names the file."""
+def decode(path: Path, container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame | None]:
+    """Yield the frames from the start, with steady stamps, and None for each packet that the decoder refuses."""
+    decoder = open_decoder(stream)
+    if may_be_cut_jpeg(path):  # FFmpeg would fill the missing rows, and report nothing.
+        decoder.options["err_detect"] = "explode"
+    packets = Clock(path, container).packets()
+    packet = next(packets, None)
+    while packet is not None:
+        following = next(packets, None)
+        frames = _decode_packet(decoder, packet)
+        if following is None:
+            frames += _decode_packet(decoder, None)
+            broken = any(frame is None or (frame.is_corrupt and frame.pts == packet.pts) for frame in frames)
+            if broken and format_name(container) not in FORMATS_WITH_A_STATED_LENGTH:
+                raise ValueError(f"{path} is cut off or damaged: its last frame is broken.")
+        yield from frames
+        packet = following
+
+
+def _decode_packet(decoder: VideoCodecContext, packet: "av.Packet[VideoStream] | None") -> list[av.VideoFrame | None]:
     try:
-        # An absolute path cannot be mistaken for a protocol such as "concat:".
-        with av.open(str(path.absolute()), options=_OPEN_OPTIONS, metadata_errors="replace") as container:
-            streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-            if not streams or (streams[0].codec_context and streams[0].codec_context.name in _TEXT_CODECS):
-                raise ValueError(f"{path} holds no video or image.")
-            stream = streams[0]
-            if stream.codec_context is None:
-                raise ValueError(f"{path} uses a video codec that FFmpeg cannot decode.")
-            if not stream.width:
-                raise ValueError(f"{path} is damaged, or its frames are past the limit of {MAX_PIXELS:,} pixels.")
-            check_size(path, stream.height, stream.width)
-            stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-            yield container, stream
-    except av.FFmpegError as error:
-        if isinstance(error, FileNotFoundError | PermissionError):
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise ValueError(f"{path} is cut off, damaged or not a video ({error.strerror}).") from error
+        frames = decoder.decode(packet)
+    except av.FFmpegError:
+        return [None]
+    # Codecs whose frames stand alone do not patch one up: its damaged part is whatever the memory held.
+    return [None if frame.is_corrupt and decoder.codec.intra_only else frame for frame in frames]
 
 
-def first_frame(path: Path) -> tuple[av.VideoFrame, Orientation, Size]:
-    """Return a file's first frame, how to turn it upright, and its size once upright."""
+def first_frame(path: Path) -> tuple[av.VideoFrame, Orientation, int]:
+    """Return the first frame that can be decoded, how to turn it upright, and how many bad packets came before it."""
     with open_video(path) as (container, stream):
-        for frame in container.decode(stream):
-            orientation = _orientation(frame)
-            return frame, orientation, (frame.width, frame.height) if orientation[0] else (frame.height, frame.width)
-    raise ValueError(f"{path} has no frame that can be decoded.")
+        for bad_packets, frame in enumerate(decode(path, container, stream)):
+            if frame is not None:
+                is_png = stream.codec_context.name in ("png", "apng")
+                return frame, _orientation(_without_profile(frame) if is_png else frame), bad_packets
+    raise ValueError(f"{path} is damaged: it has no frame that can be decoded.")
+
+
+def upright_size(frame: av.VideoFrame, orientation: Orientation) -> Size:
+    return (frame.width, frame.height) if orientation[0] else (frame.height, frame.width)
+
+
+def _without_profile(frame: av.VideoFrame) -> av.VideoFrame:
+    """Drop the ICC profile. A PNG's has a name, which `side_data` in PyAV 18 frees twice, and the process crashes."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    graph.link_nodes(
+        graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base),
+        graph.add("sidedata", f"mode=delete:type={SideDataType.ICC_PROFILE.value}"),
+        graph.add("buffersink"),
+    ).configure()
+    graph.push(frame)
+    return cast(av.VideoFrame, graph.pull())
 
 
 def _orientation(frame: av.VideoFrame) -> Orientation:
     """Read the display matrix, which holds a phone's rotation and a photo's EXIF orientation alike."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
-        return False, False, False
+        return UPRIGHT
     # A stored pixel (x, y) is shown at (a·x + c·y, b·x + d·y).
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     return (False, d < 0, a < 0) if abs(a) >= abs(b) else (True, b < 0, c < 0)

@@ -3,12 +3,14 @@
 import glob
 import os
 import re
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".jpeg", ".jpg", ".mpo", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 VIDEO_SUFFIXES = frozenset(
-    {".3gp", ".avi", ".flv", ".gif", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
-    | {".ogv", ".ts", ".webm", ".wmv", ".y4m"}
+    {".3gp", ".apng", ".avi", ".flv", ".gif", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
+    | {".mxf", ".ogv", ".ts", ".webm", ".wmv", ".y4m"}
 )
 _LIST_SUFFIXES = frozenset({".txt", ".lst", ".list"})
 _MASK = ".mask"
@@ -40,12 +42,12 @@ def find_media(source: str | os.PathLike[str]) -> list[Path]:
     """
     path = Path(source).expanduser()
     if path.is_dir():
-        found = sorted(_walk(path), key=natural_order)
+        found = _media_among(_walk(path), source)
     elif path.is_file():
         found = _read_list(path) if path.suffix.lower() in _LIST_SUFFIXES else [path]
     elif glob.has_magic(str(path)):
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
-        found = sorted(filter(_is_media, matches), key=natural_order)
+        found = _media_among(matches, source)
     else:
         raise FileNotFoundError(f"{source} does not exist.")
     if not found:
@@ -77,6 +79,14 @@ def _is_media(path: Path) -> bool:
     return (suffix in VIDEO_SUFFIXES or suffix in IMAGE_SUFFIXES) and not path.name.startswith(".")
 
 
+def _media_among(paths: Iterable[Path], source: str | os.PathLike[str]) -> list[Path]:
+    """Return the media in natural order, with a warning for the photos that phones save and that are not read."""
+    paths = list(paths)
+    if heic := sum(path.suffix.lower() in (".heic", ".heif") and not path.name.startswith(".") for path in paths):
+        warnings.warn(f"{source}: HEIC is not supported, so {heic} of its images are left out.", stacklevel=3)
+    return sorted(filter(_is_media, paths), key=natural_order)
+
+
 def _walk(folder: Path) -> list[Path]:
     found: list[Path] = []
     seen = set()
@@ -87,16 +97,17 @@ def _walk(folder: Path) -> list[Path]:
             continue
         seen.add(resolved)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += filter(_is_media, (Path(parent, name) for name in names))
+        found += (Path(parent, name) for name in names)
     return found
 
 
 def _read_list(path: Path) -> list[Path]:
-    try:
-        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-    except UnicodeDecodeError:
-        lines = None
-    if lines is None or any("\0" in line for line in lines):
-        raise ValueError(f"{path} is not UTF-8 text. Save the list as UTF-8.")
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
     # File managers and spreadsheets put quotes round the paths that they copy.
-    return [path.parent / Path(line.strip('"')).expanduser() for line in lines if line and not line.startswith("#")]
+    paths = [] if "\0" in text else [path.parent / Path(line.strip('"')).expanduser() for line in lines]
+    # Bytes that are not UTF-8 are right if they spell a file's name as it is on disk, as in the output of `find`.
+    foreign = [each for each, line in zip(paths, lines, strict=False) if re.search("[\udc80-\udcff]", line)]
+    if "\0" in text or (foreign and not any(each.exists() for each in foreign)):
+        raise ValueError(f"{path} is not UTF-8 text. Save the list as UTF-8.")
+    return paths

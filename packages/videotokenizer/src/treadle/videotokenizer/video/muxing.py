@@ -2,20 +2,27 @@
 
 import io
 import logging
+import math
 import os
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 import av
 import numpy as np
-from av.container import OutputContainer
+from av.container import InputContainer, OutputContainer
+from av.video.stream import VideoStream
 
-from treadle.videotokenizer.video.decoding import open_video
+from treadle.videotokenizer.video.clock import Clock, shift_packet
+from treadle.videotokenizer.video.images import image_format
+from treadle.videotokenizer.video.opening import format_name, has_separate_alpha, open_video
 from treadle.videotokenizer.video.reader import Video
 from treadle.videotokenizer.video.sound import Interleaver, Packets, Samples, new_track
 from treadle.videotokenizer.video.writer import VideoWriter, open_output, video_format
 
 log = logging.getLogger(__name__)
+
+_MAX_SAMPLE_RATE = 768_000
 
 
 def check_add_sound(video: Video, path: str | os.PathLike[str]) -> None:
@@ -31,59 +38,120 @@ def add_sound(
     """Write `video` to `path` with `samples` as its only sound. The file appears whole or not at all.
 
     `samples` is (channels, samples) or (samples,), in [-1, 1], and starts with the first frame. It is cut or padded
-    with silence to the picture's length. The picture's packets are copied, with their rotation and timing. `duration_s`
-    cuts both short; frames that the kept ones are predicted from stay, so the picture can run a few frames over.
+    with silence to the picture's length. The picture's packets are copied, with their timing, rotation and other
+    tags. `duration_s` cuts both short; frames that the kept ones are predicted from stay, so the picture can run a few
+    frames over.
 
     The suffix picks the sound's codec: AAC in `.mp4` and `.mov`, FLAC in `.mkv`, Opus in `.webm`. A picture that
     not even `.mkv` can take as it is (a folder of frames, or a codec such as Cinepak) is encoded again, with a warning.
+    So is one with a hidden lead-in, unless it goes into `.mp4` or `.mov`: no other format can hide it.
     """
     path = Path(path)
-    check_add_sound(video, path)
+    can_copy = _can_copy(video, video_format(path))
+    if not can_copy:
+        check_add_sound(video, path)
     samples = np.atleast_2d(samples)
     if samples.ndim != 2 or not np.isfinite(samples).all():
         raise ValueError(f"Sound must be finite and shaped (channels, samples); this is shaped {samples.shape}.")
+    if not 1 <= sample_rate <= _MAX_SAMPLE_RATE:
+        raise ValueError(f"sample_rate must be from 1 to {_MAX_SAMPLE_RATE:,} Hz, not {sample_rate}.")
+    if duration_s is not None and not duration_s > 0:
+        raise ValueError(f"duration_s must be positive, not {duration_s}.")
     length_s = video.duration_s if duration_s is None else min(duration_s, video.duration_s)
-    if not _can_copy(video, video_format(path)):
+    if not can_copy:
         _encode_again(video, path, samples, sample_rate, length_s)
         return
     needed = _packets_before(video, length_s)
     with open_video(video.path) as (source, old), open_output(path, video_format(path)) as output:
-        picture = output.add_stream_from_template(old, opaque=True)
-        if old.sample_aspect_ratio:
-            picture.codec_context.sample_aspect_ratio = old.sample_aspect_ratio
+        picture = _add_copy(output, source, old)
         sound = Interleaver(output, new_track(output, samples, sample_rate, length_s))
-        packets = (packet for packet in source.demux(old) if packet.size)
-        for packet in islice(packets, needed):
-            shift = round(video.start_s / packet.time_base)
-            packet.pts = None if packet.pts is None else packet.pts - shift
-            packet.dts = None if packet.dts is None else packet.dts - shift
-            if packet.pts is None and packet.dts is None:
-                raise ValueError(f"{video.path} has frames with no time stamps, so its picture cannot be copied.")
-            if packet.pts is None:
-                packet.pts = packet.dts
+        for packet in islice(_packets(video, source), needed):
             sound.advance(float((packet.pts or 0) * packet.time_base))
             packet.stream = picture
             output.mux(packet)
         sound.advance(float("inf"))
 
 
+def _add_copy(output: OutputContainer, source: InputContainer, old: VideoStream) -> VideoStream:
+    """Add a stream that describes the picture as `old` does."""
+    picture = output.add_stream_from_template(old, opaque=True)
+    if old.sample_aspect_ratio:
+        picture.codec_context.sample_aspect_ratio = old.sample_aspect_ratio
+    if has_separate_alpha(old):
+        picture.metadata["alpha_mode"] = "1"
+    # Apple's players need HEVC to stay "hvc1", and ProRes's tag names its profile. AVI's and MPEG's tags are their own.
+    tag_matters = format_name(source) == "mov" or old.codec_context.name == "prores"
+    if tag_matters and _takes_stream(output.format.name, old, with_tag=True):
+        picture.codec_context.codec_tag = old.codec_context.codec_tag
+    return picture
+
+
+def _packets(video: Video, source: InputContainer) -> Iterator["av.Packet[VideoStream]"]:
+    """Yield the picture's packets in stored order, timed from its first frame."""
+    key_pts = math.inf
+    for packet in Clock(video.path, source).packets():
+        shift_packet(packet, -video.start_s)
+        if packet.pts is None:
+            packet.pts = packet.dts
+        if packet.is_keyframe and packet.pts is not None:
+            key_pts = min(key_pts, packet.pts)
+        # A recording that starts between keyframes has frames before its first keyframe, which cannot be decoded.
+        if packet.pts is None or packet.is_discard or packet.pts >= min(0, key_pts):
+            yield packet
+
+
 def _packets_before(video: Video, length_s: float) -> int:
     """Return how many packets, in stored order, it takes to show the first `length_s` seconds."""
     needed = 0
-    with open_video(video.path) as (source, stream):
-        for count, packet in enumerate((packet for packet in source.demux(stream) if packet.size), 1):
-            stamp = packet.dts if packet.pts is None else packet.pts
-            if stamp is None or stamp * packet.time_base < video.start_s + length_s - 1e-6:
+    with open_video(video.path) as (source, _):
+        for count, packet in enumerate(_packets(video, source), 1):
+            if packet.pts is None or packet.pts * packet.time_base < length_s - 1e-6:
                 needed = count
     return needed
 
 
-def _can_copy(video: Video, format_name: str) -> bool:
-    if video.path.is_dir() or video.frames == 1:
+def _can_copy(video: Video, output_format: str) -> bool:
+    """Tell whether a file of this format can hold the picture's packets, and would show just the same frames."""
+    if video.path.is_dir() or video.frames == 1 or image_format(video.path):
         return False
-    with open_video(video.path) as (_, picture), av.open(io.BytesIO(), "w", format=format_name) as trial:
+    is_mp4 = output_format in ("mov", "mp4")
+    with open_video(video.path) as (source, picture):
+        if not _takes_stream(output_format, picture):
+            return False
+        if is_mp4:
+            is_raw = picture.codec_context.name == "rawvideo" and format_name(source) != "mov"
+            if has_separate_alpha(picture) or is_raw:  # The muxer takes these, but they do not come back.
+                return False
+        else:  # PyAV cannot give Matroska the pixels' shape, so that must be in the packets.
+            shown, coded = picture.sample_aspect_ratio, picture.codec_context.sample_aspect_ratio
+            if not math.isclose(shown or 1, coded or 1, rel_tol=0.01):
+                return False
+        return _can_keep_timing(video, source, is_mp4=is_mp4)
+
+
+def _can_keep_timing(video: Video, source: InputContainer, *, is_mp4: bool) -> bool:
+    """Tell whether the stamps are whole and in order, as muxers demand, and no edited-out frame would come back."""
+    previous_dts = -math.inf
+    for packet in _packets(video, source):
+        if packet.pts is None:
+            return False
+        if packet.dts is not None:
+            if not previous_dts <= packet.dts <= packet.pts or (is_mp4 and previous_dts == packet.dts):
+                return False
+            previous_dts = packet.dts
+        time_s = float(packet.pts * packet.time_base)
+        # MP4's edit list hides what comes before 0. Nothing hides a frame after that.
+        if (time_s < 0 and not is_mp4) or (packet.is_discard and 0 <= time_s < video.duration_s - 1e-6):
+            return False
+    return True
+
+
+def _takes_stream(output_format: str, picture: VideoStream, *, with_tag: bool = False) -> bool:
+    with av.open(io.BytesIO(), "w", format=output_format) as trial:
         try:
-            trial.add_stream_from_template(picture, opaque=True)
+            copy = trial.add_stream_from_template(picture, opaque=True)
+            if with_tag:
+                copy.codec_context.codec_tag = picture.codec_context.codec_tag
             trial.start_encoding()
         except (ValueError, av.FFmpegError):
             return False

@@ -11,11 +11,19 @@ import av
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle.videotokenizer.video.decoding import Orientation, Pixels, RGBConverter, Size, first_frame, open_video
+from treadle.videotokenizer.video.decoding import UPRIGHT, Orientation, Pixels, RGBConverter, Size, upright_size
+from treadle.videotokenizer.video.images import pillow_frames
+from treadle.videotokenizer.video.playing import play, read_still
 from treadle.videotokenizer.video.seeking import Timeline, frames_after_seek
 
 _SEEK_CHECK_FRAMES = 4
+_MAX_SAMPLES = 10**8  # Pictures in a view: a month of them at 30 a second.
 _STAMP_ROUNDING_S = 1e-3  # Matroska rounds stamps to this, so a frame that is this early still counts as on time.
+
+
+def check_rate(rate: float | Fraction) -> None:
+    if not 0.001 <= rate <= 1_000_000:
+        raise ValueError(f"The frame rate must be positive, from 0.001 to 1,000,000 a second, not {rate}.")
 
 
 @dataclass
@@ -35,9 +43,10 @@ class Video:
     """A pixel's width over its height. Frames keep their stored pixels unless a `size` is given: see `scaled`."""
     has_sound: bool
     _timeline: Timeline = field(repr=False)
-    _orientation: Orientation = field(default=(False, False, False), repr=False)
+    _orientation: Orientation = field(default=UPRIGHT, repr=False)
     _names: tuple[str, ...] = field(default=(), repr=False)
     _seek_works: bool | None = field(default=None, repr=False, compare=False)
+    _by_pillow: bool = field(default=False, repr=False)
 
     @property
     def frames(self) -> int:
@@ -62,6 +71,8 @@ class Video:
 
     def scaled(self, short_side: int) -> Size:
         """Return the size with square pixels, the picture's true shape, and this short side."""
+        if not 1 <= short_side < math.inf:
+            raise ValueError(f"The short side must be at least 1 pixel, not {short_side}.")
         width = self.width * self.pixel_aspect
         factor = Fraction(short_side) / min(Fraction(self.height), width)
         return round(self.height * factor), round(width * factor)
@@ -88,10 +99,7 @@ class Video:
             with suppress(ValueError):
                 found = frames_after_seek(self.path, self._timeline, start, stop)
                 return np.stack([convert(frame, self._orientation) for frame in found])
-        pictures = [convert(*decoded) for decoded in islice(self._decode(start), stop - start)]
-        if len(pictures) < stop - start and (frames is not None or not pictures):
-            raise ValueError(f"{self.path} is damaged: frame {start + len(pictures)} cannot be decoded.")
-        return np.stack(pictures)
+        return np.stack([convert(*decoded) for decoded in islice(self._decode(start), stop - start)])
 
     def sample(
         self, views: Sequence[tuple[float | Fraction, Size]], *, duration_s: float | None = None
@@ -102,17 +110,24 @@ class Video:
         stamped at or after `k / rate`, or the last frame if there is none. A view gets every `k` for which `k / rate`
         is less than `duration_s`, which defaults to the video's own; past the end, the last frame is held.
         """
+        duration_s = self.duration_s if duration_s is None else duration_s
+        if not 0 <= duration_s < math.inf:
+            raise ValueError(f"duration_s must be finite and not negative, but is {duration_s}.")
+        for rate, _ in views:
+            if not (rate >= 1e-5 and rate * duration_s <= _MAX_SAMPLES):
+                raise ValueError(
+                    f"Frames must be sampled at a positive rate that gives at most {_MAX_SAMPLES:,} pictures, "
+                    f"not at {rate} a second for {duration_s:g} s of {self.path}."
+                )
         rates = [Fraction(rate).limit_denominator(100_000) for rate, _ in views]
-        if any(rate <= 0 for rate in rates):
-            raise ValueError("Frames must be sampled at a positive rate.")
-        length_s = Fraction(self.duration_s if duration_s is None else duration_s).limit_denominator(1_000_000)
+        length_s = Fraction(duration_s).limit_denominator(1_000_000)
         times_s = [np.arange(math.ceil(length_s * rate)) / float(rate) for rate in rates]
         return self.sample_at([(times, size) for times, (_, size) in zip(times_s, views, strict=True)])
 
     def sample_at(self, views: Sequence[tuple[ArrayLike, Size]]) -> Iterator[tuple[int, Pixels]]:
         """Pick frames as `sample` does, for `(times, size)` views. Times are in seconds from the first frame."""
         wanted = [np.asarray(times, dtype=np.float64) for times, _ in views]
-        if any(times.ndim != 1 or not (np.diff(times) >= 0).all() for times in wanted):
+        if any(times.ndim != 1 or np.isnan(times).any() or not (np.diff(times) >= 0).all() for times in wanted):
             raise ValueError("Each view needs a list of times in rising order.")
         converters = [self._converter(size) for _, size in views]
         given = [0] * len(views)
@@ -138,6 +153,7 @@ class Video:
             "keyframes": list(line.keyframes),
             "orientation": list(self._orientation),
             "names": list(self._names),
+            "decoder": "pillow" if self._by_pillow else "ffmpeg",
         }
 
     @classmethod
@@ -147,9 +163,12 @@ class Video:
         rate, aspect, tick = map(Fraction, record["fractions"])
         has_sound, labelled, seek_works = record["flags"]
         stamps = range(*record["stamps"]["range"]) if isinstance(record["stamps"], dict) else tuple(record["stamps"])
+        # A record from before there was a "decoder" has the stamps of joined recordings as stored, not made steady.
+        labelled = labelled and "decoder" in record
         timeline = Timeline(tick, stamps, record["end"], tuple(record["keyframes"]), labelled)
         orientation, names = tuple(record["orientation"]), tuple(record["names"])
-        return cls(path, height, width, rate, aspect, has_sound, timeline, orientation, names, seek_works)
+        by_pillow = record.get("decoder") == "pillow"
+        return cls(path, height, width, rate, aspect, has_sound, timeline, orientation, names, seek_works, by_pillow)
 
     def _converter(self, size: Size | None) -> RGBConverter:
         return RGBConverter(self.path, *(size or (self.height, self.width)))
@@ -158,16 +177,14 @@ class Video:
         """Yield the frames from index `start` on, with no seeking."""
         if self._names:
             yield from (self._read_image(self.path / name) for name in self._names[start:])
-            return
-        with open_video(self.path) as (container, stream):
-            for index, frame in enumerate(container.decode(stream)):
-                if frame.is_corrupt:
-                    raise ValueError(f"{self.path} is cut off or damaged at frame {index}.")
-                if index >= start:
-                    yield frame, self._orientation
+        elif self._by_pillow:
+            yield from ((frame, UPRIGHT) for frame in islice(pillow_frames(self.path), start, None))
+        else:
+            yield from ((frame, self._orientation) for frame in islice(play(self.path, self._timeline), start, None))
 
     def _read_image(self, path: Path) -> tuple[av.VideoFrame, Orientation]:
-        frame, orientation, (height, width) = first_frame(path)
+        frame, orientation = read_still(path)
+        height, width = upright_size(frame, orientation)
         if (height, width) != (self.height, self.width):
             raise ValueError(f"{path} is {width}x{height}, but the folder's first frame is {self.width}x{self.height}.")
         return frame, orientation
@@ -176,9 +193,7 @@ class Video:
         """Yield each frame with its time from the first; then the last frame again, for all later times."""
         line = self._timeline
         decoded = None
-        for index, decoded in enumerate(self._decode()):
-            own = decoded[0].pts
-            stamp = own if line.labelled and own is not None else line.stamps[min(index, self.frames - 1)]
+        for stamp, decoded in zip(line.stamps, self._decode(), strict=False):
             yield float((stamp - line.stamps[0]) * line.tick), *decoded
         if decoded:
             yield math.inf, *decoded

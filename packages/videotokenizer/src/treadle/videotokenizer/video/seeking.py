@@ -2,13 +2,16 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 
 import av
 
-from treadle.videotokenizer.video.decoding import open_video
+from treadle.videotokenizer.video.clock import stored_packets
+from treadle.videotokenizer.video.decoding import open_decoder
+from treadle.videotokenizer.video.opening import open_video
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class Timeline:
     stamps: Sequence[int]
     end: int
     keyframes: Sequence[int]  # The indices of the frames at which decoding can start.
-    labelled: bool  # Whether a decoded frame's own stamp can be believed. If not, the nth frame takes the nth stamp.
+    # Whether a decoded frame's own stamp can be believed. If not, the nth frame takes the nth stamp.
+    labelled: bool = field(compare=False)
 
     def keyframe_before(self, index: int) -> int:
         position = bisect_right(self.keyframes, index)
@@ -35,11 +39,14 @@ def frames_after_seek(path: Path, timeline: Timeline, start: int, stop: int) -> 
     with open_video(path) as (container, stream):
         # The first packet can hold settings that the rest depends on. Without the encoder version in it, FFmpeg
         # decodes 4:4:4 video from an old x264 as green frames.
-        stream.decode(next(container.demux(stream)))
+        decoder = open_decoder(stream)
+        decoder.decode(next(container.demux(stream)))
         # MPEG streams have no index and seek by decoding time, which can land past the keyframe: aim one earlier.
         aim = timeline.keyframe_before(key - 1) if container.format.name in ("mpeg", "mpegts") else key
         container.seek(timeline.stamps[aim] - (0 if aim else round(1 / timeline.tick)), stream=stream)
-        for frame in container.decode(stream):
+        decoder.flush_buffers()
+        packets = chain(stored_packets(container, stream), [None])
+        for frame in chain.from_iterable(map(decoder.decode, packets)):
             if index == key and frame.pts is not None and frame.pts < timeline.stamps[key]:
                 continue
             if frame.pts != timeline.stamps[index] or frame.is_corrupt or (index == key and not frame.key_frame):

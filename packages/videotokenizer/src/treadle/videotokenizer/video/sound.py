@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from itertools import chain
+from pathlib import Path
 from typing import Any, cast
 
 import av
 import numpy as np
 from av.audio.stream import AudioStream
-from av.container import InputContainer, OutputContainer
+from av.container import OutputContainer
 from numpy.typing import NDArray
+
+from treadle.videotokenizer.video.clock import Clock, shift_packet
+from treadle.videotokenizer.video.listening import Block, decodable_sound, read_sound
+from treadle.videotokenizer.video.opening import open_media
 
 Samples = NDArray[np.floating[Any]]
 Packets = Iterator["av.Packet[Any]"]
@@ -46,44 +52,54 @@ def new_track(output: OutputContainer, samples: Samples, sample_rate: int, durat
             block = np.zeros((min(_BLOCK, total - start), len(samples)), np.float32)
             known = samples[:, start : start + len(block)]
             block[: known.shape[1]] = known.T
-            frame = av.AudioFrame.from_ndarray(block.reshape(1, -1), format="flt", layout=stream.layout.name)
-            frame.sample_rate, frame.time_base, frame.pts = sample_rate, Fraction(1, sample_rate), start
-            yield frame
+            yield _to_frame(block, stream.layout.name, sample_rate, start)
 
     return _encode(stream, frames())
 
 
-def kept_track(output: OutputContainer, source: InputContainer, start_s: float) -> Packets:
-    """Return the source's sound, moved so that `start_s` becomes 0. It is copied if the output format allows."""
-    old = source.streams.audio[0]
-    # Other formats' packets (ADTS, or PCM in MP4) need rewriting or play badly, even where the muxer accepts them.
-    same_format = output.format.name in source.format.name.split(",")
-    if same_format and old.codec_context.codec.canonical_name in _COPYABLE.get(output.format.name, _MP4_CODECS):
-        return _moved(source.demux(old), output.add_stream_from_template(old), start_s)
-    stream = _add_stream(output, old.layout.nb_channels, old.sample_rate)
-    return _encode(stream, _frames_from(source, old, start_s))
+def kept_track(output: OutputContainer, path: Path, start_s: float) -> Packets:
+    """Return the sound of a video whose first frame is at `start_s`. It is copied if the output format allows."""
+    with open_media(path) as source:
+        old = decodable_sound(path, source)
+        # Other formats' packets (ADTS, or PCM in MP4) need rewriting or play badly, even where the muxer accepts them.
+        same_format = output.format.name in source.format.name.split(",")
+        if same_format and old.codec_context.codec.canonical_name in _COPYABLE.get(output.format.name, _MP4_CODECS):
+            return _copied(path, output.add_stream_from_template(old), start_s)
+        layout = old.layout
+    sound = read_sound(path)
+    if (first := next(sound, None)) is None:
+        return iter(())
+    samples, sample_rate = first
+    stream = _add_stream(output, len(samples), sample_rate)
+    name = layout.name if layout.nb_channels == len(samples) else stream.layout.name
+    return _encode(stream, _frames_from(chain([first], sound), name))
 
 
-def _moved(packets: Packets, stream: AudioStream, start_s: float) -> Packets:
-    for packet in packets:
-        if packet.size and packet.pts is not None and packet.time_base:
-            packet.pts = packet.dts = packet.pts - round(start_s / packet.time_base)
-            # The decoder needs the packet or two before 0, and players skip them.
-            if packet.pts >= -2 * (packet.duration or 0):
-                packet.stream = stream
-                yield packet
+def _copied(path: Path, stream: AudioStream, start_s: float) -> Packets:
+    with open_media(path) as source:
+        newest = float("-inf")
+        for packet in Clock(path, source).packets(sound=True):
+            if packet.stream.type == "audio" and packet.pts is not None:
+                shift_packet(packet, -start_s)
+                # The decoder needs the packet or two before 0, and players skip them. Joined recordings can overlap.
+                if packet.pts >= -2 * (packet.duration or 0) and packet.pts > newest:
+                    newest = packet.dts = packet.pts
+                    packet.stream = stream
+                    yield packet
 
 
-def _frames_from(source: InputContainer, old: AudioStream, start_s: float) -> Iterator[av.AudioFrame]:
-    """Yield the decoded sound from `start_s` on, stamped by sample count from where it begins."""
-    position = None
-    for frame in source.decode(old):
-        if position is None:
-            position = round(((frame.time or 0.0) - start_s) * frame.sample_rate)
-        frame.time_base, frame.pts = Fraction(1, frame.sample_rate), position
-        position += frame.samples
-        if position > 0:
-            yield frame
+def _frames_from(sound: Iterable[Block], layout: str) -> Iterator[av.AudioFrame]:
+    position = 0
+    for samples, sample_rate in sound:
+        yield _to_frame(samples.T, layout, sample_rate, position)
+        position += samples.shape[1]
+
+
+def _to_frame(block: NDArray[np.float32], layout: str, sample_rate: int, position: int) -> av.AudioFrame:
+    """Wrap (samples, channels) that begin `position` samples into the track."""
+    frame = av.AudioFrame.from_ndarray(block.reshape(1, -1), format="flt", layout=layout)
+    frame.sample_rate, frame.time_base, frame.pts = sample_rate, Fraction(1, sample_rate), position
+    return frame
 
 
 def _add_stream(output: OutputContainer, channels: int, sample_rate: int) -> AudioStream:

@@ -1,4 +1,5 @@
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
@@ -13,8 +14,9 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from treadle.checkpointing import atomic_output
-from treadle.videotokenizer.video.decoding import Pixels, check_size
-from treadle.videotokenizer.video.reader import Video
+from treadle.videotokenizer.video.decoding import Pixels
+from treadle.videotokenizer.video.opening import check_size
+from treadle.videotokenizer.video.reader import Video, check_rate
 from treadle.videotokenizer.video.sound import Interleaver, Packets, kept_track
 
 _FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm"}
@@ -87,14 +89,19 @@ class VideoWriter:
         self._format = "image2pipe" if self._still or not self._path.suffix else video_format(self._path)
         if lossless and self._path.suffix.lower() not in (".mkv", ""):
             raise ValueError(f"Lossless video needs a .mkv file, not {self._path.name}.")
-        if not 0 < rate < float("inf"):
-            raise ValueError(f"The frame rate must be positive, not {rate}.")
+        check_rate(rate)
+        if not 0.001 <= pixel_aspect <= 1000:
+            raise ValueError(f"pixel_aspect must be from 0.001 to 1000, not {pixel_aspect}.")
         self._rate = rate if isinstance(rate, Fraction) else Fraction(rate).limit_denominator(1001)
         self._times_s = np.asarray([] if times_s is None else times_s, dtype=np.float64)
+        if self._times_s.ndim != 1 or not np.isfinite(self._times_s).all():
+            raise ValueError("times_s must be a list of finite times.")
         if np.allclose(self._times_s, np.arange(len(self._times_s)) / float(self._rate), rtol=0, atol=2e-3):
             self._times_s = self._times_s[:0]
         self._tick = _VARIABLE_RATE_TICK if len(self._times_s) else 1 / self._rate
         self._pixel_aspect = Fraction(pixel_aspect).limit_denominator(10_000)
+        if lossless and self._pixel_aspect != 1:
+            warnings.warn(f"Lossless video cannot note the pixels' shape: {path} plays with square ones.", stacklevel=2)
         self._sound_from = sound_from if sound_from and sound_from.has_sound and not self._still else None
         self._lossless = lossless
         self._scaler = VideoReformatter()
@@ -159,6 +166,7 @@ class VideoWriter:
         aspect = self._pixel_aspect
         if self._format == "webm":
             width, aspect = max(1, round(width * aspect)), Fraction(1)
+            check_size(self._path, height, width)
         subsampled = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         lossy = ("libvpx-vp9", subsampled, _VP9) if self._format == "webm" else ("libx264", subsampled, _H264)
         codec, pixel_format, options = self._still or (("ffv1", "bgr0", {}) if self._lossless else lossy)
@@ -178,8 +186,7 @@ class VideoWriter:
     def _sound_track(self, output: OutputContainer) -> Packets:
         if self._sound_from is None:
             return iter(())
-        source = av.open(str(self._sound_from.path.absolute()), metadata_errors="replace")
-        return kept_track(output, self._stack.enter_context(source), self._sound_from.start_s)
+        return kept_track(output, self._sound_from.path, self._sound_from.start_s)
 
     def _convert(self, stream: VideoStream, pixels: Pixels) -> av.VideoFrame:
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
