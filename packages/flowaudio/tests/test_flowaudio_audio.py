@@ -1,7 +1,9 @@
 """Reading, resampling and writing sound, alone and in a video."""
 
+import gc
 import os
 import resource
+import signal
 import tracemalloc
 import wave
 from contextlib import nullcontext
@@ -223,6 +225,22 @@ def test_damage_that_ffmpeg_passes_over_keeps_the_timing(tmp_path, suffix):
     path.write_bytes(data)
     with pytest.warns(UserWarning, match="is damaged"):
         assert onset_s(Audio.load(path)) == pytest.approx(7, abs=0.002)
+
+
+def test_a_worker_that_is_forked_after_sound_was_handled_does_not_hang(tmp_path):
+    gc.collect()
+    gc.disable()
+    try:
+        beep_at(0, 1).save(tmp_path / "a.flac")
+        Audio.load(tmp_path / "a.flac", sample_rate=8000)
+        if not (worker := os.fork()):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            gc.collect()
+            os._exit(0)
+    finally:
+        gc.enable()
+    assert os.waitpid(worker, 0)[1] == 0
 
 
 def test_a_cut_off_flac_file_is_refused(tmp_path):

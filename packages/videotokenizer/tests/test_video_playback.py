@@ -1,5 +1,6 @@
 """Awkward videos are read as a player shows them. A warning that a test does not expect fails it."""
 
+import gc
 import warnings
 from fractions import Fraction
 
@@ -103,6 +104,25 @@ def test_random_damage_gives_as_many_frames_as_probed_or_names_the_file(tmp_path
         except ValueError as error:
             assert str(path) in str(error)
     assert read >= 4
+
+
+def test_reading_leaves_no_decoder_for_the_garbage_collector(tmp_path):
+    """A forked worker would collect it too, and wait for ever for threads that only its parent has."""
+
+    def streams_alive():
+        return sum(issubclass(type(each), av.stream.Stream) for each in gc.get_objects())
+
+    path = recording(tmp_path / "a.ts", codec="mpeg2video")
+    gc.collect()
+    before = streams_alive()
+    gc.disable()
+    try:
+        video = probe(path)
+        video.clip(2, 3), video.clip(17, 3), next(video.chunks(2)), next(read_sound(path))
+        list(video.sample_at([([0.1], (8, 8))]))
+        assert streams_alive() == before
+    finally:
+        gc.enable()
 
 
 def test_an_mpeg_stream_that_ends_in_half_a_frame_is_refused(tmp_path):

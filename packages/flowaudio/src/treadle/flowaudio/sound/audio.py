@@ -174,6 +174,7 @@ def _resampled(blocks: Iterable[SampleBlock], source_rate: int, rate: int) -> It
     if (first := next(blocks, None)) is None:
         return
     graph = av.filter.Graph()
+    graph.threads = 1  # Only the garbage collector frees a graph, and in a forked worker it would wait for the others.
     layout = f"{first.shape[1]}c"
     graph.link_nodes(
         graph.add_abuffer(sample_rate=source_rate, format="flt", layout=layout, time_base=Fraction(1, source_rate)),

@@ -146,7 +146,8 @@ def _placed(frames: Iterator[tuple[av.AudioFrame, bool]], start_s: float | None)
             given += len(silence)
             yield silence.T, rate
         if source != (source := (frame.format.name, frame.layout.name, frame.sample_rate)):
-            converter = av.AudioResampler("flt", first.layout, rate)
+            # One thread: only the garbage collector frees this, and in a forked worker it would wait for the others.
+            converter = av.AudioResampler("flt", first.layout, rate, threads=1)
         for converted in converter.resample(frame):
             block = converted.to_ndarray().astype(np.float32).reshape(converted.samples, -1)[given - position :]
             position += converted.samples

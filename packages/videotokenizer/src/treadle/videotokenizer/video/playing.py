@@ -4,7 +4,7 @@ import warnings
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice, repeat
+from itertools import repeat
 from pathlib import Path
 
 import av
@@ -70,14 +70,14 @@ class _Frames:
     """A decoder's frames, with a look ahead that tells how many are missing between them."""
 
     def __init__(self, decoded: Iterator[av.VideoFrame | None], timeline: Timeline) -> None:
-        self._timeline = timeline
-        self._frames = self._without_bad_packets(decoded)
+        self._decoded, self._timeline = decoded, timeline
         self._ahead: deque[av.VideoFrame] = deque()
         self._bad_packets = 0  # Since missing frames were last counted.
+        self._started = False  # The timeline begins with the first frame that can be decoded.
         self.met_damage = False
 
     def take(self) -> av.VideoFrame | None:
-        return self._ahead.popleft() if self._ahead else next(self._frames, None)
+        return self._ahead.popleft() if self._ahead else self._decode_next()
 
     def missing_before(self, frame: av.VideoFrame, index: int) -> int:
         """Return how many frames are missing before the one just taken, which would otherwise be number `index`."""
@@ -89,16 +89,17 @@ class _Frames:
         if not index < due < len(stamps) or stamps[due] != stamp:
             return 0
         # Some files, such as Xvid's, give frames each other's stamps. Then the missing ones are still to come.
-        self._ahead.extend(islice(self._frames, _MAX_REORDERING - len(self._ahead)))
+        while len(self._ahead) < _MAX_REORDERING and (coming := self._decode_next()) is not None:
+            self._ahead.append(coming)
         return max(0, due - index - sum(later.pts is not None and later.pts < stamp for later in self._ahead))
 
-    def _without_bad_packets(self, decoded: Iterator[av.VideoFrame | None]) -> Iterator[av.VideoFrame]:
-        started = False  # The timeline begins with the first frame that can be decoded.
-        for frame in decoded:
+    def _decode_next(self) -> av.VideoFrame | None:
+        for frame in self._decoded:
             if frame is not None:
-                started = True
+                self._started = True
                 self.met_damage |= frame.is_corrupt
-                yield frame
-            elif started:
+                return frame
+            if self._started:
                 self.met_damage = True
                 self._bad_packets += 1
+        return None
