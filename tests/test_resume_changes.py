@@ -287,6 +287,13 @@ def test_state_that_cannot_be_stored_is_refused_after_the_first_step(tmp_path):
     assert trainer.run.step == 1
 
 
+def test_state_that_is_made_ready_for_each_checkpoint_is_not_refused(tmp_path):
+    notes = {"handle": object()}
+    prepare = hooks(on_checkpoint_start=lambda run: notes.update(handle=run.step))
+    trained(trainer_for(tmp_path, layers(), prepare, extra={"notes": notes}), 3)
+    assert notes == {"handle": 3}
+
+
 def test_a_checkpointer_with_only_the_first_releases_members_works(tmp_path):
     class Own:
         def __init__(self):

@@ -71,6 +71,19 @@ def test_running_out_of_memory_is_one_line_and_a_bug_is_not(capsys):
         run_command(tool(lambda _: torch.ones(2) @ torch.ones(3)), ["read", "x"])
 
 
+class Unreadable:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        raise ValueError("a.png is damaged.")
+
+
+def test_an_error_in_a_worker_is_one_line(capsys):
+    assert run_command(tool(lambda _: list(Loader(Unreadable(), workers=1))), ["read", "x"]) == 1
+    assert capsys.readouterr().err == "tool: error: a.png is damaged.\n"
+
+
 def test_a_name_that_is_not_utf8_can_be_printed(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "utf-8"))
     assert run_command(tool(lambda _: print("caf\udce9.png")), ["read", "x"]) == 0

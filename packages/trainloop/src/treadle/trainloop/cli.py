@@ -216,4 +216,5 @@ def _one_line(problem: BaseException | str) -> str:
     if isinstance(problem, BaseException) and is_out_of_memory(problem):
         asked = re.search(r"allocate [\d.]+ (bytes|[KMGTPE]iB)", str(problem))
         lines = [f"Out of memory: cannot {asked[0]}." if asked else "Out of memory."]
-    return " ".join(line.strip() for line in [*lines, *getattr(problem, "__notes__", ())])
+    advice = [note for note in getattr(problem, "__notes__", ()) if "\n" not in note]  # Not a worker's traceback.
+    return " ".join(line.strip() for line in [*lines, *advice])

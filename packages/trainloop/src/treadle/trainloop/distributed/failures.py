@@ -14,6 +14,10 @@ _POLL_S = 1.0
 _GRACE_S = 5.0
 
 
+class OtherRankError(ConnectionError, RuntimeError):
+    """Another rank has failed. As an `OSError` it takes one line in a command, beside that rank's own message."""
+
+
 class _Watcher(threading.Thread):
     """A thread that ends this process when another rank has failed or torchrun is gone.
 
@@ -82,5 +86,5 @@ def reported_to_all_ranks() -> Iterator[None]:
         # gloo reports a dead peer as a plain RuntimeError that names its own source file.
         lost_peer = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
         if cause not in (None, own) and lost_peer:
-            raise RuntimeError(f"Rank {_watcher.rank} is leaving because {cause}") from None
+            raise OtherRankError(f"Rank {_watcher.rank} is leaving because {cause}") from None
         raise

@@ -92,9 +92,13 @@ class Saver:
             self.best.save_if_best()
 
     def check(self) -> None:
-        """Raise now if the state cannot be stored, and not at the first save, which may be hours away."""
-        if hasattr(self.checkpointer, "check"):
-            self.checkpointer.check(self._entries)
+        """Find out now if the state cannot be stored, and not at the first save, which may be hours away."""
+        try:
+            if hasattr(self.checkpointer, "check"):
+                self.checkpointer.check(self._entries)
+        except Exception:
+            # A callback may get its state ready only in `on_checkpoint_start`, so a real save has the last word.
+            self._run.request_checkpoint()
 
     def snapshot(self) -> None:
         """Let the checkpointer take a weights-only snapshot, if its schedule has one now."""
