@@ -73,5 +73,5 @@ def test_the_keys_of_a_run(tmp_path):
     (record,) = index["files"].values()
     assert (index.keys(), record.keys()) == ({"version", "files", "videos"}, {"stamp", "digest"})
     assert index["videos"][record["digest"]].keys() == names(
-        "size fractions flags stamps end keyframes orientation names"
+        "size fractions flags stamps end keyframes orientation names decoder"
     )
