@@ -1,6 +1,7 @@
 """The public surface as lines of text, and whether a recorded line still holds.
 
-`python tests/public_api.py` adds what is new to the records in tests/stored/api. It refuses to drop anything.
+`python tests/public_api.py` adds what is new to the records in tests/stored/api. It never drops a line, so a
+signature that has grown is there in each of its forms.
 """
 
 import ast
@@ -163,6 +164,7 @@ def _parsed(signature):
 if __name__ == "__main__":
     for package in PACKAGES:
         record, lines = record_of(package), surface(package)
-        if record.exists() and (lost := broken(record.read_text().splitlines(), lines)):
+        recorded = record.read_text().splitlines() if record.exists() else []
+        if lost := broken(recorded, lines):
             sys.exit("Released programs rely on these:\n" + "\n".join(lost))
-        record.write_text("".join(f"{line}\n" for line in lines))
+        record.write_text("".join(f"{line}\n" for line in sorted({*recorded, *lines})))

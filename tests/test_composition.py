@@ -9,6 +9,7 @@ import sys
 import time
 
 import docs_standins
+import pytest
 import torch
 from workspace import ROOT
 
@@ -72,4 +73,5 @@ def test_a_frozen_tokenizer_conditions_the_sound(tmp_path):
     first = sound()
     assert sound().equal(first)
     Tokenizer(kept.config).save_pretrained(copy)  # Other latents for the same video.
-    assert not sound().equal(first)
+    with pytest.warns(UserWarning, match="weights"):
+        assert not sound().equal(first)

@@ -42,7 +42,9 @@ def test_siblings_are_imported_by_public_names(package):
 def test_the_public_surface_is_the_recorded_one(package):
     recorded, current = record_of(package).read_text().splitlines(), surface(package)
     assert broken(recorded, current) == [], "Released programs rely on these."
-    assert current == recorded, "If the additions are meant to stay for good, run `python tests/public_api.py`."
+    assert set(current) <= set(recorded), (
+        "If the additions are meant to stay for good, run `python tests/public_api.py`."
+    )
 
 
 @pytest.mark.parametrize(

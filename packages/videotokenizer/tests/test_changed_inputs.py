@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizer_fixtures import command, seeded
 from training_fixtures import SHALLOW, footage, run, stills, tensors, write
@@ -121,6 +122,24 @@ def test_a_released_index_is_probed_again_and_tells_other_files(tmp_path, monkey
     Path("run-v1/index.json").write_text(json.dumps({**stored, "files": {str(Path.cwd() / "clip.mkv"): record}}))
     summary = train(TrainConfig.from_arguments("run-v1/config.yaml", "steps=3"))
     assert summary["after"]["psnr"] == pytest.approx(summary["before"]["psnr"], abs=0.2)
+
+
+def test_a_released_run_goes_on_without_the_files_that_it_could_not_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    Path("data").mkdir()
+    shutil.copy("clip.mkv", "data")
+    frames = [Image.new("RGB", (32, 32), (9 * index, 0, 0)) for index in range(20)]
+    frames[0].save("data/made.webp", save_all=True, append_images=frames[1:])
+    frames[0].save("data/photo.avif")
+    stored = json.loads(Path("index-v1.json").read_text())
+    stored["files"]["elsewhere/made.webp"] = {"stamp": [Path("data/made.webp").stat().st_size, 0], "error": "Damaged."}
+    Path("run-v1/index.json").write_text(json.dumps(stored))
+
+    def skipped(*settings):
+        return list(train(TrainConfig.from_arguments("run-v1/config.yaml", "data=data", *settings))["skipped"])
+
+    assert skipped("steps=3") == skipped("steps=4") == ["made.webp"]
+    assert skipped("steps=5", "new_data=true") == skipped("steps=6") == []
 
 
 @pytest.fixture

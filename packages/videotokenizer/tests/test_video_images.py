@@ -103,7 +103,7 @@ def test_a_png_with_a_colour_profile_does_not_crash_the_process(tmp_path):
     assert_still(path)
 
 
-@pytest.mark.parametrize("suffix", ["gif", "png", "apng", "webp", "avif"])
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp", "avif"])
 @pytest.mark.parametrize("first", [RGB, RGBA], ids=["opaque", "alpha"])
 def test_an_animation_has_its_frames_and_their_times(tmp_path, suffix, first):
     rest = [ImageOps.flip(first), ImageOps.mirror(first)]

@@ -6,8 +6,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from treadle.flowaudio.sound.audio import Audio, write_unclipped
+from treadle.flowaudio.sound.audio import Audio, stream_audio, write_unclipped
 from treadle.videotokenizer.video import Video, VideoWriter, add_sound, check_add_sound, probe
+
+_RESAMPLER_REACH_S = 1.0
 
 
 def save_video(
@@ -42,13 +44,23 @@ def mixed_with(new: Audio, video: Video) -> Audio:
     """Return `new` added to the first two channels (front left and right) of the video's own sound, if it has any."""
     if not video.has_sound:
         return new
-    old = Audio.load(video.path, mono=False)
+    old = _start_of(video.path, new.duration_s + _RESAMPLER_REACH_S)
     rate = max(new.sample_rate, old.sample_rate)
     added, kept = (torch.atleast_2d(audio.resample(rate).samples) for audio in (new, old))
     total = torch.zeros(max(len(added), len(kept)), added.shape[1])
     total[: len(kept), : kept.shape[1]] = kept[:, : added.shape[1]]
     total[: max(2, len(added))] += added
     return Audio(total.squeeze(0), rate)
+
+
+def _start_of(path: Path, duration_s: float) -> Audio:
+    """Read at least `duration_s` of a file's sound, if it has that much, and not the hours that may follow."""
+    pieces: list[Audio] = []
+    for piece in stream_audio(path, mono=False):
+        pieces.append(piece)
+        if (duration_s := duration_s - piece.duration_s) <= 0:
+            break
+    return Audio(torch.cat([piece.samples for piece in pieces], dim=-1), pieces[0].sample_rate)
 
 
 def _still_as_video(still: Video, duration_s: float, path: Path) -> Video:

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # Raise it whenever `probe` comes to find something else in the same file, so that the files are probed again.
 _VERSION = 2
+_NOT_FOUND_BY_VERSION_1 = (".avif", ".mpo")
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,24 @@ def build_index(
     Args:
         cache: The index file, which spares probing the files that it knows.
         min_frames: A video that is shorter is skipped.
-        must_match: Refuse other files than those of an index of version 1. The checkpoints that were saved beside
-            one have no fingerprint of their data.
+        must_match: The run goes on with the files that it had. If it began with an index of version 1, those that
+            could not be read then stay out. Others are refused here, since its checkpoints have no fingerprint.
     """
-    files = media_files(data)
+    index, files = _Index(cache), media_files(data)
+    index.left_out = index.left_out_by_version_1(files) if must_match else {}
+    if unseen := [name for name in files if index.left_out.get(name) == ""]:
+        log.warning("The run goes on without %d AVIF or MPO images. Add new_data=true to take them in.", len(unseen))
+        files = {name: path for name, path in files.items() if index.left_out.get(name) != ""}
     masks = find_masks(list(files.values()))
-    index, paths = _Index(cache), [*files.values(), *masks.values()]
+    paths = [*files.values(), *masks.values()]
     if must_match and not index.fits_version_1(paths):
         raise ValueError(f"{data} holds other files than {cache} lists. Add new_data=true to go on with these.")
     index.update(paths)
     sources, skipped = [], {}
     for name, path in files.items():
         try:
+            if name in index.left_out:
+                raise ValueError(f"{index.left_out[name]} That was when the run began; new_data=true tries it again.")
             video = index.video(path)
             mask = index.video(masks[path]) if path in masks else None
             if 1 < video.frames < min_frames:
@@ -85,6 +92,22 @@ class _Index:
             raise ValueError(f"{path} is an index of version {version}; this release reads {_VERSION}.")
         self._files: dict[str, dict[str, str]] = dict(self._stored["files"]) if version == _VERSION else {}
         self._videos: dict[str, Any] = dict(self._stored["videos"]) if version == _VERSION else {}
+        self.left_out: dict[str, str] = {}
+
+    def left_out_by_version_1(self, files: Mapping[str, Path]) -> dict[str, str]:
+        """Return, by name, the error of each file that version 1 could not read, and "" if it did not find the file."""
+        if self._stored["version"] != 1:
+            return dict(self._stored.get("left_out", {}))
+        records = self._stored["files"]  # By path, but the folder may have moved.
+        errors = {
+            (Path(path).name, each["stamp"][0]): each.get("error") for path, each in records.items() if "stamp" in each
+        }
+        left_out = {}
+        for name, path in files.items():
+            key = (path.name, path.stat().st_size if path.exists() else None)
+            if errors.get(key) or (key not in errors and path.suffix.lower() in _NOT_FOUND_BY_VERSION_1):
+                left_out[name] = errors.get(key) or ""
+        return left_out
 
     def fits_version_1(self, paths: Sequence[Path]) -> bool:
         """Return False if the file is of version 1 and lists other files. Their sizes are all that it can tell by."""
@@ -102,6 +125,7 @@ class _Index:
             # A large set may take longer than a job is given, so a job that is preempted keeps its probes too.
             pool.shutdown(wait=False, cancel_futures=True)
             record = {"version": _VERSION, "files": self._files, "videos": dict(self._videos)}
+            record |= {"left_out": self.left_out} if self.left_out else {}
             if self._videos and record != self._stored:
                 with atomic_output(self._path) as temporary:
                     temporary.write_text(json.dumps(record))

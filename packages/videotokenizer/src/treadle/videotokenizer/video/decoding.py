@@ -61,6 +61,8 @@ def decode(path: Path, container: InputContainer, stream: VideoStream) -> Iterat
 def _decode_packet(decoder: VideoCodecContext, packet: "av.Packet[VideoStream] | None") -> list[av.VideoFrame | None]:
     try:
         frames = decoder.decode(packet)
+    except MemoryError:  # The packet may be intact, so no other frame may stand in for it.
+        raise
     except av.FFmpegError:
         return [None]
     # Codecs whose frames stand alone do not patch one up: its damaged part is whatever the memory held.

@@ -39,6 +39,8 @@ def read_sound(path: str | os.PathLike[str]) -> Iterator[Block]:
         with open_media(path) as container:
             frames = _frames(path, container, decodable_sound(path, container))
             yield from _placed(frames, _picture_start_s(path, container))
+    except MemoryError:
+        raise
     except av.FFmpegError as error:
         raise ValueError(f"Cannot read sound from {path}: {error.strerror}.") from error
 
@@ -97,9 +99,12 @@ def _frames(path: Path, container: InputContainer, stream: AudioStream) -> Itera
 
 
 def _decode(stream: AudioStream, packet: "av.Packet[AudioStream] | None") -> list[av.AudioFrame] | None:
-    with suppress(av.FFmpegError):
+    try:
         return stream.decode(packet)
-    return None
+    except MemoryError:  # The packet may be intact, so silence must not stand in for it.
+        raise
+    except av.FFmpegError:
+        return None
 
 
 def _warn_of_damage(path: Path) -> None:

@@ -49,6 +49,8 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
                 raise ValueError(f"{path} is damaged, or its frames are past the limit of {MAX_PIXELS:,} pixels.")
             check_size(path, stream.height, stream.width)
             yield container, stream
+    except MemoryError:  # FFmpeg's is an `FFmpegError` too, but no fault of the file.
+        raise
     except av.FFmpegError as error:
         raise ValueError(f"{path} is cut off, damaged or not a video ({error.strerror}).") from error
 
