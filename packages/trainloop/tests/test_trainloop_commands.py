@@ -38,7 +38,9 @@ parser.set_defaults(handler=handler)
 sys.exit(run_command(parser))
 """
     inherited = {
-        name: value for name, value in os.environ.items() if name not in ("OMP_WAIT_POLICY", "PYTHONUNBUFFERED")
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "PYTHONUNBUFFERED")
     }
     options = {"cwd": folder, "env": inherited | variables, "stdout": stdout, "stderr": subprocess.PIPE, "text": True}
     return subprocess.run([sys.executable, "-c", script], check=False, **options)
@@ -97,10 +99,11 @@ def test_a_result_that_cannot_be_written_is_one_line(tmp_path):
     assert (done.returncode, done.stderr) == (1, "tool: error: standard output: No space left on device\n")
 
 
-def test_threads_wait_without_spinning_unless_the_user_has_chosen(tmp_path):
-    body = "print(os.environ['OMP_WAIT_POLICY'])"
-    assert as_process(body, tmp_path).stdout == "PASSIVE\n"
-    assert as_process(body, tmp_path, OMP_WAIT_POLICY="ACTIVE").stdout == "ACTIVE\n"
+def test_threads_spin_only_briefly_unless_the_user_has_chosen(tmp_path):
+    body = "print(os.getenv('OMP_WAIT_POLICY'), os.getenv('GOMP_SPINCOUNT'))"
+    assert as_process(body, tmp_path).stdout == "PASSIVE 1000\n"
+    assert as_process(body, tmp_path, OMP_WAIT_POLICY="ACTIVE").stdout == "ACTIVE None\n"
+    assert as_process(body, tmp_path, GOMP_SPINCOUNT="5").stdout == "None 5\n"
 
 
 MOMENTS = {

@@ -22,6 +22,9 @@ __all__ = ["CommandParser", "add_train_command", "count_argument", "is_out_of_me
 
 # What torch says in a RuntimeError: on a GPU, on the CPU under Linux and macOS, under Windows, and from C++.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
+# By default OpenMP's threads spin for milliseconds as they wait, on cores that other processes need. But waking
+# one that sleeps is slow in a virtual machine, so with the OpenMP that torch uses on Linux they spin for a moment.
+_BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -142,9 +145,8 @@ def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None = No
 
     Call this before torch is imported, and the command stays fast beside other busy processes.
     """
-    if "torch" not in sys.modules:
-        # OpenMP reads this as it loads. Otherwise its threads spin as they wait, on cores that others need.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if "torch" not in sys.modules and os.environ.keys().isdisjoint(_BRIEF_SPINNING):  # OpenMP reads them as it loads.
+        os.environ.update(_BRIEF_SPINNING)
     if argv is None:  # The process is the command, and ends with it.
         argv = sys.argv[1:]
         atexit.register(ignore_signals)
