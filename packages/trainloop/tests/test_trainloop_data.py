@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 import time
 import uuid
 import warnings
@@ -51,6 +52,12 @@ BATCHES = {
     "samples that are batches already": ([torch.ones(3, 2)] * 5, torch.cat, 15),
     "unreadable samples left out": ([*IMAGES[:3], None, IMAGES[4]], lambda all: by_field(filter(None, all)), 4),
     "a filter in the collate function": ([torch.ones(3)] * 4, lambda samples: torch.stack(samples[:1]), 2),
+    "a filter and padding": (SEQUENCES[:4], lambda samples: pad_sequence(samples[1:], batch_first=True), 2),
+    "texts that give several rows": (["ab", "c", "def"], lambda texts: {"ids": torch.ones(len("".join(texts)), 9)}, 6),
+    "texts packed into one row": (list("abcde"), lambda texts: {"ids": torch.ones(1, 9)}, 5),
+    "texts with offsets": (list("abcde"), lambda texts: (torch.ones(9), torch.ones(len(texts)), None), 5),
+    "texts, time first": (list("abcde"), lambda texts: torch.ones(9, len(texts)), 5),
+    "names of images": (list("abcde"), lambda names: [torch.ones(3, 4, 4) for _ in names], 5),
 }
 LOADERS = {
     "Loader": lambda samples, collate: Loader(samples, 2, collate_fn=collate),
@@ -189,6 +196,24 @@ def hub_table(first=0):
 
 def hub_stream():
     return hub_table().to_iterable_dataset(num_shards=2).map(dict)
+
+
+def test_datasets_that_cannot_be_compared_in_the_usual_way_still_train():
+    import datasets
+
+    class Transform:
+        def __init__(self):
+            self.lock = threading.Lock()  # It cannot be copied.
+
+        def __call__(self, rows):
+            return {"n": [-n for n in rows["n"]]}
+
+    split, table = ByEpoch(), hub_table()
+    split.dataset = datasets.DatasetDict(train=hub_table())
+    table.set_transform(Transform())
+    for dataset in (split, table, Subset({"a": 1, "b": 2}, ["b", "a"])):
+        assert trainer_with(lambda batch: 0).fit(Loader(dataset, 2), epochs=1).samples == len(dataset)
+    assert table[1] == {"n": -1}
 
 
 @pytest.mark.parametrize("make", [hub_table, lambda first: Subset(range(20), range(first, first + 8))])

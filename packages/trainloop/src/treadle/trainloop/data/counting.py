@@ -22,9 +22,12 @@ def collate_and_count(collate: Callable[[list[Any]], Any], samples: list[Any]) -
     firsts = [_first_array(sample) for sample in samples if sample is not None]
     batch = collate(samples)
     (collated, depth), arrays = _first_array(batch), [array for array, _ in firsts if array is not None]
-    if collated is None or not arrays:
+    if collated is None:
         return batch, len(firsts)
-    has_dropped = len(collated) < len(firsts) and collated.shape[1:] == arrays[0].shape
+    if not arrays:
+        return batch, len(collated) if _is_in_rows(batch, len(firsts)) else len(firsts)
+    # Padding gives each row the shape of the largest sample.
+    has_dropped = len(collated) < len(firsts) and any(collated.shape[1:] == array.shape for array in arrays)
     has_joined = collated.ndim == arrays[0].ndim and depth <= firsts[0][1] and len(collated) == sum(map(len, arrays))
     return batch, len(collated) if has_dropped or has_joined else len(firsts)
 
@@ -65,6 +68,15 @@ def warn_if_guess_is_doubtful(batch: Any) -> None:
         )
 
 
+def _is_in_rows(batch: Any, count: int) -> bool:
+    """Tell whether the rows of a batch are its samples, where `count` texts or the like went into it."""
+    first, depth = _first_array(batch)
+    is_unstacked = depth > 1 or (isinstance(batch, list | tuple) and len(batch) == count)
+    is_time_first = first.shape[1:2] == (count,)
+    is_packed = len(first) == 1 or any(len(field) != len(first) for field in _fields(batch) if _is_array(field))
+    return not (is_unstacked or is_time_first or is_packed)
+
+
 def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
 
@@ -92,8 +104,8 @@ def _first_array(batch: Any, depth: int = 0) -> tuple[Any, int]:
         return batch, depth
     if isinstance(batch, PackedSequence):
         return batch.data[: batch.batch_sizes[0]], depth  # The first element of each sequence.
-    if isinstance(batch, list) and set(map(type, batch)) == {int}:
-        return None, depth  # Token ids, which are too many to search one by one.
+    if isinstance(batch, list) and set(map(type, batch)) <= {int, float, str}:
+        return None, depth  # Such as token ids or a sound, which are too many to search one by one.
     for field in _fields(batch):
         if (found := _first_array(field, depth + 1))[0] is not None:
             return found

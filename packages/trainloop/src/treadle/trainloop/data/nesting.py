@@ -1,5 +1,6 @@
 """Looking inside the user's data, where loaders, samplers and datasets wrap one another."""
 
+import copy
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -64,10 +65,12 @@ def inferred_fingerprints(data: Any) -> dict[str, str]:
     """Return, as settings, what can be told of datasets that do not say what they are. It is enough for a warning."""
     found = {}
     for path, part in parts(data).items():
-        if isinstance(part, Subset):  # An unseeded `random_split` gives others each time.
-            found[f"{path}.indices"] = np.asarray(part.indices, dtype=np.int64).tobytes()
-        elif hasattr(type(part), "from_parquet") and hasattr(part, "num_rows") and len(part):
+        if isinstance(part, Subset) and (indices := np.asarray(part.indices)).dtype != object:
+            found[f"{path}.indices"] = indices.tobytes()  # An unseeded `random_split` gives others each time.
+        elif hasattr(type(part), "from_parquet") and isinstance(getattr(part, "num_rows", None), int) and len(part):
             # A Hugging Face dataset. Its own fingerprint is random if a function given to `map` cannot be pickled.
             rows = np.linspace(0, len(part) - 1, min(len(part), _ROWS_COMPARED), dtype=int).tolist()
-            found[f"some rows of {path}"] = repr(part.with_format("arrow")[rows].to_pylist()).encode()
+            stored = copy.copy(part)  # `with_format` would make a deep copy of the user's transform.
+            stored.set_format("arrow")
+            found[f"some rows of {path}"] = repr(stored[rows].to_pylist()).encode()
     return {names.FINGERPRINT + path: hashlib.blake2b(each, digest_size=8).hexdigest() for path, each in found.items()}
