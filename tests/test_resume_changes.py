@@ -162,6 +162,37 @@ def test_a_script_that_unfreezes_between_its_stages_resumes_in_either(cut, tmp_p
     assert_same_bits(script("cut", 7), script("whole", 7))
 
 
+def first_stage(folder, *callbacks, **options):
+    model = layers()
+    return trainer_for(folder, model, *callbacks, parameters=model[2].parameters(), **options)
+
+
+def add_first_layer(trainer):
+    trainer.run.optimizers["main"].add_param_group({"params": trainer.run.model[0].parameters()})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_script_that_adds_a_group_between_its_stages_resumes_in_the_second(tmp_path):
+    def script(name, limit):
+        trained(trainer := first_stage(tmp_path / name), 3)
+        add_first_layer(trainer)
+        return trained(trainer, limit)
+
+    script("cut", 5)
+    assert_same_bits(script("cut", 7), script("whole", 7))
+
+
+def test_a_group_that_the_script_added_is_never_dropped_in_silence(tmp_path):
+    roll_back = hooks(on_step_end=lambda run, *unused: (run.step, run.rollbacks) == (4, 0) and run.request_rollback())
+    trained(continued := first_stage(tmp_path, roll_back), 3)
+    restored = first_stage(tmp_path, roll_back)
+    restored.restore()
+    for trainer in (restored, continued):
+        add_first_layer(trainer)
+        with pytest.raises(ValueError, match="step 3 lacks a parameter group"):
+            trained(trainer, 6)
+
+
 def test_a_hand_written_loop_gets_back_what_trains_and_what_was_logged(tmp_path):
     def loop(steps):
         model = layers()
@@ -261,6 +292,17 @@ def test_a_validation_that_enters_the_best_is_saved_and_no_other(launch, tmp_pat
 
 
 @pytest.mark.filterwarnings("error")
+def test_a_rollback_reaches_as_far_as_promised_when_every_validation_is_the_best(tmp_path):
+    def roll_back_once(run, *unused):
+        if (run.step, run.rollbacks) == (9, 0):
+            run.request_rollback(run.rollback_reach)
+
+    keep = {"keep_last": 2, "keep_best": 1, "monitor": "val/loss"}
+    options = {"keep": keep, "checkpoint_every": 4, "validate_every": 2}
+    trainer = trainer_for(tmp_path, layers(), hooks(on_step_end=roll_back_once), **options)
+    assert trainer.fit(Loader(INPUTS, 16), [INPUTS], steps=10).rollbacks == 1
+
+
 def test_a_score_that_a_callback_logs_now_and_then_is_kept_too_and_a_rerun_reports_it(tmp_path):
     for _ in range(2):
         run = scored(tmp_path, "fid", EveryN(2, lambda run, *unused: run.log({"fid": abs(run.step - 4)})))

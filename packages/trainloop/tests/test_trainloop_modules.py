@@ -77,6 +77,16 @@ def test_validation_teaches_the_buffers_nothing():
     assert_same_bits(trained(Loader(pairs(9), 3), validate_every=1, validate_first=True), trained(None))
 
 
+def test_a_buffer_that_is_a_slice_of_another_still_is_after_validation():
+    model = network()
+    model.register_buffer("bank", torch.zeros(3, 4))
+    model.register_buffer("left", model.bank[:, :2])
+    model.register_buffer("expanded", torch.ones(1).expand(4))
+    Trainer(model, sgd(model), regress, device="cpu").validate(Loader(pairs(8), 4))
+    model.bank += 1
+    assert model.left.sum() == 6
+
+
 def test_evaluating_spares_observers_but_keeps_what_a_callback_writes_on_purpose():
     def trained(scale):
         def work(run, batch, result):

@@ -63,6 +63,7 @@ class Loop:
         self._validate_every = self.options.validate_every or (None if epochs is None else "epoch")
         self._batches = self.feed.from_position(self.state.data.position)
         self._has_stepped = False
+        self._groups_of_script = {each: len(each.param_groups) for each in run.optimizers.values()}
         self._best = None if self.saver is None else self.saver.best
 
         run.can_validate = self.validator is not None and self._validate_every is not None
@@ -88,7 +89,9 @@ class Loop:
             start_training(run.model)  # Before loading: a module may store its weights otherwise in eval mode.
             loaded = self.saver is not None and not state.is_up_to_date and self.saver.load()
             if self._is_beyond_budget():
+                self._drop_loaded_groups()
                 return
+            self._check_groups()
             run.resumed, state.is_up_to_date = loaded or state.is_up_to_date, False
             self._start(new_data)
 
@@ -108,6 +111,21 @@ class Loop:
             if self._best is not None and self._has_stepped:
                 self._best.check_at_end()
             run.fire("on_fit_end")
+
+    def _drop_loaded_groups(self) -> None:
+        """Leave the optimizers as the script made them, since it may add the groups of its next stage itself."""
+        for optimizer, count in self._groups_of_script.items():
+            while len(optimizer.param_groups) > count:
+                for parameter in optimizer.param_groups.pop()["params"]:
+                    optimizer.state.pop(parameter, None)
+
+    def _check_groups(self) -> None:
+        """Refuse a load that has dropped a group of the script's. A callback would add its own again."""
+        if any(len(optimizer.param_groups) < count for optimizer, count in self._groups_of_script.items()):
+            raise ValueError(
+                f"The checkpoint of step {self.run.step} lacks a parameter group that was added to the optimizer "
+                "before this call of fit. Run the script again, and add the group after a fit to that step or later."
+            )
 
     def _step(self) -> None:
         """Read a global batch and train on it, unless a rollback has dropped it. End the epoch if it was the last."""
@@ -266,6 +284,7 @@ class Loop:
         self.saver.rewind(max(from_step - bad_steps, 0))
         if differences(settings.fixed, fixed):
             raise ValueError(f"A rollback cannot go back to step {run.step}, which was trained on other data.")
+        self._check_groups()
         run.rollbacks, state.dropped_global_batches = rollbacks + 1, dropped
         settings.fixed, settings.free = fixed, free
         if run.is_main:

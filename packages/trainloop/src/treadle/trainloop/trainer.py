@@ -128,7 +128,7 @@ class Trainer:
         entries = self._state.entries(scaler, extra or {})
         self._saver = None
         if checkpointer is not None:
-            self._saver = Saver(checkpointer, run, entries, checkpoint_every, checkpoint_every_s)
+            self._saver = Saver(checkpointer, run, entries, checkpoint_every, checkpoint_every_s, validate_every)
         self._preemption = Preemption()
 
     @classmethod

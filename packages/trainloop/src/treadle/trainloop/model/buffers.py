@@ -104,7 +104,7 @@ def _persistent(module: nn.Module) -> dict[str, Tensor]:
 def _refilled(original: Tensor, value: Tensor) -> Tensor:
     """Return the original with its old value where it can take that, since other modules may share it."""
     is_plain = original.layout is torch.strided and not original.is_inference()
-    if not (is_plain and original.shape == value.shape and original.stride() == value.stride()):
+    if not (is_plain and original.shape == value.shape) or 0 in original.stride():  # An expanded one takes no writes.
         return value
     original.data.copy_(value.data)  # Through `data`, or a backward pass that is still to come would refuse it.
     return original

@@ -45,6 +45,7 @@ class Saver:
         entries: Mapping[str, Any],
         every: int | None,
         every_s: float | None,
+        validate_every: int | str | None,
     ) -> None:
         if every is not None:
             check_count("checkpoint_every", every, most=math.inf)
@@ -58,8 +59,10 @@ class Saver:
         can_rank = isinstance(monitor, str) and hasattr(checkpointer, "is_among_best")
         self.best = BestKeeper(checkpointer, str(monitor), run) if can_rank else None
         if checkpointer.keep_last is not None:
-            older = checkpointer.keep_last - 1
-            run.rollback_reach = 1 + older * (every or math.inf) if older else 1
+            older, steps_between = checkpointer.keep_last - 1, every or math.inf
+            if can_rank and isinstance(validate_every, int):  # Each may be saved, and push out an older checkpoint.
+                steps_between = min(steps_between, validate_every)
+            run.rollback_reach = 1 + older * steps_between if older else 1
 
     @contextmanager
     def writing(self) -> Iterator[None]:
