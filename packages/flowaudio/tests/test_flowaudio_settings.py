@@ -14,7 +14,7 @@ from treadle.flowaudio.generation.request import GenerationRequest
 from treadle.flowaudio.training import TrainConfig
 from treadle.flowaudio.training.config import READY_CONFIGS, MoreData
 from treadle.flowaudio.training.unused_keys import unused_keys
-from treadle.trainloop.config import OptimizerConfig, RunConfig
+from treadle.trainloop.config import OptimizerConfig, RunConfig, load_config
 
 SHARED_KEYS = {field.name for kind in (RunConfig, OptimizerConfig) for field in dataclasses.fields(kind)}
 CONTAINERS = {list: lambda x: [x], dict: lambda x: {"a": x}}
@@ -83,6 +83,13 @@ def test_flow_matching_refuses_numbers_that_are_not_finite():
 )
 def test_keys_that_do_nothing_are_found(settings, unused):
     assert list(unused_keys(TrainConfig.from_arguments(*settings))) == unused
+
+
+@pytest.mark.parametrize("path", sorted(READY_CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_no_ready_config_is_blamed_for_its_own_keys(path):
+    reasons = {"video_weight": "the clips are all of one kind", "frame_batch": "no video is extracted"}
+    assert unused_keys(load_config(TrainConfig, [str(path)]), reasons) == {}
+    assert list(unused_keys(load_config(TrainConfig, [str(path), "video_weight=2"]), reasons)) == ["video_weight"]
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import gc
 import warnings
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -143,6 +144,18 @@ def test_an_avi_that_ends_in_empty_frames_is_not_cut_off(tmp_path):
     assert numbers(read_every_way(tmp_path / "b.avi")) == list(range(5))
 
 
+def test_an_avi_that_was_written_to_a_pipe_is_not_cut_off(tmp_path):
+    whole = encode(tmp_path / "a.avi", numbered(5), codec="mjpeg", pixels="yuvj420p")
+    written = bytearray()
+    with av.open(str(whole)) as source, av.open(SimpleNamespace(write=written.extend), "w", format="avi") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in list(source.demux())[:5]:
+            packet.stream = stream
+            output.mux(packet)
+    (tmp_path / "b.avi").write_bytes(written)
+    assert numbers(read_every_way(tmp_path / "b.avi")) == list(range(5))
+
+
 def test_a_bad_sound_packet_becomes_silence_of_its_length(tmp_path):
     good = recording(tmp_path / "a.mp4")
     for name, kinds in {"b.mp4": ("video", "audio"), "b.m4a": ("audio",)}.items():
@@ -207,6 +220,13 @@ def test_a_released_record_of_joined_recordings_gives_the_frames_that_it_gave(tm
     record |= {"stamps": sorted([*range(*record["stamps"]["range"])] * 2), "flags": [True, True, False]}
     video = Video.from_record(join(tmp_path / "joined.ts", part, part), record)
     assert numbers(video.clip()) == [*range(25)] * 2
+
+
+def test_a_recording_whose_first_keyframe_comes_late_is_read(tmp_path):
+    frames = np.concatenate([numbered(1).repeat(250, axis=0), numbered(10)])
+    whole = encode(tmp_path / "a.ts", frames, options={"g": "250", "sc_threshold": "0"}).read_bytes()
+    (tmp_path / "b.ts").write_bytes(whole[30 * 188 :])  # Nearly ten seconds before the second keyframe.
+    assert numbers(read_every_way(tmp_path / "b.ts")) == list(range(10))
 
 
 def test_a_recording_that_starts_between_keyframes_has_its_sound_in_step(tmp_path):

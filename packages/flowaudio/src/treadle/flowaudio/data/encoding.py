@@ -108,9 +108,8 @@ def _encode_clips(
     length_s = length / codec.sample_rate
     video, starts_s = probe(file.path) if has_video else None, []
     for start_s in settings.starts_s(length_s if video is None else min(length_s, video.duration_s)):
-        if clip_samples(recording, start_s, duration_s, codec, normalize=False).abs().max() < _SILENT_CLIP * float(
-            peak
-        ):
+        samples = clip_samples(recording, start_s, duration_s, codec, normalize=False)
+        if samples.abs().max() < _SILENT_CLIP * float(peak):
             yield SkippedInput(SILENT, f"{file.name} at {start_s:g} s", file.name)
         else:
             starts_s.append(start_s)
@@ -118,9 +117,8 @@ def _encode_clips(
     spans = [(start_s, duration_s) for start_s in starts_s]
     videos = None if video is None else video_features(video, parts, spans, batch_size=frame_batch)
     for start_s in starts_s:
-        mean, std = codec.encode(
-            clip_samples(recording, start_s, duration_s, codec, normalize=settings.normalize)[None]
-        )
+        samples = clip_samples(recording, start_s, duration_s, codec, normalize=settings.normalize)
+        mean, std = codec.encode(samples[None])
         arrays = {"mean": mean[0], "std": std[0]}
         if videos is not None:
             arrays["clip"], arrays["sync"] = next(videos)

@@ -135,9 +135,8 @@ class Evaluator:
             for first in range(0, len(clips), self.batch_size * ranks.world_size):
                 mine = range(len(clips))[first + ranks.rank * self.batch_size :][: self.batch_size]
                 batch = clips.only([clips.rows[i] for i in mine])
-                with naming_out_of_memory(
-                    ", ".join(dict.fromkeys(item.source for item in batch.items())), "the batch size"
-                ):
+                sources = ", ".join(dict.fromkeys(item.source for item in batch.items()))
+                with naming_out_of_memory(sources, "the batch size"):
                     sounds = self.sounds.generated(network, batch) if mine else []
                 measured = []
                 for index, generated in zip(mine, sounds, strict=True):

@@ -48,9 +48,8 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[st
         data = load_data(config, opener)
         if ranks.is_main:
             _warn_of_unused_keys(config, data, opener.cache)
-        network = build_network(config, parts, data, trained, resumes=bool(folder.checkpointer.steps())).to(
-            ranks.device
-        )
+        resumes = bool(folder.checkpointer.steps())
+        network = build_network(config, parts, data, trained, resumes=resumes).to(ranks.device)
         codec = parts.codec
         # The encoders and the starting model have done their work, and may be several gigabytes.
         del parts, opener, trained

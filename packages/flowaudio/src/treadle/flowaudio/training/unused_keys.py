@@ -9,18 +9,14 @@ from treadle.trainloop.config import load_config
 
 def unused_keys(config: TrainConfig, reasons: Mapping[str, str] | None = None) -> dict[str, str]:
     """Return a sentence for each such key. `reasons` adds why further keys do nothing for this data."""
-    default, ready, sentences = TrainConfig(), None, {}
-    for key, reason in {**dict(_reasons(config)), **(reasons or {})}.items():
-        value_in = attrgetter(key)
-        if value_in(config) == value_in(default):
-            continue
-        if ready is None:
-            ready = [
-                load_config(TrainConfig, [str(READY_CONFIGS / f"{name}.yaml")]) for name in ("small_16k", "finetune")
-            ]
-        if all(value_in(config) != value_in(each) for each in ready):  # The user did not ask for a ready config's.
-            sentences[key] = f"{key}={value_in(config)} does nothing, as {reason}."
-    return sentences
+    unused, default = {**dict(_reasons(config)), **(reasons or {})}, TrainConfig()
+    values = {key: value for key in unused if (value := attrgetter(key)(config)) != attrgetter(key)(default)}
+    ready = [load_config(TrainConfig, [str(path)]) for path in READY_CONFIGS.glob("*.yaml")] if values else []
+    return {
+        key: f"{key}={value} does nothing, as {unused[key]}."
+        for key, value in values.items()
+        if value not in map(attrgetter(key), ready)  # The user did not ask for a ready config's value.
+    }
 
 
 def _reasons(config: TrainConfig) -> Iterator[tuple[str, str]]:

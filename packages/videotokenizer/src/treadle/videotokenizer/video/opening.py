@@ -45,7 +45,8 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
                 raise ValueError(f"{path} holds no video or image.")
             if stream.codec_context is None:
                 raise ValueError(f"{path} uses a video codec that FFmpeg cannot decode.")
-            if not stream.width:
+            # FFmpeg looks at an MPEG stream's first few seconds only, and its first keyframe may come later.
+            if not stream.width and not is_mpeg(container):
                 raise ValueError(f"{path} is damaged, or its frames are past the limit of {MAX_PIXELS:,} pixels.")
             check_size(path, stream.height, stream.width)
             yield container, stream

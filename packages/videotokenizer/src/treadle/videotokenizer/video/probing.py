@@ -22,6 +22,7 @@ from treadle.videotokenizer.video.seeking import Timeline
 
 _DEFAULT_RATE = Fraction(25)
 _LENGTH_SLACK_S = 0.15  # Audio padding and rounding make correct headers differ from their packets by about this.
+_UNKNOWN_AVI_BYTES = 2**32 - 1  # An AVI that was written to a pipe states this size, and a made-up count.
 _TAIL_BYTES = 32_768  # An MPEG stream may end with this much of padding and tables.
 
 
@@ -161,8 +162,10 @@ def _stated_length_s(path: Path, container: InputContainer, stream: VideoStream)
     if name == "avi" and stream.time_base:
         # The count includes empty frames at the end, which FFmpeg passes over. The size in bytes tells a whole file.
         with path.open("rb") as file:
-            is_whole = int.from_bytes(file.read(8)[4:], "little") + 8 == container.size
-        return 0.0 if is_whole else float(stream.frames * stream.time_base)
+            stated_bytes = int.from_bytes(file.read(8)[4:], "little")
+        if stated_bytes + 8 == container.size or stated_bytes == _UNKNOWN_AVI_BYTES:
+            return 0.0
+        return float(stream.frames * stream.time_base)
     return (container.duration or 0) / 1e6 if name in FORMATS_WITH_A_STATED_LENGTH else 0.0
 
 
