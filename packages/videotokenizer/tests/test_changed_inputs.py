@@ -17,6 +17,7 @@ from treadle.videotokenizer import Architecture, TokenFile
 from treadle.videotokenizer.input_files import content_digest
 from treadle.videotokenizer.tokens.token_file import read_metadata
 from treadle.videotokenizer.training import TrainConfig, index, train
+from treadle.videotokenizer.video import probe
 
 STORED = Path(__file__).parent / "stored"
 
@@ -140,6 +141,16 @@ def test_a_released_run_goes_on_without_the_files_that_it_could_not_read(tmp_pat
 
     assert skipped("steps=3") == skipped("steps=4") == ["made.webp"]
     assert skipped("steps=5", "new_data=true") == skipped("steps=6") == []
+
+
+def test_a_released_index_fits_files_that_share_a_mask(tmp_path):
+    paths = [tmp_path / name for name in ("walk.png", "walk.jpg", "walk.mask.png")]
+    for path in paths:
+        Image.new("RGB", (32, 32), "white").save(path)
+    records = {str(path): {"stamp": [path.stat().st_size, 0], "video": probe(path).to_record()} for path in paths}
+    (tmp_path / "index.json").write_text(json.dumps({"version": 1, "files": records}))
+    files, _ = index.build_index(str(tmp_path), tmp_path / "index.json", min_frames=1, max_skipped=0, must_match=True)
+    assert [file.mask.path for file in files] == [paths[2]] * 2
 
 
 @pytest.fixture

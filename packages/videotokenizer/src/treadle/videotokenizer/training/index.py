@@ -55,7 +55,7 @@ def build_index(
         log.warning("The run goes on without %d AVIF or MPO images. Add new_data=true to take them in.", len(unseen))
         files = {name: path for name, path in files.items() if index.left_out.get(name) != ""}
     masks = find_masks(list(files.values()))
-    paths = [*files.values(), *masks.values()]
+    paths = list(dict.fromkeys([*files.values(), *masks.values()]))  # Two files may share a mask.
     if must_match and not index.fits_version_1(paths):
         raise ValueError(f"{data} holds other files than {cache} lists. Add new_data=true to go on with these.")
     index.update(paths)
