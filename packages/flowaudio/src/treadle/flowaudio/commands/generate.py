@@ -109,9 +109,9 @@ def _unused_options(args: argparse.Namespace, requested: list[RequestedSound], v
         reasons["--frame-batch"] = "there is no video of several frames"
     if not any(video.has_sound for video in videos):
         reasons["--mix"] = "there is no video with sound"
-    for column in frozenset.intersection(*(wanted.own_columns for wanted in requested)):
-        for option in _OPTIONS_BY_COLUMN.get(column, ()):
-            reasons[option] = f"every row has its own {column}"
+    for column, options in _OPTIONS_BY_COLUMN.items():
+        if all(column in wanted.own_columns for wanted in requested):
+            reasons |= dict.fromkeys(options, f"every row has its own {column}")
     return reasons
 
 
