@@ -205,6 +205,12 @@ def test_a_long_pause_of_the_picture_alone_is_no_jump_of_the_clock(tmp_path):
     assert onsets_s(path) == pytest.approx([12], abs=0.002)
 
 
+def test_slides_that_are_each_shown_for_long_are_no_jumps_of_the_clock(tmp_path):
+    stamps_ms = [0, 15_000, 30_000, 45_000]
+    path = encode(tmp_path / "a.ts", numbered(4), stamps_ms=stamps_ms, options={"bf": "0"})
+    assert probe(path).times_s == pytest.approx(np.array(stamps_ms) / 1000)
+
+
 def test_a_joined_recording_with_tracks_of_its_own_is_not_dropped_in_silence(tmp_path):
     frames = np.random.default_rng(0).integers(0, 256, (25, 64, 64, 3), np.uint8)
     first = encode(tmp_path / "a.ts", frames, options={"qp": "10"})

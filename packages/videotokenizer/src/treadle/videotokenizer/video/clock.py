@@ -35,6 +35,7 @@ class Clock:
         if self._picture and self._picture.start_time is not None and self._picture.time_base:
             # Sound that begins long after the picture has jumped too.
             self._last["audio"] = (-math.inf, float(self._picture.start_time * self._picture.time_base))
+        self._frames_since_gap = 0
         self.jumps: Counter[str] = Counter()
 
     def packets(self, *, sound: bool = False) -> Iterator["av.Packet[Any]"]:
@@ -63,9 +64,14 @@ class Clock:
         kind, time_s = packet.stream.type, float(stamp * packet.time_base)
         began_s, ended_s = self._last.get(kind, (time_s, time_s))
         self._last[kind] = time_s, time_s + float((packet.duration or 0) * packet.time_base)
+        follows_gap = time_s > ended_s + _FORWARD_S
+        if kind == "video":
+            frames_before = self._frames_since_gap
+            self._frames_since_gap = 1 if follows_gap else frames_before + 1
+            follows_gap &= self._is_mpeg and frames_before > 1  # One frame alone is a slide, not a recording.
         if time_s < began_s - _BACK_S:
             return self._is_mpeg or packet.is_keyframe
-        return time_s > ended_s + _FORWARD_S and (self._is_mpeg or kind == "audio")
+        return follows_gap
 
     @cached_property
     def _shifts_s(self) -> dict[tuple[str, int], float]:
