@@ -58,6 +58,8 @@ def assert_still(path):
 
 @pytest.mark.parametrize(("suffix", "kind"), [(suffix, kind) for suffix in KINDS for kind in KINDS[suffix].split()])
 def test_a_still_is_found_and_read_alone_and_in_a_folder(tmp_path, suffix, kind):
+    if kind == "YCbCr":
+        pytest.importorskip("PIL", minversion="13")  # An older one cannot read back the TIFF that it writes.
     path = save(PICTURES[kind], tmp_path / f"a.{suffix}")
     assert find_media(tmp_path) == [path]
     assert_still(path)
