@@ -24,7 +24,8 @@ class CodingOptions:
 
     def check(self, config: NetworkConfig) -> None:
         """Refuse options that a network with this config cannot follow."""
-        for name, value in vars(self).items():
+        for name in ("context_frames", "window", "tile"):  # torch 2.11 cannot compile `vars(self)`.
+            value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ValueError(f"{name} is {value!r}; it takes a whole number of 1 or more.")
         cell = config.spatial_compression
