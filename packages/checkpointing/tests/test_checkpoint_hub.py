@@ -100,3 +100,13 @@ def test_being_offline_is_one(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(OSError, match="Check the connection"):
         fetch_from_hub("lab/model", ONE_FILE)
+
+
+@pytest.mark.parametrize("not_cached", [OSError, AttributeError], ids=["usual", "transformers 4"])
+def test_what_the_cache_lacks_is_downloaded(not_cached):
+    def fetch(*, local_files_only):
+        if local_files_only:
+            raise not_cached
+        return "downloaded"
+
+    assert fetch_from_hub("lab/model", fetch) == "downloaded"

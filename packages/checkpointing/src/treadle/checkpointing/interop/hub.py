@@ -14,7 +14,7 @@ _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def fetch_from_hub(repository: str, fetch: Callable[..., T]) -> T:
-    """Return `fetch(local_files_only=True)`, or if that raises an OSError, `fetch(local_files_only=False)`.
+    """Return `fetch(local_files_only=True)`, or if the cache lacks a file, `fetch(local_files_only=False)`.
 
     So what is in the cache loads with no connection. A download that fails is an OSError that says what to do.
 
@@ -22,7 +22,7 @@ def fetch_from_hub(repository: str, fetch: Callable[..., T]) -> T:
         repository: The hub id, for messages.
         fetch: A function of `huggingface_hub` or `transformers` with its other arguments bound, or one that calls them.
     """
-    with suppress(OSError):
+    with suppress(OSError, AttributeError):  # transformers 4 raises the second for weights that are not in the cache.
         return fetch(local_files_only=True)
     try:
         return fetch(local_files_only=False)
