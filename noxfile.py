@@ -116,6 +116,8 @@ def lowest(session: nox.Session, package: str) -> None:
         session.error("The lowest versions have wheels for Python 3.11 only. Run nox with that.")
     pins = lowest_pins(package, extras=True)
     torch = pins.pop("torch")
+    if package == "trainloop":  # Its tests use `datasets`, and a later pyarrow cannot be imported with NumPy 1.
+        pins["pyarrow"] = "pyarrow<26"
     install(session, [package], [*pins.values(), *group(TOOLS, "test"), *group(PACKAGES[package], "test")], torch)
     pytest(session, f"packages/{package}/tests")
 

@@ -35,12 +35,12 @@ sound("small_16k")
 assert cached("best_netG.pt") and not cached("synchformer_state_dict.pth")
 fetched = [sound(source, video="v.mp4") for source in ("small_16k", "someone/foley")]
 assert torch.equal(fetched[0].samples, fetched[1].samples)
-for source in ("someone/absent", "apple/DFN5B-CLIP-ViT-H-14-378", "someone/empty"):
+for source in ("someone/absent", "apple/DFN5B-CLIP-ViT-H-14-378", "someone/hollow"):
     try:
         sound(source)
     except (OSError, ValueError) as error:
         print(repr(str(error)))
-for class_name, source in [("AutoConfig", "someone/empty"), ("AutoFeatureExtractor", "apple/DFN5B-CLIP-ViT-H-14-378")]:
+for class_name, source in [("AutoConfig", "someone/hollow"), ("AutoFeatureExtractor", "apple/DFN5B-CLIP-ViT-H-14-378")]:
     try:
         load_pretrained(class_name, source)
     except FileNotFoundError as error:
@@ -106,7 +106,7 @@ def test_parts_are_fetched_when_needed_and_then_load_with_no_connection(tmp_path
         "hkchengrex/MMAudio": published,
         "apple/DFN5B-CLIP-ViT-H-14-378": published / "ext_weights/DFN5B-CLIP-ViT-H-14-378",
         "someone/foley": tmp_path / "foley",
-        "someone/empty": published / "weights",
+        "someone/hollow": published / "weights",  # transformers 5.0 would guess a config from "mpt" in "empty".
     }
     with ThreadingHTTPServer(("127.0.0.1", 0), hub_handler(repositories)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -122,9 +122,9 @@ def test_parts_are_fetched_when_needed_and_then_load_with_no_connection(tmp_path
         )
         server.shutdown()
     assert client.returncode == 0, client.stderr
-    absent, foreign, empty, no_config, no_extractor = client.stdout.splitlines()
+    absent, foreign, hollow, no_config, no_extractor = client.stdout.splitlines()
     assert "someone/absent is neither a path here nor a hub repo" in absent
     assert "is not a Treadle model config" in foreign
-    assert "someone/empty lacks a file" in empty and "config.json" in empty
+    assert "someone/hollow lacks a file" in hollow and "config.json" in hollow
     assert "lacks a file" in no_config and "config.json" in no_config
     assert "lacks a file" in no_extractor and "preprocessor_config.json" in no_extractor
