@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.flowaudio.data.captions import read_captions
 from treadle.flowaudio.data.media import SAMPLE_SOUNDS, list_media, sample_media
+from treadle.videotokenizer.video.captions.rows import read_captions
 
 WANTED = {"007.wav": "rain, then thunder", "dogs/a.b.mp4": "un chien aboie très fort"}
 DOG = WANTED["dogs/a.b.mp4"]

@@ -3,6 +3,7 @@
 tokenizer.py    `Tokenizer`, which holds a network and checks what goes into it.
 presets.py      the architectures that have names.
 input_files.py  recognises an input file from one run to the next, and prints its name.
+media_index.py  keeps what probing found in many input files.
 networks/       the interface of a causal autoencoder, and the networks behind it.
 kernels/        their convolutions, tuned for a CPU.
 tokens/         streams, windows, tiles and token files.

@@ -50,7 +50,6 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise NotADirectoryError(f"{args.folder} is not a folder. Give a media folder, tar shards or a store.")
 
     from treadle.flowaudio.data.dataset import DatasetOpener
-    from treadle.flowaudio.data.media import note_lines
     from treadle.flowaudio.data.store import by_reason
     from treadle.flowaudio.evaluation.embedders import load_embedder
     from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
@@ -58,6 +57,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     from treadle.flowaudio.generation.sampler import Sampler
     from treadle.flowaudio.parts.frozen_parts import FrozenParts
     from treadle.trainloop import Ranks
+    from treadle.videotokenizer.video import note_lines
 
     cache = args.cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle")
     if args.output is not None:

@@ -39,11 +39,11 @@ def _extract(args: argparse.Namespace) -> None:
 
     from treadle.flowaudio.data.encoding import ExtractSettings
     from treadle.flowaudio.data.extract import GONE, Extraction
-    from treadle.flowaudio.data.media import note_lines
     from treadle.flowaudio.data.shards import list_source
     from treadle.flowaudio.data.store import by_reason, open_store
     from treadle.flowaudio.parts.frozen_parts import FrozenParts
     from treadle.trainloop import Ranks
+    from treadle.videotokenizer.video import note_lines
 
     ranks = Ranks(config.device)
     media = list_source(args.media, path_argument(config.captions) if config.captions else None, config.shards, ranks)

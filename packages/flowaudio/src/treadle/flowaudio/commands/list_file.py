@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from treadle.flowaudio.data.tables import read_table
 from treadle.flowaudio.generation.request import GenerationRequest, check_seed
+from treadle.videotokenizer.video import read_table
 
 log = logging.getLogger(__name__)
 

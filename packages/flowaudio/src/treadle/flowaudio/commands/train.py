@@ -21,8 +21,8 @@ def add_command(commands: Subcommands) -> None:
 
 def _report(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
     from treadle.flowaudio.data.groups import SkippedInput
-    from treadle.flowaudio.data.media import note_lines
     from treadle.flowaudio.data.store import by_reason
+    from treadle.videotokenizer.video import note_lines
 
     losses = (summary["before"]["loss"], summary["after"]["raw_loss"], summary["after"]["loss"])
     before, raw, averaged = ("not finite" if loss is None else f"{loss:.4f}" for loss in losses)

@@ -2,8 +2,6 @@
 
 media.py      lists a folder's videos and sounds, each with its captions.
 shards.py     lists those of tar shards.
-captions.py   reads a caption table, and finds the file that each row means.
-tables.py     reads CSV, TSV and JSON. It imports nothing of this package.
 recording.py  reads stretches of a sound file in bounded memory.
 encoding.py   cuts one file into clips, and encodes them.
 extract.py    brings a feature store up to date, resumably and on any number of ranks.

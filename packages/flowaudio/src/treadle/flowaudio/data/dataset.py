@@ -14,13 +14,13 @@ from treadle.flowaudio.data import store as stores
 from treadle.flowaudio.data.encoding import ExtractSettings
 from treadle.flowaudio.data.extract import Extraction
 from treadle.flowaudio.data.groups import VIDEO_ARRAYS, StoredClip, digest
-from treadle.flowaudio.data.media import MediaFile, note_lines, sample_media
+from treadle.flowaudio.data.media import MediaFile, sample_media
 from treadle.flowaudio.data.shards import list_source
 from treadle.flowaudio.data.store import FeatureStore, made_by
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.trainloop import Ranks
-from treadle.videotokenizer.video import ShardConfig
+from treadle.videotokenizer.video import ShardConfig, note_lines
 
 log = logging.getLogger(__name__)
 

@@ -26,10 +26,11 @@ from treadle.flowaudio.data.groups import (
     SourceFile,
     write_json,
 )
-from treadle.flowaudio.data.media import MediaFile, MediaListing, note_lines
+from treadle.flowaudio.data.media import MediaFile, MediaListing
 from treadle.flowaudio.data.plan import Plan, SourceFiles, content_of, make_plan, store_key, whole_groups
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.trainloop import Ranks
+from treadle.videotokenizer.video import note_lines
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

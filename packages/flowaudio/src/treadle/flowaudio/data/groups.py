@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.checkpointing import atomic_output
-from treadle.flowaudio.data.tables import read_text
+from treadle.videotokenizer.video import read_text
 
 SHARD_BYTES = 64 << 20
 VIDEO_ARRAYS = ("clip", "sync")

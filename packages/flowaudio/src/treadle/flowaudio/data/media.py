@@ -1,26 +1,20 @@
-import collections
 import glob
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from treadle.flowaudio.data.captions import UNMATCHED, Captions, match_captions, without_suffix
-from treadle.flowaudio.data.tables import read_text
-from treadle.videotokenizer.video import VIDEO_SUFFIXES, MediaShards, sample_clips
+from treadle.videotokenizer.video import VIDEO_SUFFIXES, Captions, MediaShards, sample_clips
 
 SAMPLE_SOUNDS = Path(__file__).parent / "sample_sounds"
 SOUND_SUFFIXES = frozenset({".aac", ".aif", ".aiff", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav",
                             ".wma"})  # fmt: skip
 NO_CAPTION = "files with no caption"
-SEVERAL_LINES = "caption files of several lines, of which the first is used"
 # A folder with all the names of one of these sets is a run, or the output of an evaluation.
 _OUTPUT_SIGNS = ({"config.yaml", "checkpoints"}, {"scores.json", "generated"})
-_TABLE_NAMES = frozenset(f"{stem}.{kind}" for stem in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl"))
-_NAMES_SHOWN = 10
 
 
 class Member(NamedTuple):
@@ -68,44 +62,21 @@ class MediaListing:
 def list_media(folder: Path, captions: Path | None = None, *, as_first_release: bool = False) -> MediaListing:
     """List the media under `folder`, leaving out hidden files and what this package has written there.
 
-    A file's captions come from the table `captions`, by default the folder's `captions.*` or `metadata.*` or else
-    those of its subfolders. Failing that, its caption is the first line of the `.txt` file beside it.
-
-    Args:
-        as_first_release: Find only the captions that version 0.1.0 found, for a run which that began.
+    `captions` and `as_first_release` are the table and the option of `Captions.from_folder`.
     """
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder. Give a folder of videos and sounds, or tar shards.")
     found = {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
-    visible = sorted(found)
-    names = [name for name in visible if found[name].suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES]
+    names = [name for name in sorted(found) if found[name].suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES]
     if not names:
         raise ValueError(f"{folder} holds no video or sound files (such as .mp4, .mkv, .wav, .flac or .mp3).")
 
-    tables = [captions] if captions else [found[name] for name in visible if name.lower() in _TABLE_NAMES]
-    if len(tables) > 1:
-        raise ValueError(f"Both {tables[0]} and {tables[1]} may hold the captions. Keep one, or name one.")
-    listed = Captions()
-    if tables:
-        listed = match_captions(tables[0], names, as_first_release=as_first_release)
-    elif not as_first_release:
-        listed = _captions_of_subfolders(found, names)
-    texts_of, notes = listed.by_file, listed.notes
-    sidecars = {without_suffix(name): found[name] for name in visible if name.lower().endswith(".txt")}
-    owners = {*names, *map(without_suffix, names)}
-    notes[UNMATCHED] += [f"{stem}.txt" for stem, path in sidecars.items() if stem not in owners and path not in tables]
-    for name in names:
-        sidecar = sidecars.get(name) or sidecars.get(without_suffix(name))
-        if name not in texts_of and sidecar is not None:
-            lines = caption_lines(read_text(sidecar))
-            texts_of[name] = lines[:1]
-            if len(lines) > 1:
-                notes[SEVERAL_LINES].append(sidecar.relative_to(folder).as_posix())
+    listed = Captions.from_folder(found, names, captions, as_first_release=as_first_release)
     files = []
     for name in names:
-        first, *more = texts_of.get(name) or [""]
+        first, *more = listed.by_file.get(name) or [""]
         files.append(MediaFile(name, found[name], first, tuple(more)))
-    notes[NO_CAPTION] = [file.name for file in files if not file.caption]
+    notes = listed.notes | {NO_CAPTION: [file.name for file in files if not file.caption]}
     return MediaListing(files, {note: cases for note, cases in notes.items() if cases})
 
 
@@ -113,34 +84,6 @@ def has_media(source: Path) -> bool:
     """Tell whether a folder holds a video or a sound, or a glob matches one."""
     paths = _walk(source) if source.is_dir() else map(Path, glob.iglob(str(source), recursive=True))  # noqa: PTH207
     return any(path.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES for path in paths)
-
-
-def caption_lines(text: str) -> list[str]:
-    """Return the lines of a `.txt` caption that are not empty, with white space collapsed."""
-    return [" ".join(line.split()) for line in text.splitlines() if line.strip()]
-
-
-def _captions_of_subfolders(found: Mapping[str, Path], names: Sequence[str]) -> Captions:
-    """Read each subfolder's table for the files under it. Hugging Face's sets have one in each split's folder."""
-    inside: dict[PurePosixPath, list[str]] = collections.defaultdict(list)
-    tables = [name for name in sorted(found) if PurePosixPath(name).name.lower() in _TABLE_NAMES]
-    for name in names if tables else ():
-        for parent in PurePosixPath(name).parents:
-            inside[parent].append(name.removeprefix(f"{parent}/"))
-    captions = Captions()
-    for table in tables:
-        parent = PurePosixPath(table).parent
-        if parent not in inside:
-            continue
-        try:
-            own = match_captions(found[table], inside[parent])
-        except ValueError as error:  # Nobody named this table, and it may be about something else.
-            captions.notes["tables that give no captions"].append(str(error))
-            continue
-        captions.by_file |= {f"{parent}/{name}": texts for name, texts in own.by_file.items()}
-        for note, cases in own.notes.items():
-            captions.notes[note] += [f"{parent}/{case}" for case in cases]
-    return captions
 
 
 def sample_media() -> MediaListing:
@@ -159,13 +102,9 @@ def file_hash(path: Path) -> str | None:
         return None
 
 
-def note_lines(notes: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """Yield a line for each note that has cases, which counts them and names the first few."""
-    for note, names in notes.items():
-        more = f"; and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        if names:
-            line = f"{len(names)} {note}: {'; '.join(names[:_NAMES_SHOWN])}{more}"
-            yield line.encode(errors="backslashreplace").decode()  # A file's name may not be UTF-8, as logs must be.
+def without_suffix(name: str) -> str:
+    """Drop the extension of a path with forward slashes."""
+    return name.removesuffix(PurePosixPath(name).suffix)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -8,21 +8,18 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from treadle.callbacks import progress_bar
-from treadle.flowaudio.data.captions import UNMATCHED, Captions, json_captions, match_captions, without_suffix
 from treadle.flowaudio.data.media import (
     NO_CAPTION,
-    SEVERAL_LINES,
     SOUND_SUFFIXES,
     MediaFile,
     MediaListing,
     Member,
-    caption_lines,
     has_media,
     list_media,
+    without_suffix,
 )
-from treadle.flowaudio.data.tables import as_text
 from treadle.trainloop import Ranks
-from treadle.videotokenizer.video import VIDEO_SUFFIXES, MediaShards, ShardConfig, find_shards
+from treadle.videotokenizer.video import VIDEO_SUFFIXES, Captions, MediaShards, ShardConfig, find_shards
 
 _Notes = dict[str, list[str]]  # For each kind of problem, the names that it affects.
 
@@ -109,21 +106,17 @@ def _read_sample(shards: MediaShards, index: int, notes: _Notes) -> list[_Found]
             captions = list(dict.fromkeys(first + several)) if set(first) <= set(several) else first
             found.append(_Found(name, index, extension, hashlib.sha256(members[extension]).hexdigest(), captions))
             unused.discard(txt)
-    notes[UNMATCHED] += sorted(unused)
+    notes[Captions.UNMATCHED] += sorted(unused)
     notes["samples with no video or sound"] += [] if found else [key]
     return found
 
 
 def _captions_in(name: str, data: bytes, notes: _Notes) -> list[str]:
     try:
-        if name.endswith(".json"):
-            return json_captions(as_text(data, name), name)
-        lines = caption_lines(as_text(data, name))
+        return Captions(notes=notes).read_sidecar(name, data)
     except ValueError as error:  # One member of a published set must not stop the extraction of millions.
         notes["captions that cannot be read"].append(str(error))
         return []
-    notes[SEVERAL_LINES] += [name] if len(lines) > 1 else []
-    return lines[:1]
 
 
 def _media_file(shards: MediaShards, found: _Found) -> MediaFile:
@@ -147,8 +140,8 @@ def _captions_by_key(table: Path, names: Sequence[str], shards: MediaShards) -> 
         shard = next(name[:at] for at, letter in enumerate(name) if letter == "/" and name[:at] in shards.spans)
         by_member[name.removeprefix(f"{shard}/")] = name
     if len(by_member) < len(names):
-        return match_captions(table, names)
-    found = match_captions(table, list(by_member))
+        return Captions.from_table(table, names)
+    found = Captions.from_table(table, list(by_member))
     return Captions({by_member[member]: texts for member, texts in found.by_file.items()}, found.notes)
 
 

@@ -15,12 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.flowaudio.data.captions import without_suffix
 from treadle.flowaudio.data.groups import VIDEO_ARRAYS, Group, SkippedInput, StoredClip, digest
-from treadle.flowaudio.data.media import MediaFile
-from treadle.flowaudio.data.tables import read_text
+from treadle.flowaudio.data.media import MediaFile, without_suffix
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
+from treadle.videotokenizer.video import read_text
 
 FORMAT = "treadle.flowaudio.store"
 VERSION = 1

@@ -11,9 +11,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from treadle.checkpointing import atomic_output
-from treadle.flowaudio.data.captions import without_suffix
 from treadle.flowaudio.data.groups import StoredClip
-from treadle.flowaudio.data.media import SOUND_SUFFIXES
+from treadle.flowaudio.data.media import SOUND_SUFFIXES, without_suffix
 from treadle.flowaudio.sound.audio import Audio
 from treadle.trainloop import Ranks
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, VideoWriter, add_sound, probe

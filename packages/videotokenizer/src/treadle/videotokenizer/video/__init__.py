@@ -2,6 +2,7 @@
 
 files.py      which files count as media, as their masks or as shards, and where the sample clips are.
 shards.py     `MediaShards`: gives the members of tar shards as files.
+captions/     reads captions from tables and text files.
 probing.py    `probe`: finds out what a file holds.
 reader.py     `Video`: reads frames in order, by index or by time.
 playing.py    gives one frame for each time stamp, in spite of uncoded frames and damage.

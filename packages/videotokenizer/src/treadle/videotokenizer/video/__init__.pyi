@@ -1,3 +1,7 @@
+from .captions.finding import Captions as Captions
+from .captions.finding import note_lines as note_lines
+from .captions.tables import read_table as read_table
+from .captions.tables import read_text as read_text
 from .files import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .files import VIDEO_SUFFIXES as VIDEO_SUFFIXES
 from .files import find_media as find_media

@@ -1,16 +1,15 @@
-"""Reading caption tables, as people write them and as data sets are published. Imports no torch."""
+"""Reading caption tables, as people write them and as data sets are published."""
 
 import collections
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from posixpath import splitext
 from typing import NamedTuple
 
-from treadle.flowaudio.data.tables import json_cells, parse_json, read_table
+from treadle.videotokenizer.video.captions.tables import json_cells, parse_json, read_table
 
-UNMATCHED = "captions with no file"
 # A caption table's columns, in order of preference. A file name is a surer key than a bare "id".
 _ID_COLUMNS = ("filename", "file", "filepath", "path", "videoid", "audioid", "clipid", "youtubeid", "id", "name",
                "video", "audio", "clip", "ytid", "videofilename", "audiofilename")  # fmt: skip
@@ -22,15 +21,6 @@ _VGGSOUND_ROW = re.compile(r"[\w-]{11}([,;\t]) *[\d.]+\1.+\1 *(train|test)\1*\s*
 # AudioCaps and VGGSound list ten seconds of a YouTube video, by its id and a start. Downloaders name the files so:
 _YOUTUBE_NAMES = ("{id}_{start:06}", "{id}_{start}", "{id}_{start}_{end}", "{id}_{start}.000_{end}.000",
                   "{id}_{start_ms}_{end}000", "{id}")  # fmt: skip
-_HELD_OUT_SPLITS = ("test", "val", "valid", "validation", "eval", "evaluation")
-
-
-@dataclass
-class Captions:
-    """The captions of each file, and `notes`: for each kind of problem, the names that it affects."""
-
-    by_file: dict[str, list[str]] = field(default_factory=dict)
-    notes: dict[str, list[str]] = field(default_factory=lambda: collections.defaultdict(list))
 
 
 class CaptionRow(NamedTuple):
@@ -42,36 +32,6 @@ class CaptionRow(NamedTuple):
     start: str
     split: str
     audiocap_id: str
-
-
-def match_captions(table: Path, names: Sequence[str], *, as_first_release: bool = False) -> Captions:
-    """Return the captions that a table gives the files with these `names`. A file may have several, in any rows."""
-    find, captions = _FileFinder(names, as_first_release), Captions()
-    first_rows: dict[str, CaptionRow] = {}
-    unmatched: dict[str, None] = {}
-    for row in read_captions(table, as_first_release=as_first_release):
-        if not (candidates := find(row)):
-            unmatched[row.name] = None
-            continue
-        name, *others = candidates
-        if others:
-            raise ValueError(f"{table}, {row.place}: {row.name!r} may mean {name} or {others[0]}. Give the whole name.")
-        first, texts = first_rows.setdefault(name, row), captions.by_file.setdefault(name, [])
-        new = [text for text in row.texts if text not in texts]
-        if new and row.start != first.start:
-            raise ValueError(
-                f"{table}: {first.place} and {row.place} describe {name} from different times on. "
-                "Cut it into a file for each, named ID_START."
-            )
-        texts += new
-    if unmatched and not first_rows:
-        example = next(iter(unmatched))
-        raise ValueError(f"No id in {table} names a media file: it has {example!r}, the folder has {names[0]!r}.")
-    captions.notes[UNMATCHED] = list(unmatched)
-    if any(row.split == "train" for row in first_rows.values()):
-        held_out = sorted(name for name, row in first_rows.items() if row.split in _HELD_OUT_SPLITS)
-        captions.notes["files that the table holds out of training, and that are taken all the same"] = held_out
-    return captions
 
 
 def read_captions(path: Path, *, as_first_release: bool = False) -> Iterator[CaptionRow]:
@@ -99,11 +59,6 @@ def json_captions(text: str, name: str) -> list[str]:
     cells = json_cells({key: value for key, value in record.items() if _is_text(value)}, _LIST_COLUMNS)
     cells = {column: cell.strip() for column, cell in cells.items()}
     return _texts_of(cells) if _first_of(_CAPTION_COLUMNS, cells) else []
-
-
-def without_suffix(name: str) -> str:
-    """Drop the extension of a path with forward slashes."""
-    return name.removesuffix(PurePosixPath(name).suffix)
 
 
 def _is_text(value: object) -> bool:
@@ -148,7 +103,7 @@ def _as_number(name: str) -> str:
     return number[1] if number else name
 
 
-class _FileFinder:
+class FileFinder:
     """Finds the media files that a row may mean, trying the strictest reading first."""
 
     def __init__(self, names: Sequence[str], as_first_release: bool) -> None:
@@ -175,7 +130,7 @@ def _index(names: Sequence[str], spell: Callable[[str], str], with_folders: bool
     for name in names:
         key = _portable_name(name) if with_folders else _portable_name(name).rpartition("/")[2]
         index[spell(key)].append(name)
-        index[spell(without_suffix(key))].append(name)
+        index[spell(splitext(key)[0])].append(name)
     return index
 
 

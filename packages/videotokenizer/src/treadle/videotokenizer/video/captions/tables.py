@@ -1,4 +1,4 @@
-"""Reading tables (CSV, TSV, JSON, JSON Lines) as people save them. Imports no torch."""
+"""Reading tables (CSV, TSV, JSON, JSON Lines) as people save them."""
 
 import csv
 import io
@@ -15,22 +15,20 @@ _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 20
 
 
-def read_text(path: Path) -> str:
-    """Return a UTF-8 file's text, without its byte-order mark and with plain line ends."""
-    return as_text(path.read_bytes(), path)
+def read_text(path: Path, data: bytes | None = None) -> str:
+    """Return a UTF-8 file's text, without its byte-order mark and with plain line ends.
 
-
-def as_text(data: bytes, name: object) -> str:
-    """Decode the bytes of the file `name` as `read_text` does."""
+    `data` is the content of a file that is not on disk, such as a member of a tar.
+    """
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        text = io.TextIOWrapper(io.BytesIO(path.read_bytes() if data is None else data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         problem = f"byte {error.object[error.start]:#04x} at offset {error.start}"
     else:
         if "\0" not in text:
             return text
         problem = "it has zero bytes"
-    raise ValueError(f"{name} is not UTF-8 text ({problem}). Save it as UTF-8; spreadsheets call that 'CSV UTF-8'.")
+    raise ValueError(f"{path} is not UTF-8 text ({problem}). Save it as UTF-8; spreadsheets call that 'CSV UTF-8'.")
 
 
 def read_table(
@@ -44,6 +42,8 @@ def read_table(
     """Yield the rows that are not empty. Cells are stripped, and stay text: `007` keeps its zeros.
 
     Column names are in lower case with only their letters and digits, so "File Name" is "filename".
+
+    Each comes with its place, such as "line 3".
 
     Args:
         is_header: Whether a row with these column names is the header. Whatever stands above it is a title.
