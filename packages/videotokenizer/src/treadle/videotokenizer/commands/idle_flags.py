@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -13,6 +13,7 @@ _REASONS = {
     "--context-frames": "it is for videos, coded by a video model",
     "--device": "only the formats pt2 and jit have a device",
     "--lossless": "PNG files are always exact",
+    "--lpips-backbone": "there is no --lpips",
     "--max-frames": "no file is longer",
     "--no-strict": "only the formats pt2 and jit are traced",
     "--overwrite": "it is for a batch, and a single output is always replaced",
@@ -34,8 +35,10 @@ class Noted(argparse.Action):
         namespace.noted = [*getattr(namespace, "noted", ()), option_string]
 
 
-def warn_of_idle_flags(args: argparse.Namespace, effective: Collection[str]) -> None:
-    """Name each `Noted` flag that was given, and is not among those that had an effect."""
+def warn_of_idle_flags(
+    args: argparse.Namespace, effective: Collection[str], reasons: Mapping[str, str] | None = None
+) -> None:
+    """Name each `Noted` flag that was given, and is not among those that had an effect. `reasons` are this call's."""
     for flag in dict.fromkeys(getattr(args, "noted", ())):
         if flag not in effective:
-            log.warning("%s does nothing here, as %s.", flag, _REASONS[flag])
+            log.warning("%s does nothing here, as %s.", flag, {**_REASONS, **(reasons or {})}[flag])
