@@ -16,14 +16,26 @@ if TYPE_CHECKING:
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
 
-def add_model_options(parser: argparse.ArgumentParser, *, device: str = "auto", device_action: Any = "store") -> None:
-    """Add the options that `load_model` reads."""
-    add = parser.add_argument
-    add("--model", required=True, metavar="M", help="a preset, hub id, model folder, run folder or file")
-    add("--no-ema", dest="ema", action="store_false", help="take the raw weights, not their average")
+def add_model_options(
+    parser: argparse.ArgumentParser,
+    *,
+    device: str = "auto",
+    device_action: Any = "store",
+    one_of: argparse._MutuallyExclusiveGroup | None = None,
+) -> None:
+    """Add the options that `load_model` reads.
+
+    `one_of` is a group of flags that may take the place of `--model`. The options that need a model are then `Noted`.
+    """
+    add, optional = parser.add_argument, one_of is not None
+    text = "a preset, hub id, model folder, run folder or file"
+    (one_of or parser).add_argument("--model", required=not optional, metavar="M", help=text)
+    switch: dict[str, Any] = {"action": Noted, "nargs": 0} if optional else {"action": "store_const"}
+    add("--no-ema", dest="ema", const=False, default=True, help="take the raw weights, not their average", **switch)
     text = "where the model runs: auto, cpu, cuda, cuda:N or mps (default: %(default)s)"
     add("--device", action=device_action, default=device, help=text)
-    add("--precision", choices=("fp32", "bf16"), default="fp32", help="default: %(default)s")
+    action: Any = Noted if optional else "store"
+    add("--precision", action=action, choices=("fp32", "bf16"), default="fp32", help="default: %(default)s")
 
 
 def add_window_option(parser: argparse._ActionsContainer) -> None:
