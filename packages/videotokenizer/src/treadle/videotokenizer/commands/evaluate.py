@@ -11,7 +11,6 @@ from treadle.trainloop.cli import count_argument, path_argument
 from treadle.videotokenizer.commands import shared
 from treadle.videotokenizer.commands.idle_flags import Noted, warn_of_idle_flags
 from treadle.videotokenizer.evaluation.pairing import pair_files
-from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.video.files import media_files
 
 if TYPE_CHECKING:

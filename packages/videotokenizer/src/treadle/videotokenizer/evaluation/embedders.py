@@ -122,10 +122,13 @@ def _load(source: str) -> tuple[Any, bool, Preprocessing]:
     name = "video_preprocessor_config.json"
     if kind != "vjepa2" and not (folder / name).is_file():
         name = "preprocessor_config.json"
-    preprocessing = _preprocessing(source, fetch(_read_json, name), kind)
+    try:
+        preprocessing = _preprocessing(source, fetch(_read_json, name), kind)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"The embedder {source} has no {name}. Is it an image or video model?") from error
     model, found = fetch(transformers.AutoModel.from_pretrained, trust_remote_code=False, output_loading_info=True)
     # A classifier's files have no pooler. transformers would fill it, like any missing layer, with random values.
-    missing = sorted(found["missing_keys"])
+    missing = sorted(key.removeprefix(f"{model.base_model_prefix}.") for key in found["missing_keys"])
     if needed := [key for key in missing if not key.startswith("pooler.") and not key.endswith("mask_token")]:
         raise ValueError(f"The embedder {source} lacks {len(needed)} of its model's weights, such as {needed[0]}.")
     return model, not any(key.startswith("pooler.") for key in missing), preprocessing
