@@ -1,6 +1,6 @@
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,13 +10,23 @@ from treadle.trainloop import choose_device
 from treadle.videotokenizer.loading import model_folder, nvidia, sources
 from treadle.videotokenizer.loading.encoder_sample import encoder_changed, sample_encoder
 from treadle.videotokenizer.loading.weights import FoundWeights, describe, mismatches, network_class, without_other_half
-from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, LatentStats, NetworkConfig
+from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network, Reconstruction
+from treadle.videotokenizer.networks.latent_stats import LatentStats
+from treadle.videotokenizer.networks.posterior import Posterior, posterior_of
 from treadle.videotokenizer.presets import preset as preset_named
+from treadle.videotokenizer.tokens.checks import (
+    are_of_stills,
+    checked_chunks,
+    checked_pixels,
+    checked_shape,
+    checked_tokens,
+    not_empty,
+)
 from treadle.videotokenizer.tokens.chunks import FRAMES, join
 from treadle.videotokenizer.tokens.coding import CodingOptions, decode_chunks, encode_chunks, encode_whole
-from treadle.videotokenizer.tokens.padding import ClipShape, pad_clip
+from treadle.videotokenizer.tokens.padding import pad_clip
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +38,11 @@ class Tokenizer(nn.Module):
     height', width'), or for a discrete model int32 indices (batch, frames', height', width'); residual FSQ adds its
     stages as axis 1. An image has no frame axis, nor have its tokens. Inputs are moved to the model's device.
 
-    The `encode` and `decode` methods keep no gradients. Call the model itself to train it.
+    The `encode` and `decode` methods keep no gradients unless asked. Call the model itself to train it.
 
     Attributes:
         config: The architecture.
-        latent_stats: The latents' statistics, where they were measured for these weights. No method applies them.
+        latent_stats: The latents' statistics for these weights, or None. Only `normalize` and `denormalize` apply them.
     """
 
     config: Architecture  # The only kind that users can build, so their type checkers may rely on its fields.
@@ -157,6 +167,24 @@ class Tokenizer(nn.Module):
             return None
         return self.latent_stats
 
+    def as_diffusers(self, *, context_frames: int | None = CONTEXT_FRAMES) -> nn.Module:
+        """Return a module to set as a diffusers pipeline's `vae`. It shares these weights, and codes as a stream.
+
+        Its config has the `latent_stats` that this model has now, by which the pipeline normalises.
+
+        Args:
+            context_frames: As in `encode_stream`. diffusers' own VAE has no limit.
+        """
+        try:
+            from treadle.videotokenizer.diffusers_vae import DiffusersVAE
+        except ModuleNotFoundError as error:
+            raise ImportError(
+                f"{error}. as_diffusers needs it: pip install 'treadle-videotokenizer[diffusers]'."
+            ) from None
+        vae: nn.Module = DiffusersVAE(self, self.latent_stats, context_frames)
+        vae.training = self.training
+        return vae
+
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile the encoder and the decoder in place with `torch.compile`, for training and for every method."""
         for name, child in self.named_children():
@@ -183,30 +211,69 @@ class Tokenizer(nn.Module):
             fields = [None if field is None else field.squeeze(FRAMES) for field in fields]
         return Reconstruction._make(fields)
 
-    def encode(self, video: Tensor, *, window: int | None = None, tile: int | None = None) -> Tensor:
+    def encode(
+        self, video: Tensor, *, window: int | None = None, tile: int | None = None, grad: bool = False
+    ) -> Tensor:
         """Return the tokens of a whole clip or image: 1 + ceil((frames − 1) / temporal compression) latent frames.
 
-        The last frame, row and column are repeated to fill the last tokens. Attention sees the whole past. See
-        `encode_stream` for the options.
+        The last frame, row and column are repeated to fill the last tokens. Attention sees the whole past. With `grad`,
+        gradients reach the pixels and the weights that require them. See `encode_stream` for the other options.
         """
         if video.ndim == 4:
-            return self.encode(video.unsqueeze(FRAMES), window=window, tile=tile).squeeze(FRAMES)
+            return self.encode(video.unsqueeze(FRAMES), window=window, tile=tile, grad=grad).squeeze(FRAMES)
+        if grad and self.config.is_discrete:
+            raise ValueError("Indices have no gradients. Call the model itself: its `codes` and `latents` have them.")
         options = self._options("encoder", None, window, tile)
-        video = _not_empty(self._checked_pixels(video))
-        if window is None:
-            return self.network.to_tokens(encode_whole(self.network, video, options))
-        return join(self.encode_stream([video], window=window, tile=tile))
+        video = not_empty(self._checked_pixels(video))
+        return self.network.to_tokens(encode_whole(self.network, video, options, grad=grad))
+
+    def posterior(
+        self, video: Tensor, *, window: int | None = None, tile: int | None = None, grad: bool = False
+    ) -> Posterior:
+        """Return a VAE's distribution over the latents, whose mean is what `encode` gives. The options are the same."""
+        if self.config.bottleneck != "vae":
+            raise ValueError(f"Only a VAE has a posterior, and this model is {self.config.bottleneck}. Use encode.")
+        options = self._options("encoder", None, window, tile)
+        clip = not_empty(self._checked_pixels(video.unsqueeze(FRAMES) if video.ndim == 4 else video))
+        moments = encode_whole(self.network, clip, options, grad=grad, moments=True)
+        return posterior_of(moments.squeeze(FRAMES) if video.ndim == 4 else moments)
 
     def decode(
-        self, tokens: Tensor, *, shape: Sequence[int] | None = None, window: int | None = None, tile: int | None = None
+        self,
+        tokens: Tensor,
+        *,
+        shape: Sequence[int] | None = None,
+        window: int | None = None,
+        tile: int | None = None,
+        grad: bool = False,
     ) -> Tensor:
-        """Return the pixels of a whole clip or image, not clamped. See `decode_stream` for the options."""
-        if tokens.ndim == len(self.config.token_shape(1, 1, 1)):
+        """Return the pixels of a whole clip or image, not clamped.
+
+        With `grad`, gradients reach the latents and the weights that require them. See `decode_stream` for the rest.
+        """
+        if are_of_stills(self.config, tokens):
             shape = None if shape is None else (1, *shape[-2:])
-            return self.decode(tokens.unsqueeze(FRAMES), shape=shape, window=window, tile=tile).squeeze(FRAMES)
+            clip = self.decode(tokens.unsqueeze(FRAMES), shape=shape, window=window, tile=tile, grad=grad)
+            return clip.squeeze(FRAMES)
         options = self._options("decoder", None, window, tile)
-        tokens = _not_empty(self._checked_tokens(tokens))
-        return join(decode_chunks(self.network, [tokens], options, _shape(shape), streamed=False))
+        tokens = not_empty(self._checked_tokens(tokens))
+        return join(decode_chunks(self.network, [tokens], options, checked_shape(shape), streamed=False, grad=grad))
+
+    def normalize(self, latents: Tensor, *, first_frame: int = 0) -> Tensor:
+        """Return latents with a mean of 0 and a deviation of 1 by `latent_stats`. See `LatentStats.normalize`."""
+        return self._known_stats().normalize(latents, first_frame=first_frame)
+
+    def denormalize(self, latents: Tensor, *, first_frame: int = 0) -> Tensor:
+        """Undo `normalize`, so that `decode` can take a generator's output."""
+        return self._known_stats().denormalize(latents, first_frame=first_frame)
+
+    def _known_stats(self) -> LatentStats:
+        if self.latent_stats is None:
+            raise ValueError(
+                "This model has no latent statistics. Set its `latent_stats` to those of a TokenDataset, "
+                "or measure them with `videotokenizer evaluate --save-with-stats`."
+            )
+        return self.latent_stats
 
     def encode_stream(
         self,
@@ -229,7 +296,7 @@ class Tokenizer(nn.Module):
                 and changes the result, as norms and attention see one tile.
         """
         options = self._options("encoder", context_frames, window, tile)
-        chunks = _checked_chunks(chunks, self._checked_pixels)
+        chunks = checked_chunks(chunks, self._checked_pixels)
         return (self.network.to_tokens(latents) for latents in encode_chunks(self.network, chunks, options))
 
     def decode_stream(
@@ -251,8 +318,8 @@ class Tokenizer(nn.Module):
             tile: As in `encode_stream`; it need not be the same.
         """
         options = self._options("decoder", context_frames, window, tile)
-        chunks = _checked_chunks(chunks, self._checked_tokens)
-        return decode_chunks(self.network, chunks, options, _shape(shape), streamed=True)
+        chunks = checked_chunks(chunks, self._checked_tokens)
+        return decode_chunks(self.network, chunks, options, checked_shape(shape), streamed=True)
 
     def _options(self, half: Half, context_frames: int | None, window: int | None, tile: int | None) -> CodingOptions:
         if not hasattr(self, half):
@@ -262,45 +329,7 @@ class Tokenizer(nn.Module):
         return options
 
     def _checked_pixels(self, video: Tensor) -> Tensor:
-        if video.ndim != 5 or video.shape[1] != 3:
-            raise ValueError(f"Pixels must be (batch, 3, frames, height, width), not {tuple(video.shape)}.")
-        if not video.is_floating_point():
-            raise ValueError(f"Pixels must be floats in [-1, 1], not {video.dtype}. For 8 bits, use x / 127.5 - 1.")
-        return video.to(next(self.encoder.parameters()))
+        return checked_pixels(video).to(next(self.encoder.parameters()))
 
     def _checked_tokens(self, tokens: Tensor) -> Tensor:
-        lead, vocabulary = self.config.token_shape(1, 1, 1)[:FRAMES], self.config.vocabulary_size
-        if tokens.is_floating_point() == self.config.is_discrete:
-            kind = "integer indices" if self.config.is_discrete else "floating-point latents"
-            raise ValueError(f"This model decodes {kind}, not {tokens.dtype}.")
-        if tokens.ndim != len(lead) + 4 or tokens.shape[1:FRAMES] != lead:
-            layout = ", ".join(map(str, ("batch", *lead, "frames", "height", "width")))
-            raise ValueError(f"This model's tokens are ({layout}), not {tuple(tokens.shape)}.")
-        if vocabulary is not None and tokens.numel():
-            tokens = tokens.long()  # Indices are often stored as uint16, which has few operations.
-            if not 0 <= (low := int(tokens.min())) <= (high := int(tokens.max())) < vocabulary:
-                raise ValueError(f"This model's indices are 0 to {vocabulary - 1}, but these span {low} to {high}.")
-        return tokens.to(next(self.decoder.parameters()).device)
-
-
-def _not_empty(clip: Tensor) -> Tensor:
-    if not clip.numel():
-        raise ValueError(f"The input is empty: its shape is {tuple(clip.shape)}.")
-    return clip
-
-
-def _checked_chunks(chunks: Iterable[Tensor], check: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
-    """Check each chunk, and that only its length differs from the first's. Chunks without frames are dropped."""
-    first = None
-    for chunk in map(check, chunks):
-        size = (chunk.shape[0], *chunk.shape[-2:])
-        if size != (first := first or size):
-            raise ValueError(f"The stream began with (batch, height, width) {first}, but a chunk has {size}.")
-        if chunk.shape[FRAMES]:
-            yield _not_empty(chunk)
-
-
-def _shape(shape: Sequence[int] | None) -> ClipShape | None:
-    if shape is not None and (len(shape) < 3 or not all(1 <= size < 2**63 for size in shape)):
-        raise ValueError(f"shape must end in (frames, height, width), each 1 or more, not {tuple(shape)}.")
-    return None if shape is None else ClipShape(*shape[FRAMES:])
+        return checked_tokens(self.config, tokens).to(next(self.decoder.parameters()).device)

@@ -6,13 +6,17 @@ from treadle.videotokenizer.commands.shared import Commands, add_model_options, 
 
 
 def add_command(commands: Commands) -> None:
-    summary = "write a model folder, and programs that run with torch alone"
-    example = "videotokenizer export --model runs/a -o exported --shape 1,3,17,256,256"
+    summary = "write a model folder, a folder for diffusers, or programs that run with torch alone"
+    example = (
+        "videotokenizer export --model runs/a -o exported --shape 1,3,17,256,256\n"
+        "videotokenizer export --model runs/a -o vae --formats diffusers"
+    )
     parser = commands.add_parser("export", help=summary, example=example)
     add_model_options(parser, device="cpu", device_action=Noted)
     parser.add_argument("-o", "--output", required=True, type=path_argument, help="a new folder, or an earlier export")
     formats = ("folder", "pt2", "jit")
-    parser.add_argument("--formats", nargs="+", choices=formats, default=formats, help="default: all")
+    text = "diffusers goes in place of folder (default: folder pt2 jit)"
+    parser.add_argument("--formats", nargs="+", choices=(*formats, "diffusers"), default=formats, help=text)
     text = "the programs' input (default: 1,3,17,256,256 or 1,3,256,256)"
     parser.add_argument("--shape", action=Noted, type=_shape, help=text)
     text = "trace with strict=False"
@@ -28,7 +32,7 @@ def _export(args: argparse.Namespace) -> None:
 
     options = {name: getattr(args, name) for name in ("formats", "shape", "device", "strict")}
     export(load_model(args, "cpu"), args.output, dtype=dtype_of(args), **options)
-    if set(args.formats) == {"folder"}:
+    if {"pt2", "jit"}.isdisjoint(args.formats):
         warn_of_idle_flags(args, effective=())
     print(args.output)
 

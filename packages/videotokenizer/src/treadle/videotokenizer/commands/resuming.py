@@ -11,7 +11,8 @@ from treadle.videotokenizer.commands.file_coder import source_digest
 from treadle.videotokenizer.commands.tasks import FileTask
 from treadle.videotokenizer.input_files import content_digest, stamp
 from treadle.videotokenizer.tokens.coding import CodingOptions
-from treadle.videotokenizer.tokens.token_file import TokenFile, read_metadata
+from treadle.videotokenizer.tokens.tensor_files import read_metadata
+from treadle.videotokenizer.tokens.token_file import TokenFile
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 

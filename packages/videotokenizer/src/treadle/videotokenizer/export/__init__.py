@@ -1,4 +1,4 @@
-"""Writing a tokenizer as a model folder, and as programs that run with torch alone.
+"""Writing a tokenizer as a model folder, a folder for diffusers, and as programs that run with torch alone.
 
 exporting.py   `export`: checks the options, and writes the folder whole or not at all.
 programs.py    traces the programs, and compares each with the eager model.

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from treadle.checkpointing import atomic_output
-from treadle.videotokenizer.export.exporting import FORMATS, check_replaceable, checked_shape, export
+from treadle.videotokenizer.export.exporting import DEFAULT_FORMATS, check_replaceable, checked_shape, export
 from treadle.videotokenizer.loading import model_folder
-from treadle.videotokenizer.networks.config import LatentStats, NetworkConfig
+from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
 
 _CHILD = "from treadle.videotokenizer.export.background import main; main()"
@@ -46,7 +47,7 @@ class BackgroundExporter:
         folder: str | os.PathLike[str],
         *,
         latent_stats: LatentStats | None = None,
-        formats: Collection[str] = FORMATS,
+        formats: Collection[str] = DEFAULT_FORMATS,
         shape: Sequence[int] | None = None,
         dtype: torch.dtype = torch.float32,
         device: str | torch.device = "cpu",

@@ -11,13 +11,17 @@ from torch import Tensor
 from treadle.checkpointing import atomic_output, is_model_folder
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.export.programs import PROGRAMS, write_programs
-from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES, check_outside_runs
+from treadle.videotokenizer.loading import diffusers
+from treadle.videotokenizer.loading.model_folder import CONFIG_FILE, MODEL_FOLDER_FILES, check_outside_runs
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.tokens.tensor_files import metadata_or_none
 from treadle.videotokenizer.video import MAX_PIXELS
 
-FORMATS = ("folder", "pt2", "jit")
-_FILES = {*MODEL_FOLDER_FILES, *(f"{name}.{suffix}" for name in PROGRAMS for suffix in ("pt2", "jit"))}
+DEFAULT_FORMATS = ("folder", "pt2", "jit")
+FORMATS = (*DEFAULT_FORMATS, "diffusers")
+_PROGRAM_FORMATS = {"pt2", "jit"}
+_PROGRAM_FILES = {f"{name}.{suffix}" for name in PROGRAMS for suffix in _PROGRAM_FORMATS}
 _MAX_VALUES = 2**40  # Of the programs' input, which then takes terabytes.
 
 
@@ -26,7 +30,7 @@ def export(
     folder: str | os.PathLike[str],
     *,
     weights: Mapping[str, Tensor] | None = None,
-    formats: Collection[str] = FORMATS,
+    formats: Collection[str] = DEFAULT_FORMATS,
     shape: Sequence[int] | None = None,
     dtype: torch.dtype = torch.float32,
     device: str | torch.device = "cpu",
@@ -40,7 +44,8 @@ def export(
         folder: A new folder, or an earlier export, which is replaced.
         weights: A state dict to export in place of the tokenizer's own, such as its average. The tokenizer's latent
             statistics go along only if the encoder is the same.
-        formats: Any of "folder" (for `from_pretrained`), "pt2" (`torch.export`) and "jit" (TorchScript).
+        formats: Any of "folder" (for `from_pretrained`), "pt2" (`torch.export`) and "jit" (TorchScript). "diffusers"
+            in place of "folder" is for the `from_pretrained` of diffusers' `AutoencoderKLCosmos`.
         shape: The programs' pixels: whole tokens, as programs do not pad. By default (1, 3, 17, 256, 256), or
             (1, 3, 256, 256) for an image model.
         dtype: Of the weights, and of the programs' pixels and latents.
@@ -59,8 +64,10 @@ def export(
     with atomic_output(folder, replace_folder=True) as temporary:
         if "folder" in formats:
             model.save_pretrained(temporary)
-        if set(formats) - {"folder"}:
-            temporary.mkdir(exist_ok=True)
+        temporary.mkdir(exist_ok=True)
+        if "diffusers" in formats:
+            diffusers.write(temporary, model.config, model.state_dict(), model.latent_stats)
+        if _PROGRAM_FORMATS.intersection(formats):
             pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
             write_programs(model.network, temporary, pixels.to(place, dtype), formats, strict=strict)
 
@@ -69,6 +76,10 @@ def checked_shape(config: NetworkConfig, formats: Collection[str], shape: Sequen
     """Return the shape of the programs' pixels: `shape`, or else the default. Refuse a bad shape or format."""
     if not formats or set(formats) - set(FORMATS):
         raise ValueError(f"formats is {formats!r}; choose one or more of {', '.join(FORMATS)}.")
+    if "diffusers" in formats:
+        if "folder" in formats:
+            raise ValueError("The formats folder and diffusers both have a config.json. Export them to two folders.")
+        diffusers.checked_architecture(config)
     time, space = config.frames_per_token, config.spatial_compression
     if shape is None:
         side = max(256, space)
@@ -90,6 +101,10 @@ def check_replaceable(folder: Path, formats: Collection[str]) -> None:
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file, but an export is a folder. Choose another output.")
     check_outside_runs(folder)
-    ours = _FILES if "folder" in formats and is_model_folder(folder) else _FILES - set(MODEL_FOLDER_FILES)
+    ours = set(_PROGRAM_FILES)
+    if "folder" in formats and is_model_folder(folder):
+        ours |= set(MODEL_FOLDER_FILES)
+    if "diffusers" in formats and metadata_or_none(folder / diffusers.WEIGHTS_FILE) == diffusers.METADATA:
+        ours |= {CONFIG_FILE, diffusers.WEIGHTS_FILE}
     if folder.is_dir() and (others := sorted(path.name for path in folder.iterdir() if path.name not in ours)):
         raise FileExistsError(f"{folder} holds {others[0]}, which this export would delete. Choose another output.")

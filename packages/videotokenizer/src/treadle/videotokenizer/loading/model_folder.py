@@ -20,9 +20,10 @@ from treadle.checkpointing import (
 )
 from treadle.trainloop.config import from_mapping, read_config
 from treadle.videotokenizer.loading.weights import FoundWeights, network_class, only_half
-from treadle.videotokenizer.networks.config import LatentStats, NetworkConfig
+from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.interface import Half
+from treadle.videotokenizer.networks.latent_stats import LatentStats, StatsByFrame, from_rows
 from treadle.videotokenizer.presets import from_settings
 
 KIND = "videotokenizer"
@@ -106,9 +107,14 @@ def parse_architecture(values: object, origin: Path) -> Architecture:
         raise ValueError(f"{origin}: {error}") from None
 
 
-def stats_record(stats: LatentStats | None) -> dict[str, list[float]] | None:
+def stats_record(stats: LatentStats | None) -> dict[str, Any] | None:
     """Return latent statistics as they are stored."""
-    return None if stats is None else {"mean": list(stats.mean), "std": list(stats.std)}
+    if stats is None:
+        return None
+    record: dict[str, Any] = {"mean": list(stats.mean), "std": list(stats.std)}
+    if isinstance(stats, StatsByFrame):
+        record |= {"frame_mean": list(map(list, stats.frame_mean)), "frame_std": list(map(list, stats.frame_std))}
+    return record
 
 
 def parse_stats(values: Any, origin: Path) -> LatentStats | None:
@@ -116,6 +122,8 @@ def parse_stats(values: Any, origin: Path) -> LatentStats | None:
     try:
         if values is None or not all(math.isfinite(float(value)) for value in (*values["mean"], *values["std"])):
             return None
+        if "frame_mean" in values:
+            return from_rows(values["frame_mean"], values["frame_std"])
         return LatentStats(values["mean"], values["std"])
     except (KeyError, TypeError, ValueError):
         raise ValueError(f'{origin}: latent statistics need lists of numbers as "mean" and "std".') from None

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.videotokenizer.networks.config import LatentStats, NetworkConfig
+from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.network import CosmosNetwork
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network
+from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.presets import PRESETS
 
 # The network that each kind of config builds.

@@ -1,7 +1,6 @@
 """The numbers that describe any network's tokens. Importing this does not import torch."""
 
 import math
-from dataclasses import dataclass
 
 CONTINUOUS = ("ae", "vae")
 DISCRETE = ("fsq", "residual_fsq", "lfq", "vq")
@@ -45,17 +44,3 @@ class NetworkConfig:
         """Return the shape of a clip's tokens, without the batch axis."""
         grid = (self.latent_frames(frames), *(math.ceil(side / self.spatial_compression) for side in (height, width)))
         return grid if self.is_discrete else (self.latent_channels, *grid)
-
-
-@dataclass(frozen=True)
-class LatentStats:
-    """Each latent channel's mean and standard deviation over some data, for a diffusion model to normalise with."""
-
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __post_init__(self) -> None:
-        for name in ("mean", "std"):
-            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
-        if not all(map(math.isfinite, self.mean + self.std)) or min(self.std, default=0) < 0:
-            raise ValueError(f"Latent statistics must be finite, and std not negative: {self}.")

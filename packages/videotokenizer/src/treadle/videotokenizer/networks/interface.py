@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.posterior import LOG_VARIANCE_RANGE
 from treadle.videotokenizer.networks.quantizers import Quantizer
 
 Half = Literal["encoder", "decoder"]
@@ -104,7 +105,7 @@ class Network(nn.Module, ABC):
         indices = kl = loss = None
         if self.config.bottleneck == "vae":
             latents, log_variance = latents.chunk(2, dim=-1)
-            log_variance = log_variance.float().clamp(-30, 20)
+            log_variance = log_variance.float().clamp(*LOG_VARIANCE_RANGE)
             kl = (latents.float().square() + log_variance.exp() - 1 - log_variance).sum(-1).unsqueeze(1) / 2
             codes = latents
             if self.training:

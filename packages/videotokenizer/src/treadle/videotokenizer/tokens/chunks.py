@@ -31,6 +31,13 @@ def regroup(chunks: Iterable[Tensor], *, first: int, step: int, greedy: bool = F
         yield join(waiting)
 
 
+def passes(clip: Tensor, step: int) -> Iterator[Tensor]:
+    """Yield views of `step` frames at a time. The first also has the frame that is coded alone."""
+    yield clip[..., : 1 + step, :, :]
+    for start in range(1 + step, clip.shape[FRAMES], step):
+        yield clip[..., start : start + step, :, :]
+
+
 def join(chunks: Iterable[Tensor]) -> Tensor:
     """Concatenate along the frame axis, with no copy of a single chunk."""
     parts = list(chunks)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from treadle.videotokenizer.networks.config import NetworkConfig
-from treadle.videotokenizer.networks.interface import Half, Network, StreamState
+from treadle.videotokenizer.networks.interface import Network, StreamState
 from treadle.videotokenizer.tokens import padding
-from treadle.videotokenizer.tokens.chunks import FRAMES, regroup
+from treadle.videotokenizer.tokens.chunks import FRAMES, join, regroup
 from treadle.videotokenizer.tokens.padding import ClipShape
-from treadle.videotokenizer.tokens.tiles import TiledCoder
+from treadle.videotokenizer.tokens.tiles import RunHalf, TiledCoder
 
 
 @dataclass(frozen=True)
@@ -33,26 +33,44 @@ class CodingOptions:
             raise ValueError(f"tile is {self.tile}; this model needs a multiple of {cell} pixels, {2 * cell} or more.")
 
 
-@torch.no_grad()
-def encode_whole(network: Network, video: Tensor, options: CodingOptions) -> Tensor:
-    """Return the latents of a clip, before any quantizer, from one pass that keeps no state."""
-    return _coder(network, "encoder", options, streamed=False)(padding.pad_clip(network.config, video))
+def encode_whole(
+    network: Network, video: Tensor, options: CodingOptions, *, grad: bool = False, moments: bool = False
+) -> Tensor:
+    """Return the latents of a clip, before any quantizer, from passes that keep no state.
+
+    Args:
+        grad: Keep gradients, unless the caller has turned them off.
+        moments: Return a VAE's log variances too, after its means.
+    """
+    config, encoder = network.config, _encoder(network, options, streamed=False, moments=moments)
+    with torch.set_grad_enabled(grad and torch.is_grad_enabled()):
+        if options.window is None:
+            return encoder(padding.pad_clip(config, video))
+        return join(encoder(padding.pad_window(config, window)) for window in video.split(options.window, FRAMES))
 
 
 @torch.no_grad()
-def encode_chunks(network: Network, chunks: Iterable[Tensor], options: CodingOptions) -> Iterator[Tensor]:
-    """Yield the latents of a clip that arrives in chunks, before any quantizer."""
+def encode_chunks(
+    network: Network, chunks: Iterable[Tensor], options: CodingOptions, *, moments: bool = False
+) -> Iterator[Tensor]:
+    """Yield the latents of a clip that arrives in chunks, as `encode_whole` gives them."""
     if options.window is not None:
         for window in regroup(chunks, first=options.window, step=options.window):
-            yield encode_whole(network, padding.pad_window(network.config, window), options)
+            yield encode_whole(network, window, options, moments=moments)
         return
-    encoder = _coder(network, "encoder", options, streamed=True)
+    encoder = _encoder(network, options, streamed=True, moments=moments)
     for index, frames in enumerate(regroup(chunks, first=1, step=network.config.frames_per_token, greedy=True)):
         yield encoder(padding.pad_clip(network.config, frames, first_chunk=index == 0))
 
 
 def decode_chunks(
-    network: Network, chunks: Iterable[Tensor], options: CodingOptions, shape: ClipShape | None, *, streamed: bool
+    network: Network,
+    chunks: Iterable[Tensor],
+    options: CodingOptions,
+    shape: ClipShape | None,
+    *,
+    streamed: bool,
+    grad: bool = False,
 ) -> Iterator[Tensor]:
     """Yield the pixels for a clip's tokens, cropped to `shape`. Without `streamed`, the one chunk is the whole clip."""
     config, window = network.config, options.window
@@ -62,13 +80,14 @@ def decode_chunks(
     if window is not None:
         size = config.latent_frames(padding.padded_window(config, ClipShape(window, 1, 1)).frames)
         chunks = regroup(chunks, first=size, step=size)
-    decoder = _coder(network, "decoder", options, streamed=streamed and window is None)
+    scales = (1, config.spatial_compression)
+    decoder = _coder(config, network.decode, scales, options, streamed=streamed and window is None)
     done = 0
 
-    @torch.no_grad()
     def decode(tokens: Tensor) -> Tensor:
         nonlocal done
-        pixels = decoder(network.to_codes(tokens).to(dtype))
+        with torch.set_grad_enabled(grad and torch.is_grad_enabled()):
+            pixels = decoder(network.to_codes(tokens).to(dtype))
         frames, height, width = pixels.shape[2:] if shape is None else shape._replace(frames=shape.frames - done)
         if window is None:
             pixels = pixels[:, :, :frames, :height, :width]
@@ -81,11 +100,16 @@ def decode_chunks(
     yield from map(decode, chunks)
 
 
-def _coder(network: Network, half: Half, options: CodingOptions, *, streamed: bool) -> TiledCoder:
-    config, cell = network.config, network.config.spatial_compression
+def _encoder(network: Network, options: CodingOptions, *, streamed: bool, moments: bool) -> TiledCoder:
+    run = network.encode if moments else network.to_latents
+    return _coder(network.config, run, (network.config.spatial_compression, 1), options, streamed=streamed)
+
+
+def _coder(
+    config: NetworkConfig, run: RunHalf, scales: tuple[int, int], options: CodingOptions, *, streamed: bool
+) -> TiledCoder:
     context = None if options.context_frames is None else config.latent_frames(options.context_frames)
-    run, scales = (network.to_latents, (cell, 1)) if half == "encoder" else (network.decode, (1, cell))
-    tile = None if options.tile is None else options.tile // cell
+    tile = None if options.tile is None else options.tile // config.spatial_compression
     return TiledCoder(run, tile, scales, lambda: StreamState(context) if streamed and config.is_video else None)
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from treadle.videotokenizer.networks.interface import StreamState
 
+RunHalf = Callable[[Tensor, StreamState | None], Tensor]
+
 
 def spans(size: int, tile: int) -> list[slice]:
     """Return the fewest equal, evenly spread spans that cover `size` and overlap by a quarter of `tile` or more."""
@@ -46,7 +48,7 @@ class TiledCoder:
 
     def __init__(
         self,
-        run: Callable[[Tensor, StreamState | None], Tensor],
+        run: RunHalf,
         tile: int | None,
         scales: tuple[int, int],
         new_stream: Callable[[], StreamState | None],

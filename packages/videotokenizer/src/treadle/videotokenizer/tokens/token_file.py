@@ -5,31 +5,36 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from treadle.checkpointing import NewerFormatError, atomic_output
-from treadle.videotokenizer.input_files import printable
+from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, NetworkConfig
 from treadle.videotokenizer.networks.interface import Network
+from treadle.videotokenizer.tokenizer import Tokenizer
+from treadle.videotokenizer.tokens.checks import are_of_stills, checked_shape, checked_tokens, not_empty
 from treadle.videotokenizer.tokens.chunks import FRAMES
+from treadle.videotokenizer.tokens.coding import CodingOptions
+from treadle.videotokenizer.tokens.padding import ClipShape, token_shape
+from treadle.videotokenizer.tokens.tensor_files import TensorWriter, metadata_or_none, opened, raw_bytes
 from treadle.videotokenizer.video import MAX_PIXELS
+from treadle.videotokenizer.video.reader import check_rate
 
 FORMAT = "treadle-tokens"
 VERSION = 1
+SUFFIX = ".safetensors"
 # The keys of the stored metadata. `TokenFile` has a field of each name.
 _SIZE_KEYS = ("frames", "height", "width")
 _FRACTION_KEYS = ("rate", "pixel_aspect")
 _OPTION_KEYS = ("context_frames", "window", "tile")
 _METADATA_KEYS = ("fingerprint", *_SIZE_KEYS, *_FRACTION_KEYS, *_OPTION_KEYS, "source")
 _HEADER_BYTES = 1016  # With its 8-byte length, the tensors start at 1024.
-_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int32: "I32"}
 
 
 def fingerprint(network: Network) -> str:
@@ -37,17 +42,13 @@ def fingerprint(network: Network) -> str:
     digest = hashlib.sha256(json.dumps(network.fingerprint_settings()).encode())
     for key, weight in sorted(network.state_dict().items()):
         digest.update(f"{key}{list(weight.shape)}".encode())
-        digest.update(_bytes(weight.to(torch.bfloat16)))
+        digest.update(raw_bytes(weight.to(torch.bfloat16)))
     return digest.hexdigest()[:32]
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenFile:
-    """A file that `videotokenizer encode` wrote. Get one from `TokenFile.open`.
+    """The tokens of one clip, which `videotokenizer decode` takes. Get one from `TokenFile.open` or `TokenFile.write`.
 
     Attributes:
         fingerprint: Names the model that made the tokens.
@@ -79,7 +80,7 @@ class TokenFile:
         if not path.is_file():
             raise FileNotFoundError(f"{path} does not exist, or is not a file.")
         try:
-            with _opened(path) as file:
+            with opened(path) as file:
                 record, names = file.metadata() or {}, file.keys()
                 times_s = file.get_tensor("times_s").tolist() if "times_s" in names else None
                 shape = file.get_slice("tokens").get_shape() if "tokens" in names else []
@@ -100,10 +101,60 @@ class TokenFile:
             raise ValueError(f"{path} has a damaged header: times_s is not a list of times.")
         return cls(path=path, times_s=times_s, **fields)
 
+    @classmethod
+    def write(
+        cls,
+        path: str | os.PathLike[str],
+        tokens: Tensor,
+        tokenizer: Tokenizer,
+        *,
+        rate: float | Fraction = 25,
+        shape: Sequence[int] | None = None,
+        window: int | None = None,
+    ) -> Self:
+        """Write tokens of your own, such as a generator's sample.
+
+        Args:
+            tokens: One clip or still, as `tokenizer.decode` takes it: with a batch axis, and not normalised.
+            tokenizer: The model that is to decode them.
+            rate: Frames a second.
+            shape, window: As in `Tokenizer.decode_stream`. By default the clip is all that the tokens hold.
+        """
+        path, config = Path(path).expanduser(), tokenizer.config
+        check_rate(rate)
+        CodingOptions(window=window).check(config)
+        if tokens.ndim and len(tokens) != 1:
+            raise ValueError(
+                f"A token file holds one clip, as a batch of one, but these tokens are {tuple(tokens.shape)}. "
+                "Pass tokens[i : i + 1] of a batch, or tokens[None] of a clip."
+            )
+        if are_of_stills(config, tokens):
+            tokens, shape = tokens.unsqueeze(FRAMES), None if shape is None else (1, *shape[-2:])
+        tokens = not_empty(checked_tokens(config, tokens.detach().cpu()))
+        if not tokens.isfinite().all():
+            raise ValueError("These latents are not all finite. Has the generator diverged?")
+        if holds_other_tensors(path):
+            raise FileExistsError(f"{path} holds other tensors than tokens. Choose another path.")
+        header = cls(
+            path=path,
+            fingerprint=fingerprint(tokenizer.network),
+            **_clip_of(config, tokens, checked_shape(shape), window)._asdict(),
+            rate=Fraction(rate).limit_denominator(1001),
+            pixel_aspect=Fraction(1),
+            times_s=None,
+            context_frames=None if window else CONTEXT_FRAMES,
+            window=window,
+            tile=None,
+            source="",
+        )
+        kept = tokens.int() if config.is_discrete else tokens.float() if tokens.dtype == torch.float64 else tokens
+        write_tokens(header, [kept], {})
+        return header
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape that `read` gives."""
-        with _opened(self.path) as file:
+        with opened(self.path) as file:
             frames, *lead, height, width = file.get_slice("tokens").get_shape()
         return (1, *lead, frames, height, width)
 
@@ -118,32 +169,36 @@ class TokenFile:
         length = self.shape[FRAMES]
         for start in range(0, length, latent_frames):
             # Opened anew, so that the mapped pages of earlier chunks are let go.
-            with _opened(self.path) as file:
+            with opened(self.path) as file:
                 tokens = file.get_slice("tokens")[start : min(start + latent_frames, length)]
             yield tokens.movedim(0, FRAMES).unsqueeze(0).clone(memory_format=torch.contiguous_format)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """Open a safetensors file. The library takes only UTF-8 paths, so any other is reached through its descriptor."""
-    with path.open("rb") as file:
-        name = str(path) if printable(path) == str(path) else f"/dev/fd/{file.fileno()}"
-        with safe_open(name, "pt") as tensors:
-            yield tensors
+def _clip_of(config: NetworkConfig, tokens: Tensor, shape: ClipShape | None, window: int | None) -> ClipShape:
+    """Return `shape` if it has these tokens. None stands for the largest clip that has."""
+    if shape is None:
+        if window is not None:
+            raise ValueError("Tokens that were encoded in windows need the shape of their clip.")
+        frames, rows, columns = tokens.shape[FRAMES:]
+        cell = config.spatial_compression
+        return ClipShape(1 + (frames - 1) * config.frames_per_token, rows * cell, columns * cell)
+    if (expected := token_shape(config, shape, window)) != tokens.shape[1:]:
+        raise ValueError(f"A clip of {tuple(shape)} has tokens of {expected}, but these are {tuple(tokens.shape[1:])}.")
+    return shape
 
 
-def read_metadata(path: Path) -> dict[str, str]:
-    """Return all the metadata of a safetensors file."""
-    with _opened(path) as file:
-        return dict(file.metadata() or {})
+def find_token_files(path: Path) -> list[Path]:
+    """Return the token files in a folder, to any depth. Any other path is taken to be one."""
+    if not path.is_dir():
+        return [path]
+    if found := sorted(file for file in path.rglob(f"*{SUFFIX}") if not file.name.startswith(".")):
+        return found
+    raise ValueError(f"{path} holds no {SUFFIX} files.")
 
 
 def holds_other_tensors(path: Path) -> bool:
     """Tell whether `path` is a whole safetensors file that is no token file, such as a model's weights."""
-    try:
-        return path.is_file() and read_metadata(path).get("format") != FORMAT
-    except SafetensorError:
-        return False
+    return (metadata := metadata_or_none(path)) is not None and metadata.get("format") != FORMAT
 
 
 def _parse(record: dict[str, str]) -> dict[str, Any]:
@@ -163,30 +218,16 @@ def _parse(record: dict[str, str]) -> dict[str, Any]:
 
 
 def write_tokens(header: TokenFile, chunks: Iterable[Tensor], origin: Mapping[str, str]) -> None:
-    """Write the tokens of one clip to `header.path` as they come, with `origin` as further metadata.
-
-    The safetensors library needs whole tensors. Its format does not: with frames as the first axis, chunks follow one
-    another, and the header is filled in at the end.
-    """
+    """Write the tokens of one clip to `header.path` as they come, with `origin` as further metadata."""
     record = {"format": FORMAT, "version": str(VERSION), **origin}
     record |= {key: str(value) for key in _METADATA_KEYS if (value := getattr(header, key)) is not None}
-    table: dict[str, Any] = {"__metadata__": record}
     with atomic_output(header.path) as temporary, temporary.open("wb") as file:
-        file.seek(8 + _HEADER_BYTES)
-        start = 0
+        writer, frames = TensorWriter(file, _HEADER_BYTES), 0
         if header.times_s is not None:
-            start = file.write(_bytes(torch.tensor(header.times_s, dtype=torch.float64)))
-            table["times_s"] = {"dtype": "F64", "shape": [len(header.times_s)], "data_offsets": [0, start]}
-        frames = 0
+            writer.append("times_s", torch.tensor(header.times_s, dtype=torch.float64))
         for chunk in chunks:
-            tokens = chunk[0].movedim(FRAMES, 0)
-            file.write(_bytes(tokens))
-            frames += len(tokens)
-            shape = [frames, *tokens.shape[1:]]
-            offsets = [start, start + math.prod(shape) * tokens.element_size()]
-            table["tokens"] = {"dtype": _DTYPES[tokens.dtype], "shape": shape, "data_offsets": offsets}
-        text = json.dumps(table).encode()
-        if not frames or len(text) > _HEADER_BYTES:
-            raise ValueError(f"Cannot write {header.path}: there are no tokens, or the header is too long.")
-        file.seek(0)
-        file.write(_HEADER_BYTES.to_bytes(8, "little") + text.ljust(_HEADER_BYTES))
+            writer.append("tokens", chunk[0].movedim(FRAMES, 0))  # Frames first, so that chunks follow one another.
+            frames += chunk.shape[FRAMES]
+        if not frames:
+            raise ValueError(f"Cannot write {header.path}: there are no tokens.")
+        writer.finish(record)

@@ -9,7 +9,7 @@ from treadle.checkpointing import CheckpointError, list_steps
 from treadle.trainloop import Callback, Run, choose_device
 from treadle.videotokenizer.export import BackgroundExporter
 from treadle.videotokenizer.export.exporting import checked_shape
-from treadle.videotokenizer.networks.config import LatentStats
+from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training.config import TrainConfig, architecture_of
 from treadle.videotokenizer.training.results import TokenizerResults, averaged_weights

@@ -7,7 +7,7 @@ import torch
 from treadle.trainloop import Callback, Run, RunFolder, StepResult
 from treadle.videotokenizer.evaluation.metrics import TokenStats
 from treadle.videotokenizer.loading import model_folder
-from treadle.videotokenizer.networks.config import LatentStats
+from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training import latent_stats
 from treadle.videotokenizer.training.callbacks import SkippedFiles
