@@ -46,6 +46,7 @@ def use_the_tokenizer(folder):
     model = ("--model", folder / "resumed", *ON_DEVICE)
     succeeds(main, "evaluate", videos, *model, "--max-frames", 5, "--perceptual", vgg)
     succeeds(main, "reconstruct", videos / "rabbit.mkv", *model, "-o", folder / "again.mkv")
+    succeeds(main, "encode", videos, *model, "-o", folder / "set", "--crop", 16, "--clip-frames", 5)
     succeeds(main, "export", *model, "-o", folder / "export", "--shape", "1,3,5,16,16", "--formats", "folder", "jit")
 
 

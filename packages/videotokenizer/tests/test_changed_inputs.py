@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from tokenizer_fixtures import command, seeded
 from training_fixtures import SHALLOW, footage, run, stills, tensors, write
 
-from treadle.videotokenizer import Architecture, TokenFile
+from treadle.videotokenizer import Architecture, TokenFile, media_index
 from treadle.videotokenizer.input_files import content_digest
-from treadle.videotokenizer.tokens.token_file import read_metadata
+from treadle.videotokenizer.tokens.tensor_files import read_metadata
 from treadle.videotokenizer.training import TrainConfig, index, train
 from treadle.videotokenizer.video import probe
 
@@ -72,8 +72,8 @@ def test_scores_at_another_size_are_not_compared(tmp_path, caplog):
 
 @pytest.fixture
 def probed(monkeypatch):
-    names, probe = [], index.probe
-    monkeypatch.setattr(index, "probe", lambda path: names.append(path.name) or probe(path))
+    names, probe = [], media_index.probe
+    monkeypatch.setattr(media_index, "probe", lambda path: names.append(path.name) or probe(path))
     return names
 
 
@@ -96,7 +96,7 @@ def test_only_new_content_is_probed(tmp_path, probed):
 
 
 def test_indexing_that_is_stopped_keeps_its_probes(tmp_path, monkeypatch, probed):
-    data, probe = stills(tmp_path / "data", 2), index.probe
+    data, probe = stills(tmp_path / "data", 2), media_index.probe
 
     def stopped(path):
         if path.name == "1.png":
@@ -104,7 +104,7 @@ def test_indexing_that_is_stopped_keeps_its_probes(tmp_path, monkeypatch, probed
         return probe(path)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(index, "probe", stopped)
+        patch.setattr(media_index, "probe", stopped)
         index_of(data, tmp_path / "index.json")
     index_of(data, tmp_path / "index.json")
     assert probed == ["0.png", "1.png"]

@@ -2,6 +2,7 @@
 
 coding.py           the options of `encode`, `decode` and `reconstruct`.
 coding_handlers.py  what those three do.
+encode_set.py       what `encode` does for a training set.
 tasks.py            pairs their inputs with outputs, and shares the files among ranks.
 resuming.py         tells whether an earlier `encode` has made an output.
 file_coder.py       takes one file through the tokenizer.

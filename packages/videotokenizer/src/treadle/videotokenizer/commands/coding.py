@@ -18,14 +18,17 @@ def add_commands(commands: Commands) -> None:
     encode = _command(
         commands,
         "encode",
-        "turn videos or images into token files",
+        "turn videos or images into token files, or into a training set",
         f"videotokenizer encode clip.mp4 -o clip.safetensors {_MODEL}\n"
+        f"videotokenizer encode videos -o set --short-side 256 --crop 256x448 --fps 16 --clip-frames 33 {_MODEL}\n"
         f"torchrun --nproc-per-node 8 -m treadle.videotokenizer encode videos -o tokens {_MODEL}",
         inputs=_MEDIA_HELP,
-        output="a .safetensors file; for a batch, a folder, in which finished files are skipped",
+        output="a .safetensors file; for a batch or a set, a folder, in which finished work is skipped",
     )
     _add_encoding_options(encode)
-    encode.add_argument("--overwrite", **_NOTED_SWITCH, help="in a batch, replace finished files too")
+    encode.add_argument("--overwrite", **_NOTED_SWITCH, help="in a batch or a set, replace finished work too")
+    _add_set_options(encode)
+    encode.set_defaults(handler=lambda args: import_module(".encode_set", __package__).encode(args))
 
     decode = _command(
         commands,
@@ -64,6 +67,13 @@ def _rate(text: str) -> float:
     return rate
 
 
+def _crop(text: str) -> tuple[int, int]:
+    sides = text.lower().replace("×", "x").replace(",", "x").split("x")
+    if len(sides) > 2 or not all(side.strip().isdecimal() and 0 < int(side) < 2**16 for side in sides):
+        raise argparse.ArgumentTypeError(f"{text!r} is not HEIGHTxWIDTH, such as 256x448, or a square's side")
+    return int(sides[0]), int(sides[-1])
+
+
 def _command(
     commands: Commands, name: str, summary: str, example: str, *, inputs: str, output: str
 ) -> argparse.ArgumentParser:
@@ -73,7 +83,7 @@ def _command(
     add_model_options(parser)
     text = "code large frames as blended tiles of this side"
     parser.add_argument("--tile", action=Noted, type=count_argument, metavar="PIXELS", help=text)
-    text = "frames per pass: fewer take less memory, for the same result (default: %(default)s)"
+    text = "frames per pass: fewer take less memory, for the same result (default: %(default)s; in a set, by size)"
     parser.add_argument("--chunk-frames", action=Noted, type=count_argument, default=8, metavar="N", help=text)
     parser.add_argument("--compile", action="store_true", help="use torch.compile; meant for long jobs on a GPU")
     parser.set_defaults(handler=lambda args: getattr(import_module(".coding_handlers", __package__), name)(args))
@@ -89,3 +99,29 @@ def _add_encoding_options(parser: argparse.ArgumentParser) -> None:
     add_window_option(past)
     text = "frames a second of a folder of frames (default: 25)"
     parser.add_argument("--rate", action=Noted, type=_rate, default=25, help=text)
+
+
+def _add_set_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "training sets", "Any of these makes the output a set, for TokenDataset."
+    ).add_argument
+    add("--short-side", type=count_argument, metavar="PIXELS", help="resize each file to this short side")
+    add(
+        "--crop", type=_crop, metavar="HxW", help="keep the centre; a picture that is too small is enlarged to cover it"
+    )
+    add("--fps", action=Noted, type=_rate, help="pick frames by time, at this rate")
+    text = "cut clips of N frames, and drop a shorter last one (default: each file whole)"
+    add("--clip-frames", type=count_argument, metavar="N", help=text)
+    add(
+        "--stride",
+        type=count_argument,
+        metavar="N",
+        help="frames from one clip's start to the next (default: end to end)",
+    )
+    text = "a CSV, TSV or JSON table (default: captions.* or metadata.* in the folder, and NAME.txt beside a file)"
+    add("--captions", type=path_argument, metavar="FILE", help=text)
+    add("--shard-clips", type=count_argument, metavar="N", help="clips in a shard (default: by their size)")
+    add = parser.add_argument_group("a set's speed").add_argument
+    text = "threads that decode (default: 1 for a CPU, up to 8 for a GPU)"
+    add("--workers", action=Noted, type=count_argument, metavar="N", help=text)
+    add("--batch-size", action=Noted, type=count_argument, metavar="N", help="clips per pass (default: by their size)")

@@ -15,31 +15,37 @@ from treadle.videotokenizer.commands.tasks import FileTask, Work, batch_tasks, r
 from treadle.videotokenizer.input_files import printable
 from treadle.videotokenizer.kernels.switch import MIN_CHANNELS
 from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES
+from treadle.videotokenizer.sets.manifest import is_set
 from treadle.videotokenizer.tokens.coding import CodingOptions
 from treadle.videotokenizer.tokens.padding import ClipShape, window_has_effect
-from treadle.videotokenizer.tokens.token_file import TokenFile, fingerprint, holds_other_tensors
+from treadle.videotokenizer.tokens.token_file import (
+    SUFFIX,
+    TokenFile,
+    find_token_files,
+    fingerprint,
+    holds_other_tensors,
+)
 from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, find_media, probe
 
 log = logging.getLogger(__name__)
 
-TOKEN_SUFFIX = ".safetensors"
 # Ranks meet only at the end of a batch, and their shares can differ by many hours.
 _RANK_TIMEOUT_S = 14 * 24 * 3600
 
 
 def encode(args: Namespace) -> None:
     tasks: FileTask | list[FileTask]
-    if args.output.suffix.lower() == TOKEN_SUFFIX:
+    if args.output.suffix.lower() == SUFFIX:
         tasks = single_task(args.inputs, args.output)
         model_path = Path(args.model).expanduser().resolve()
         if args.output.resolve() in (model_path, *(model_path / name for name in MODEL_FOLDER_FILES)):
             raise ValueError(f"{args.output} is the model itself. Choose another output.")
-    elif _names_a_file(args.output) or (args.output.suffix and _is_one_file(args.inputs) and not args.output.is_dir()):
-        raise ValueError(f"The output {args.output} must end in {TOKEN_SUFFIX}, or be a folder for a batch.")
+    elif names_a_file(args.output) or (args.output.suffix and _is_one_file(args.inputs) and not args.output.is_dir()):
+        raise ValueError(f"The output {args.output} must end in {SUFFIX}, or be a folder for a batch.")
     else:
-        tasks = batch_tasks(args.inputs, args.output, find_media, lambda name: name + TOKEN_SUFFIX)
+        tasks = batch_tasks(args.inputs, args.output, find_media, lambda name: name + SUFFIX)
     open_video = _opener(args, tasks)
-    ranks, coder = _start(args, args.context_frames, args.window)
+    ranks, coder = start(args, args.context_frames, args.window)
     model = fingerprint(coder.tokenizer.network)
     resuming = isinstance(tasks, list) and not args.overwrite
 
@@ -57,13 +63,15 @@ def encode(args: Namespace) -> None:
 
 
 def decode(args: Namespace) -> None:
+    if a_set := next(filter(is_set, args.inputs), None):
+        raise ValueError(f"{a_set} is a training set. To see a clip, take it from TokenDataset to TokenFile.write.")
     tasks: FileTask | list[FileTask]
-    if _names_a_file(args.output) or (len(args.inputs) == 1 and not args.inputs[0].is_dir()):
+    if names_a_file(args.output) or (len(args.inputs) == 1 and not args.inputs[0].is_dir()):
         tasks = single_task(args.inputs, args.output)
         TokenFile.open(tasks.source)  # A bad input is refused before the model is fetched.
     else:
-        tasks = batch_tasks(args.inputs, args.output, _find_tokens, lambda name: _video_name(Path(name).stem, args))
-    ranks, coder = _start(args)
+        tasks = batch_tasks(args.inputs, args.output, find_token_files, lambda name: _video_name(Path(name).stem, args))
+    ranks, coder = start(args)
     model = fingerprint(coder.tokenizer.network)
 
     def work(task: FileTask, bar: ProgressBar) -> set[str]:
@@ -82,12 +90,12 @@ def decode(args: Namespace) -> None:
 
 def reconstruct(args: Namespace) -> None:
     tasks: FileTask | list[FileTask]
-    if _names_a_file(args.output) or _is_one_file(args.inputs):
+    if names_a_file(args.output) or _is_one_file(args.inputs):
         tasks = single_task(args.inputs, args.output)
     else:
         tasks = batch_tasks(args.inputs, args.output, find_media, lambda name: _video_name(name, args))
     open_video = _opener(args, tasks)
-    ranks, coder = _start(args, args.context_frames, args.window)
+    ranks, coder = start(args, args.context_frames, args.window)
 
     def work(task: FileTask, bar: ProgressBar) -> set[str]:
         video = open_video(task.source)
@@ -103,7 +111,7 @@ def _opener(args: Namespace, tasks: FileTask | list[FileTask]) -> Callable[[Path
     return lambda path: lone or probe(path, folder_rate=args.rate)
 
 
-def _start(args: Namespace, context_frames: int | None = None, window: int | None = None) -> tuple[Ranks, FileCoder]:
+def start(args: Namespace, context_frames: int | None = None, window: int | None = None) -> tuple[Ranks, FileCoder]:
     """Join the ranks and load the model."""
     options = CodingOptions(None if window else context_frames, window, args.tile)
     ranks = Ranks(args.device, timeout_s=_RANK_TIMEOUT_S)
@@ -147,21 +155,13 @@ def _check_original(tokens: TokenFile, output: Path, *, in_batch: bool) -> None:
         log.warning("%s is the original of these tokens, and is being replaced by their decoding.", output)
 
 
-def _names_a_file(output: Path) -> bool:
+def names_a_file(output: Path) -> bool:
     return output.suffix.lower() in VIDEO_SUFFIXES | IMAGE_SUFFIXES
 
 
 def _is_one_file(inputs: list[Path]) -> bool:
     """Tell whether the inputs are one media file, and not a folder, a glob or a list."""
     return len(inputs) == 1 and inputs[0].is_file() and find_media(inputs[0]) == inputs
-
-
-def _find_tokens(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if found := sorted(file for file in path.rglob(f"*{TOKEN_SUFFIX}") if not file.name.startswith(".")):
-        return found
-    raise ValueError(f"{path} holds no {TOKEN_SUFFIX} files.")
 
 
 def _video_name(name: str, args: Namespace) -> str:

@@ -9,9 +9,11 @@ log = logging.getLogger(__name__)
 
 _REASONS = {
     "--allow-other-model": "this model made the tokens",
+    "--batch-size": "it is for a training set, which options such as --clip-frames make",
     "--chunk-frames": "it is for videos, and not stills",
     "--context-frames": "it is for videos, coded by a video model",
     "--device": "only the formats pt2 and jit have a device",
+    "--fps": "it is for videos, and not stills",
     "--lossless": "PNG files are always exact",
     "--lpips-backbone": "there is no --lpips",
     "--max-frames": "no file is longer",
@@ -21,6 +23,7 @@ _REASONS = {
     "--shape": "only the formats pt2 and jit have a shape",
     "--tile": "no frame is larger than a tile",
     "--window": "each frame is coded alone already",
+    "--workers": "it is for a training set, which options such as --clip-frames make",
 }
 
 

@@ -17,6 +17,7 @@ from treadle.videotokenizer.video.playing import play, read_still
 from treadle.videotokenizer.video.seeking import Timeline, frames_after_seek
 
 _SEEK_CHECK_FRAMES = 4
+_WORTH_A_SEEK = 32  # Frames. Fewer are decoded sooner than a file is opened again.
 _MAX_SAMPLES = 10**8  # Pictures in a view: a month of them at 30 a second.
 _STAMP_ROUNDING_S = 1e-3  # Matroska rounds stamps to this, so a frame that is this early still counts as on time.
 
@@ -182,6 +183,15 @@ class Video:
         else:
             yield from ((frame, self._orientation) for frame in islice(play(self.path, self._timeline), start, None))
 
+    def _decode_after_seek(self, start: int) -> Iterator[tuple[av.VideoFrame, Orientation]]:
+        """Yield the frames from index `start` on. Where seeking fails, the rest is decoded from the file's start."""
+        if self._timeline.keyframe_before(start) and self._can_seek():
+            with suppress(ValueError):
+                for frame in frames_after_seek(self.path, self._timeline, start, self.frames):
+                    yield frame, self._orientation
+                    start += 1
+        yield from self._decode(start)
+
     def _read_image(self, path: Path) -> tuple[av.VideoFrame, Orientation]:
         frame, orientation = read_still(path)
         height, width = upright_size(frame, orientation)
@@ -210,3 +220,39 @@ class Video:
                     convert = self._converter(None)
                     self._seek_works = all(np.array_equal(convert(a, turn), convert(b, turn)) for a, (b, turn) in pairs)
         return self._seek_works
+
+
+def frames_at(video: Video, times_s: ArrayLike) -> NDArray[np.intp]:
+    """Return the index of the frame that `Video.sample_at` gives for each time."""
+    return np.minimum((video.times_s + _STAMP_ROUNDING_S).searchsorted(times_s), video.frames - 1)
+
+
+class FrameCursor:
+    """Reads one video's frames by index, and keeps its decoder open. Reading on costs no more than the frames between.
+
+    That matters in a long file that cannot seek. Only one thread may use a cursor.
+    """
+
+    def __init__(self, video: Video, size: Size) -> None:
+        self.video, self._convert = video, video._converter(size)
+        self._decoded: Iterator[tuple[av.VideoFrame, Orientation]] | None = None
+        self._next = 0  # The index of the frame that `_decoded` gives next.
+        self._last_read: dict[int, Pixels] = {}  # The next clip may overlap these.
+
+    def read(self, indices: Sequence[int]) -> list[Pixels]:
+        """Return a (height, width, 3) picture for each index. Indices must not fall, and may repeat."""
+        self._last_read = {index: self._last_read[index] for index in indices if index in self._last_read}
+        for index in indices:
+            if index not in self._last_read:
+                self._last_read[index] = self._convert(*self._frame(index))
+        return [self._last_read[index] for index in indices]
+
+    def _frame(self, index: int) -> tuple[av.VideoFrame, Orientation]:
+        video, decoded, self._decoded = self.video, self._decoded, None  # After an error it starts anew.
+        far_ahead = video._timeline.keyframe_before(index) > self._next + _WORTH_A_SEEK and video._can_seek()
+        if decoded is None or index < self._next or far_ahead or video._names:
+            decoded, self._next = video._decode_after_seek(index), index
+        if (found := next(islice(decoded, index - self._next, None), None)) is None:
+            raise ValueError(f"{video.path} is damaged: its frame {index} cannot be decoded.")
+        self._decoded, self._next = decoded, index + 1
+        return found
