@@ -14,6 +14,7 @@ from treadle import videotokenizer
 from treadle.flowaudio.model_config import PRESETS, EncoderConfig
 from treadle.flowaudio.networks.flow import PRESETS as SHAPES
 from treadle.videotokenizer import video
+from treadle.videotokenizer.export import export
 from treadle.videotokenizer.losses.perceptual import VGG16Features
 
 sys.path += [str(ROOT / "packages/flowaudio/tests"), str(ROOT / "packages/videotokenizer/tests")]
@@ -22,7 +23,7 @@ import flowaudio_train_media
 import tokenizer_fixtures
 
 TINY_NETWORKS = {"small_16k": "tiny_v1", "large_44k_v2": "tiny_v2"}
-NARROW = dataclasses.replace(videotokenizer.PRESETS["CV8x8x8-720p"], channels=4, z_channels=5, num_res_blocks=1)
+NARROW = dataclasses.replace(videotokenizer.PRESETS["CV8x8x8-720p"], channels=4, num_res_blocks=1)
 
 
 def short_run(command, arguments):
@@ -74,6 +75,10 @@ def write_hub_cache(cache):
         archive = snapshot("nvidia/Cosmos-Tokenize1-CV8x8x8-720p") / "autoencoder.jit"
         state = videotokenizer.Tokenizer(NARROW).state_dict()
         tokenizer_fixtures.write_archive(archive, state, groups=NARROW.num_groups, nested=False)
+
+        vae = videotokenizer.Tokenizer(NARROW)
+        vae.latent_stats = videotokenizer.LatentStats([0] * 16, [1] * 16)
+        export(vae, snapshot("nvidia/Cosmos-1.0-Diffusion-7B-Text2World") / "vae", formats=["diffusers"])
 
         save_file(VGG16Features().half().state_dict(), snapshot("timm/vgg16.tv_in1k") / "model.safetensors")
 

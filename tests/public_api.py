@@ -133,7 +133,12 @@ def broken(recorded, current):
     """The recorded lines that a program could no longer rely on."""
     signatures = dict(line.split("(", 1) for line in current if line.endswith(")"))
 
+    needs = dict(line.split(" needs only:") for line in current if " needs only:" in line)
+
     def holds(line):
+        command, says_needs, flags = line.partition(" needs only:")
+        if says_needs:  # A command may come to need fewer.
+            return command in needs and set(needs[command].split()) <= set(flags.split())
         name, bracket, old = line.partition("(")
         return line in current or bool(bracket and name in signatures and _accepts(signatures[name], old))
 

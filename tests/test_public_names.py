@@ -67,3 +67,8 @@ def test_the_public_surface_is_the_recorded_one(package):
 )
 def test_a_signature_may_only_grow(now, holds):
     assert (broken(["f(a, b=1, *, c=2)"], [now]) == []) == holds
+
+
+@pytest.mark.parametrize(("now", "holds"), [("--a --b", True), ("--b", True), ("--a --b --c", False), ("--c", False)])
+def test_a_command_may_only_come_to_need_fewer_flags(now, holds):
+    assert (broken(["run needs only: --a --b"], [f"run needs only: {now}"]) == []) == holds

@@ -38,6 +38,8 @@ def published(diffusers, tmp_path_factory):
     )
     folder = tmp_path_factory.mktemp("pipeline")
     vae.save_pretrained(folder / "vae")
+    (folder / "model_index.json").write_text("{}")
+    torch.save({"transformer.weight": torch.zeros(1)}, folder / "model.pt")
     return vae.eval(), folder
 
 

@@ -49,7 +49,11 @@ def _pick_files(has: Callable[[str], bool], half: Half | None, *, ema: bool) -> 
     checkpoints = [("model.pt",), ("latest_checkpoint.txt",), ("checkpoints/latest_checkpoint.txt",)]
     # Only a training checkpoint has weights that are not averaged.
     from_nvidia = [*archives, *checkpoints] if ema else [*checkpoints, *archives]
-    return next((files for files in (MODEL_FOLDER_FILES, *from_nvidia, *_DIFFUSERS) if all(map(has, files))), None)
+    # The weights at the top of a pipeline's repo, such as NVIDIA's model.pt, are those of its transformer.
+    candidates = [MODEL_FOLDER_FILES, *from_nvidia, *_DIFFUSERS]
+    if has("model_index.json"):
+        candidates.sort(key=lambda files: not files[0].startswith("vae/"))
+    return next((files for files in candidates if all(map(has, files))), None)
 
 
 def _is_foreign_run(run: Path, half: Half | None) -> bool:
