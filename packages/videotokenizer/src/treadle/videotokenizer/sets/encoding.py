@@ -21,7 +21,7 @@ from treadle.videotokenizer.tokens.chunks import join, passes
 from treadle.videotokenizer.tokens.coding import CodingOptions, encode_chunks
 
 # The pixels of one pass, by default. Small clips fill it as a batch, and a large one goes through in chunks.
-_PASS_PIXELS_ON_CPU, _PASS_PIXELS = 2**22, 2**25
+_PASS_PIXELS_ON_CPU, _PASS_PIXELS = 2**19, 2**25
 _FEWEST_PASS_FRAMES = 8
 
 
