@@ -10,12 +10,13 @@ import time
 
 import pytest
 import torch
-from callbacks_parts import Clock, fit, follow, hooks
+from callbacks_parts import Clock, fit, follow, hooks, pairs, regress, trainer_for
 
-from treadle.callbacks import Profiler, Progress, Throughput, Watchdog
+from treadle.callbacks import EMA, Profiler, Progress, Throughput, Watchdog
 from treadle.callbacks.guards import watchdog
 from treadle.callbacks.logs import progress
 from treadle.callbacks.speed import throughput
+from treadle.trainloop import Loader, StepResult
 
 ROWS = torch.zeros(12, 1)
 
@@ -51,6 +52,34 @@ def test_a_bar_on_a_terminal_that_gives_the_cursor_back(monkeypatch, capsys):
     assert shown.count("\x1b[?25l") == shown.count("\x1b[?25h") == 1
     assert capsys.readouterr().out == "result\n" * 4
     assert sys.stderr is terminal
+
+
+def validation_line(sets, capsys, *callbacks):
+    def score(model, batch):
+        raw = regress(model, batch).loss.item()
+        return StepResult(torch.tensor(0.5), metrics={"raw": raw, "loss/0-1": 1.0, "psnr": 25.125, "ssim": 0.75})
+
+    seen = {}
+    keep = hooks(on_validation_end=lambda run, metrics: seen.update(metrics))
+    trainer_for([*callbacks, Progress(), keep], validation_step=score).fit(Loader(pairs(), 4), sets, steps=2)
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "val/" in line]
+    return line, seen
+
+
+@pytest.mark.parametrize(("columns", "shown"), [(200, 4), (80, 2), (50, 1), (10, 1)])
+def test_a_validation_shows_the_first_scores_that_fit(monkeypatch, capsys, columns, shown):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    line, seen = validation_line(Loader(pairs(4), 4), capsys, EMA(0.9))
+    names = ["loss", "raw", "psnr", "ssim"][:shown]
+    scores = [f"val/{name} {seen[f'val/{name}']:.4g} (ema {seen[f'val_ema/{name}']:.4g})" for name in names]
+    assert line == "  ".join(["step 2/2", *scores]) + " ..." * (shown < 4)
+    assert len(line) <= max(columns, 50) and seen["val/raw"] != seen["val_ema/raw"]
+
+
+def test_every_validation_set_is_shown_before_any_has_a_second_score(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "60")
+    line, _ = validation_line({name: Loader(pairs(4), 4) for name in ("near", "far")}, capsys)
+    assert line == "step 2/2  val/near/loss 0.5  val/far/loss 0.5 ..."
 
 
 def test_throughput_is_over_the_time_since_the_last_report(monkeypatch):

@@ -1,10 +1,12 @@
 import math
 import random
+import shutil
 import sys
 import time
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
+from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from treadle.callbacks.checks import check_positive
@@ -20,7 +22,8 @@ _RATE_OVER_S = 120.0
 class Progress(Callback, stored_as="progress"):
     """Shows the step, loss, rate and time left: as a bar on a terminal, and as plain lines anywhere else.
 
-    The loss is the mean since it was last shown. Each validation gets a line of its own.
+    The loss is the mean since it was last shown. Each validation gets a line of its own, with as many of its first
+    scores as fit the terminal. The loggers get them all.
 
     Args:
         every_s: Seconds between plain lines. The first and last steps always have one.
@@ -56,10 +59,8 @@ class Progress(Callback, stored_as="progress"):
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         if run.is_main and run.fitting:
-            # Bins, such as val/loss/0-0.1, are too many for a line.
-            slashes = 2 if run.validation_sets else 1
-            shown = (f"{name} {value:.4g}" for name, value in metrics.items() if name.count("/") <= slashes)
-            self._print("  ".join([_position(run), *shown]))
+            width = shutil.get_terminal_size().columns if self._bar is None else self._bar.console.width
+            self._print(_fitted(_position(run), _scores(run, metrics), width))
 
     def on_fit_end(self, run: Run) -> None:
         if run.is_main and run.step != self._shown_step:
@@ -105,6 +106,31 @@ class Progress(Callback, stored_as="progress"):
 
 def _position(run: Run) -> str:
     return f"step {run.step}" + ("" if run.steps is None else f"/{run.steps}")
+
+
+def _scores(run: Run, metrics: Mapping[str, float]) -> list[str]:
+    """Describe each score, as in "val/loss 0.5 (ema 0.4)". The sets take turns, so the first of each comes early."""
+    slashes = 2 if run.validation_sets else 1  # Bins, such as val/loss/0-0.1, are too many for a line.
+    unused = {name: value for name, value in metrics.items() if name.count("/") <= slashes}
+    by_set: dict[str, list[str]] = {}
+    while unused:
+        name = next(iter(unused))
+        text = f"{name} {unused.pop(name):.4g}"
+        for variant in run.weight_variants:
+            if (twin := name.replace("/", f"_{variant}/", 1)) in unused:
+                text += f" ({variant} {unused.pop(twin):.4g})"
+        by_set.setdefault(name.rpartition("/")[0], []).append(text)
+    return [text for text in chain(*zip_longest(*by_set.values())) if text]
+
+
+def _fitted(start: str, scores: list[str], width: int) -> str:
+    """Return a line with the scores that fit `width`, but at least one, and a mark if others are left out."""
+    line = "  ".join([start, *scores])
+    count = len(scores)
+    while len(line) > width and count > 1:
+        count -= 1
+        line = "  ".join([start, *scores[:count]]) + " ..."
+    return line
 
 
 def _start_bar(run: Run) -> "rich.progress.Progress | None":
