@@ -77,7 +77,7 @@ def test_a_mask_file_follows_its_video_through_augmentation(tmp_path, still_mask
 def test_stills_and_small_files_join_video_with_padding_that_does_not_count(tmp_path):
     write(tmp_path / "video.mkv", footage())
     write(tmp_path / "still.png", footage()[:1, :10])
-    batch = collate(samples_of(tmp_path), crop=16)
+    batch = collate(samples_of(tmp_path), size=(16, 16))
     assert batch["video"].shape == (40, 3, 5, 16, 16)
     counted = dict(zip(batch["name"], batch["loss_mask"].sum((1, 2, 3, 4)).tolist(), strict=True))
     assert counted == {"video.mkv": 5 * 16 * 16, "still.png": 10 * 16}

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import signal
 from dataclasses import replace
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from training_fixtures import SMALL, clip, footage, run, tensors, two_videos, write
+from training_fixtures import SHALLOW, SMALL, clip, footage, run, tensors, two_videos, write
 
 from treadle.checkpointing import list_steps
 from treadle.trainloop import Callback
@@ -218,6 +219,26 @@ def test_a_run_trains_and_validates_with_the_real_resnet(data, tmp_path, device)
     assert min(terms) > 0 and logged["train/loss"] == pytest.approx(sum(terms))
 
 
+def test_a_gram_term_that_is_most_of_the_loss_is_named_with_a_weight_that_mends_it(data, tmp_path, caplog):
+    from transformers import ResNetConfig, ResNetModel
+
+    torch.manual_seed(0)
+    ResNetModel(ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1])).save_pretrained(tmp_path / "net")
+
+    def first_share(name, weight):
+        caplog.clear()
+        settings = (f"losses.backbone={tmp_path / 'net'}", f"losses.gram.weight={weight}", "clips.held_out_files=0")
+        run(data, tmp_path / name, *SHALLOW, *settings, "log_every=1")
+        records = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
+        return next(weight * each["train/gram"] / each["train/loss"] for each in records if "train/gram" in each)
+
+    share = first_share("high", 1000)
+    ((said, advised),) = re.findall(r"Gram term is (\d+%) of the loss.*losses.gram.weight=(\S+)", caplog.text)
+    assert said == f"{share:.0%}"
+    assert first_share("advised", float(advised)) == pytest.approx(0.1, abs=0.005)  # The advice has two digits.
+    assert "Gram" not in caplog.text
+
+
 def test_a_file_that_fails_during_training_is_named_once(tmp_path, caplog):
     class Delete(Callback):
         def on_fit_start(self, run):
@@ -241,6 +262,9 @@ def test_ready_configs_load_and_can_be_shown_as_a_config(name, tmp_path):
     ("setting", "message"),
     [
         ("clips.crops=9", "clips.crop"),
+        ("clips.crop_width=4", "clips.crop_width is 4"),
+        ("clips.fps=0", "clips.fps is 0"),
+        ("validate_every=0", "without validation, set clips.held_out_files=0"),
         ("losses.rms.weight=0", "none of losses.colour"),
         ("losses.rms={weight: 0, start: 5, later: {0: 1}}", "At step 5, none of"),
         ("export={formats: [folder], device: gpu}", "export.device cannot be used"),

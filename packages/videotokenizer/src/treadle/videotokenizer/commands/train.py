@@ -1,3 +1,4 @@
+import shlex
 from typing import Any
 
 from treadle.trainloop.cli import add_train_command
@@ -22,6 +23,9 @@ def add_command(commands: Commands) -> None:
 def _report(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
     if summary["after"]:
         _print_scores(config, summary)
+    else:
+        print(f"The run is at step {summary['step']}, and has no validation scores. To score it on other files:")
+        print(f"  videotokenizer evaluate FILES --model {shlex.quote(config.run_dir)}")
     print_skipped(summary["skipped"])
 
 

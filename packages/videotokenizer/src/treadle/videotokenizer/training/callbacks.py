@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.trainloop import Callback, Media, Run, StepResult
+from treadle.videotokenizer.training.config import LossConfig
 from treadle.videotokenizer.training.data import Batch
 from treadle.videotokenizer.training.index import check_skipped
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _FILES_SHOWN = 4
 _ERROR_GAIN = 4
+_MAX_GRAM_SHARE, _ADVISED_GRAM_SHARE = 1 / 3, 0.1
 _FEWEST_JUDGED = 1000  # The share of bad samples among fewer than this is too much a matter of chance.
 # TensorBoard's videos are GIFs, which are large and slow to encode.
 _VIDEO_SIDE, _VIDEO_FRAMES, _VIDEO_RATE = 96, 9, 8
@@ -73,6 +75,31 @@ def side_by_side(target: Tensor, reconstruction: Tensor) -> Tensor:
     """Join input, reconstruction and error in [0, 1] along the width of (3, frames, height, width) clips."""
     target, made = ((clip.float().clamp(-1, 1) + 1) / 2 for clip in (target, reconstruction))
     return torch.cat([target, made, ((made - target).abs() * _ERROR_GAIN).clamp_max(1)], dim=3)
+
+
+class GramShare(Callback, stored_as="gram_share"):
+    """Warns, once, if the Gram term is much of the loss. It grows with the fourth power of a backbone's features."""
+
+    draws_random = False
+
+    def __init__(self, losses: LossConfig) -> None:
+        self._losses, self._warned = losses, False
+
+    def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
+        if self._warned or not run.is_main or "train/gram" not in scalars:
+            return
+        weights = {name: term.at(run.step - 1) for name, term in self._losses.weights().items()}
+        # The adversarial term can be negative.
+        terms = {name: abs(weight * scalars.get(f"train/{name}", 0.0)) for name, weight in weights.items()}
+        gram, total = terms["gram"], sum(terms.values())
+        if gram > _MAX_GRAM_SHARE * total:
+            self._warned = True
+            advised = weights["gram"] * (total - gram) / gram * _ADVISED_GRAM_SHARE / (1 - _ADVISED_GRAM_SHARE)
+            log.warning(
+                f"The Gram term is {gram / total:.0%} of the loss at step {run.step}. The ready configs' weights are "
+                f"for VGG-16, and {self._losses.backbone} has another scale. "
+                f"losses.gram.weight={advised:.2g} would make it {_ADVISED_GRAM_SHARE:.0%}."
+            )
 
 
 class ShardSamples(NamedTuple):

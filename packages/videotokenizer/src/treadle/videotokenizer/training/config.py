@@ -14,6 +14,7 @@ READY_CONFIGS = Path(__file__).parent / "configs"
 DEFAULT_MODEL = Architecture()  # What `model` is when none of its keys is given.
 _MAX_COUNT = 2**63 - 1  # For keys that take a huge number to mean "all" or "never".
 _MAX_FACTOR = 1e30  # Losses and rates are float32, which ends at 3e38.
+_HOW_NOT_TO_VALIDATE = "To train without validation, set clips.held_out_files=0 and give no val_data."
 
 
 @dataclass
@@ -32,13 +33,23 @@ class ClipConfig:
     held_out_files: int = 8
     max_skipped: float = 0.1
     cache_mb: int = 1500
+    crop_width: int | None = None
+    fps: float | None = None
 
     def __post_init__(self) -> None:
+        if self.held_out_frames == 0:
+            raise ConfigError(f"clips.held_out_frames is 0; it must be at least 1. {_HOW_NOT_TO_VALIDATE}")
         check_range(self, "frames", "held_out_frames", low=1, high=_MAX_COUNT, prefix="clips.")
         check_range(self, "max_shrink", low=1, high=_MAX_FACTOR, prefix="clips.")
-        check_range(self, "crop", "short_side", low=8, high=8192, prefix="clips.")
+        check_range(self, "crop", "crop_width", "short_side", low=8, high=8192, prefix="clips.")
+        check_range(self, "fps", low=0.001, high=1_000_000, prefix="clips.")
         check_range(self, "resize_chance", "image_share", "max_skipped", high=1, prefix="clips.")
         check_range(self, "held_out_files", "cache_mb", high=_MAX_COUNT, prefix="clips.")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """A sample's height and width."""
+        return self.crop, self.crop_width or self.crop
 
 
 @dataclass
@@ -177,6 +188,8 @@ class TrainConfig(RunConfig):
     export: ExportConfig = field(default_factory=ExportConfig)
 
     def __post_init__(self) -> None:
+        if self.validate_every == 0:
+            raise ConfigError(f"validate_every is 0; it must be at least 1. {_HOW_NOT_TO_VALIDATE}")
         super().__post_init__()
         self.init = check_choice("init", self.init, ("linear", "random"))
         check_range(self, "compile_after", high=_MAX_COUNT)
@@ -189,8 +202,10 @@ class TrainConfig(RunConfig):
                 f"The consistency loss needs clips.frames ({frames}) to be losses.window_frames "
                 f"({losses.window_frames}) plus a multiple of losses.window_step ({losses.window_step})."
             )
-        if losses.adversarial.first_step() is not None and self.clips.crop < 2**self.discriminator.layers:
-            raise ConfigError(f"clips.crop is {self.clips.crop}, too small for that many discriminator.layers.")
+        side = min(self.clips.size)
+        if losses.adversarial.first_step() is not None and side < 2**self.discriminator.layers:
+            key = "crop" if side == self.clips.crop else "crop_width"
+            raise ConfigError(f"clips.{key} is {side}, too small for that many discriminator.layers.")
 
     @classmethod
     def from_arguments(cls, *arguments: str) -> "TrainConfig":

@@ -70,10 +70,11 @@ class Corpus:
         if isinstance(val_data, MediaShards):
             self.validation_set = FirstFrames(val_data, range(len(val_data)), clips)
         elif val_data is not None:
-            firsts = [FrameRange(each, 0, min(each.video.frames, clips.held_out_frames)) for each in val_data]
+            firsts = [FrameRange(each, 0, min(len(each.kept), clips.held_out_frames)) for each in val_data]
             self.validation_set = FrameReader(firsts, clips.short_side, cache_mb=0)
         if ranks.is_main:
-            log.info("Training on %s; validating on %d.", amount, len(self.validation_set))
+            count = len(self.validation_set)
+            log.info("Training on %s%s.", amount, f"; validating on {count}" if count else ", without validation")
 
         shards = [each for each in (data, val_data) if isinstance(each, MediaShards)]
         fingerprint = digest_of(each.dataset.fingerprint for each in shards)
@@ -96,7 +97,7 @@ class Corpus:
     def calibration_clips(self) -> Tensor:
         """Return a few small training clips of whole tokens for the linear start, the same for the same seed."""
         model = self._model
-        clips = replace(self._config.clips, crop=_CALIBRATION_TOKENS * model.spatial_compression)
+        clips = replace(self._config.clips, crop=_CALIBRATION_TOKENS * model.spatial_compression, crop_width=None)
         frames = 1 + 2 * model.frames_per_token if model.is_video else 1
         count, length = _CALIBRATION_CLIPS * (1 if model.is_video else 3), min(frames, self._frames)
         state = random.getstate()
@@ -112,7 +113,7 @@ class Corpus:
             random.setstate(state)
         if not (readable := [sample for sample in chosen if not sample.error]):
             raise ValueError(chosen[0].error)
-        video: Tensor = collate(readable, clips.crop, frames)["video"]
+        video: Tensor = collate(readable, clips.size, frames)["video"]
         return video
 
     def _split_files(
@@ -122,7 +123,7 @@ class Corpus:
         if val_data is None:
             return split(files, self._config.clips, self._frames)
         taken = set() if isinstance(val_data, MediaShards) else {each.video.path.resolve() for each in val_data}
-        training = [FrameRange(each, 0, each.video.frames) for each in files if each.video.path.resolve() not in taken]
+        training = [FrameRange(each, 0, len(each.kept)) for each in files if each.video.path.resolve() not in taken]
         if not training:
             raise ValueError("Every file of data is in val_data too. Leave val_data out to keep some frames apart.")
         return training, []
@@ -132,9 +133,14 @@ class Corpus:
         found: Any = None
         if self._ranks.is_main:
             try:
-                cache, limit = Path(self._config.run_dir) / cache_name, self._config.clips.max_skipped
+                cache, clips = Path(self._config.run_dir) / cache_name, self._config.clips
                 found = _shards_of(data) or build_index(
-                    data, cache, min_frames=min_frames, max_skipped=limit, must_match=self._must_match
+                    data,
+                    cache,
+                    min_frames=min_frames,
+                    max_skipped=clips.max_skipped,
+                    fps=clips.fps,
+                    must_match=self._must_match,
                 )
             except (ValueError, OSError) as error:
                 found = error

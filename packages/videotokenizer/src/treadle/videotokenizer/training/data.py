@@ -9,7 +9,7 @@ import math
 import random
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -27,15 +27,25 @@ Batch = dict[str, Any]
 T = TypeVar("T")
 
 _SHORTEST_EPOCH = 4096  # A small set is repeated, so that it fills whole batches on any number of ranks.
+_MOST_DECODED = 256  # Frames at a time, where only some of them are kept.
 FILES_PER_HELD_OUT = 10  # Of those that are held out whole: stills, and the samples of shards.
 
 
 class FrameRange(NamedTuple):
-    """The frames `start` to `stop` of a file."""
+    """The frames `start` to `stop` among those that are kept of a file."""
 
     source: TrainingFile
     start: int
     stop: int
+
+    @property
+    def indices(self) -> Sequence[int]:
+        """Where these frames are among all of the file's."""
+        return self.source.kept[self.start : self.stop]
+
+    def record(self) -> tuple[int | str, ...]:
+        """Return what tells these frames from others of the same file, for a digest."""
+        return (self.start, self.stop, digest_of(self.indices)) if self.source.is_thinned else (self.start, self.stop)
 
 
 class ClipSample(NamedTuple):
@@ -52,13 +62,13 @@ def split(files: list[TrainingFile], config: ClipConfig, frames: int) -> tuple[l
 
     A video too short to spare them is trained on whole. `frames` is the length of a training clip.
     """
-    long = [each for each in files if each.video.frames >= config.held_out_frames + max(frames, 2)]
+    long = [each for each in files if len(each.kept) >= config.held_out_frames + max(frames, 2)]
     stills = [each for each in files if each.video.frames == 1]
     chosen = spread(long, config.held_out_files)
     chosen += spread(stills, min(config.held_out_files, math.ceil((len(stills) - 1) / FILES_PER_HELD_OUT)))
-    cuts = {each.name: max(0, each.video.frames - config.held_out_frames) for each in chosen}
-    training = [FrameRange(each, 0, cuts.get(each.name, each.video.frames)) for each in files]
-    held_out = [FrameRange(each, cuts[each.name], each.video.frames) for each in chosen]
+    cuts = {each.name: max(0, len(each.kept) - config.held_out_frames) for each in chosen}
+    training = [FrameRange(each, 0, cuts.get(each.name, len(each.kept))) for each in files]
+    held_out = [FrameRange(each, cuts[each.name], len(each.kept)) for each in chosen]
     return [part for part in training if part.stop], held_out
 
 
@@ -92,7 +102,7 @@ class FrameReader:
     def record(self) -> dict[str, str]:
         """Return a digest of the files, and one of which frames are cut from them at what size."""
         parts = sorted(self.ranges, key=lambda part: part.source.digest)
-        cuts = ((start, stop, *self.size(source.video)) for source, start, stop in parts)
+        cuts = ((*part.record(), *self.size(part.source.video)) for part in parts)
         return {"fingerprint": digest_of(part.source.digest for part in parts), "cut": digest_of(cuts)}
 
     def size(self, video: Video) -> tuple[int, int]:
@@ -109,15 +119,15 @@ class FrameReader:
             return ClipSample(part.source.name, blank, error=printable(error))
 
     def read_or_raise(self, part: FrameRange) -> ClipSample:
-        source, start, stop = part
+        source, indices = part.source, part.indices
         size = self.size(source.video)
-        pixels, mask = self._clip(source.video, start, stop, size), None
+        pixels, mask = self._clip(source.video, indices, size), None
         if source.mask is not None:
-            mask = self._clip(source.mask, *((0, 1) if source.mask.frames == 1 else (start, stop)), size)
-            mask = mask.amax(1, keepdim=True).expand(stop - start, -1, -1, -1)
+            mask = self._clip(source.mask, [0] if source.mask.frames == 1 else indices, size)
+            mask = mask.amax(1, keepdim=True).expand(len(indices), -1, -1, -1)
         return ClipSample(source.name, pixels, mask)
 
-    def _clip(self, video: Video, start: int, stop: int, size: tuple[int, int]) -> Tensor:
+    def _clip(self, video: Video, indices: Sequence[int], size: tuple[int, int]) -> Tensor:
         key = f"{video.path} {size}"
         if self._caching and key not in self._cache:
             try:
@@ -125,8 +135,25 @@ class FrameReader:
             except ValueError:  # Other parts of the file may still be readable, as they would be with no cache.
                 self._cache[key] = None
         whole = self._cache.get(key)
-        clip = torch.from_numpy(video.clip(start, stop - start, size=size)) if whole is None else whole[start:stop]
+        clip = _decoded(video, indices, size) if whole is None else _picked(whole, indices)
         return clip.permute(0, 3, 1, 2)
+
+
+def _decoded(video: Video, indices: Sequence[int], size: tuple[int, int]) -> Tensor:
+    """Return these frames of a file. Frames that are far apart are read in turns, lest all between fill the memory."""
+    first, span = indices[0], max(len(indices), _MOST_DECODED)
+    parts = []
+    for _, group in groupby(indices, lambda index: (index - first) // span):
+        near = list(group)
+        frames = torch.from_numpy(video.clip(near[0], near[-1] - near[0] + 1, size=size))
+        parts.append(_picked(frames, [index - near[0] for index in near]))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _picked(frames: Tensor, indices: Sequence[int]) -> Tensor:
+    """Return the frames at these rising indices, without a copy if they lie together."""
+    run = frames[indices[0] : indices[-1] + 1]
+    return run if len(run) == len(indices) else frames[list(indices)]
 
 
 class RandomClips(Dataset[ClipSample]):
@@ -139,7 +166,7 @@ class RandomClips(Dataset[ClipSample]):
     def __init__(self, ranges: Sequence[FrameRange], reader: FrameReader, config: ClipConfig, length: int) -> None:
         self._ranges, self._reader, self._config, self._length = ranges, reader, config, length
         self._firsts = [0, *accumulate(part.stop - part.start - length + 1 for part in ranges)]
-        self.fingerprint = digest_of((source.digest, start, stop) for source, start, stop in ranges)
+        self.fingerprint = digest_of((part.source.digest, *part.record()) for part in ranges)
 
     def spread(self, count: int) -> Dataset[ClipSample]:
         """Return `count` of the clips, evenly spread over the files."""
@@ -159,16 +186,18 @@ class RandomClips(Dataset[ClipSample]):
 def augmented(sample: ClipSample, config: ClipConfig) -> ClipSample:
     """Return a sample resized, cropped, flipped and reversed at random, by Python's generator."""
     height, width = sample.pixels.shape[2:]
-    side = config.crop
-    if random.random() < config.resize_chance and min(height, width) > side:
-        side = round(side * min(config.max_shrink, min(height, width) / side) ** random.random())
-    top, left = (random.randint(0, max(0, extent - side)) for extent in (height, width))
+    rows, columns = config.size
+    room = min(height / rows, width / columns)
+    if random.random() < config.resize_chance and room > 1:
+        shrink = min(config.max_shrink, room) ** random.random()
+        rows, columns = round(rows * shrink), round(columns * shrink)
+    top, left = (random.randint(0, max(0, spare)) for spare in (height - rows, width - columns))
     flips = [dim for dim, allowed in ((3, config.flip), (0, config.reverse)) if random.random() < 0.5 and allowed]
 
     def augment(clip: Tensor, mode: str) -> Tensor:
-        clip = clip[:, :, top : top + side, left : left + side]
-        if side != config.crop:
-            clip = F.interpolate(clip, (config.crop, config.crop), mode=mode, antialias=True)
+        clip = clip[:, :, top : top + rows, left : left + columns]
+        if (rows, columns) != config.size:
+            clip = F.interpolate(clip, config.size, mode=mode, antialias=True)
         return clip.flip(flips)
 
     mask = None if sample.mask is None else augment(sample.mask, "bilinear")
@@ -191,10 +220,10 @@ def even_sample(data: RandomClips | Mix, config: ClipConfig, count: int) -> Data
     return ConcatDataset([videos.spread(count - of_stills), stills.spread(of_stills)])
 
 
-def collate(samples: Sequence[ClipSample], crop: int = 0, frames: int = 0) -> Batch:
-    """Pad to the longest sample, and to at least `crop` and `frames`, by repeating the last frame, row and column."""
+def collate(samples: Sequence[ClipSample], size: tuple[int, int] = (0, 0), frames: int = 0) -> Batch:
+    """Pad to the longest sample, and to at least `size` and `frames`, by repeating the last frame, row and column."""
     longest, _, height, width = (max(sizes) for sizes in zip(*(each.pixels.shape for each in samples), strict=True))
-    shape = (max(longest, frames), max(height, crop), max(width, crop))
+    shape = (max(longest, frames), max(height, size[0]), max(width, size[1]))
     video = torch.empty(len(samples), 3, *shape)
     valid = torch.zeros(len(samples), 1, *shape)
     loss_mask = torch.zeros_like(valid)

@@ -28,11 +28,14 @@ def _idle_keys(config: TrainConfig, corpus: Corpus) -> dict[str, str]:
     on = {name for name, term in config.losses.weights().items() if term.first_step() is not None}
     has_videos = bool(corpus.shard_samples) or any(file.video.frames > 1 for file in corpus.usable)
     has_stills = any(file.video.frames == 1 for file in corpus.usable)
+    thins = bool(corpus.shard_samples) or any(file.is_thinned for file in corpus.usable)
     own_model = not (config.init_from or config.preset)
     cases = [
         (config.init_from, "init_from gives the weights", ["init"]),
         (config.val_data, "val_data gives the files to validate on", ["clips.held_out_files"]),
-        (not has_videos, "the data has no videos", ["clips.held_out_frames"]),
+        (not len(corpus.validation_set), "nothing is validated", ["validate_every", "clips.held_out_frames"]),
+        (not thins, "no video has more frames a second than that", ["clips.fps"]),
+        (not has_videos, "the data has no videos", ["clips.held_out_frames", "clips.fps"]),
         (not (has_videos and has_stills), "the data does not mix videos and stills", ["clips.image_share"]),
         (corpus.trains_on_shards, "the stills of shards keep the share that they have", ["clips.image_share"]),
         (

@@ -1,24 +1,22 @@
-"""The list of usable files, with what probing found in each. It is cached, since probing reads every file through."""
+"""The list of a run's usable files, with what probing found in each."""
 
-import json
 import logging
-import os
+from array import array
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from treadle.checkpointing import atomic_output
-from treadle.videotokenizer.input_files import content_digest, digest_of, printable, stamp
-from treadle.videotokenizer.video import Video, probe
+import numpy as np
+
+from treadle.videotokenizer.input_files import digest_of, printable
+from treadle.videotokenizer.media_index import MediaIndex
+from treadle.videotokenizer.video import Video
 from treadle.videotokenizer.video.files import find_masks, media_files
 
 log = logging.getLogger(__name__)
 
-# Raise it whenever `probe` comes to find something else in the same file, so that the files are probed again.
-_VERSION = 2
 _NOT_FOUND_BY_VERSION_1 = (".avif", ".mpo")
+_EARLY_S = 1e-3  # A frame this early still counts as on time, as in `Video.sample`.
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,20 @@ class TrainingFile:
     video: Video
     mask: Video | None
     digest: str  # Of the content of both.
+    kept: Sequence[int]  # The indices of the frames that the run uses. Lengths and ranges count these alone.
+
+    @property
+    def is_thinned(self) -> bool:
+        """Whether `clips.fps` leaves out some of its frames."""
+        return len(self.kept) < self.video.frames
+
+
+def kept_frames(video: Video, fps: float | None) -> Sequence[int]:
+    """Return the index of the first frame at or after each multiple of 1 / `fps` seconds. None comes twice."""
+    if fps is None:
+        return range(video.frames)
+    ticks = np.floor((video.times_s + _EARLY_S) * fps)
+    return array("L", np.flatnonzero(np.diff(ticks, prepend=-1)))  # A list would take five times the memory.
 
 
 def check_skipped(skipped: int, total: int, limit: float) -> None:
@@ -38,22 +50,25 @@ def check_skipped(skipped: int, total: int, limit: float) -> None:
         raise ValueError(f"{skipped} of {total} files cannot be used{advice}.")
 
 
-def check_lengths(video: Video, mask: Video | None, min_frames: int) -> None:
+def check_lengths(file: TrainingFile, min_frames: int) -> None:
     """Refuse a video that is too short, or whose mask does not fit it."""
-    if 1 < video.frames < min_frames:
-        raise ValueError(f"{video.path} has {video.frames} frames, and clips.frames is {min_frames}.")
+    video, mask = file.video, file.mask
+    if video.frames > 1 and len(file.kept) < min_frames:
+        at_rate = " at clips.fps" if file.is_thinned else ""
+        raise ValueError(f"{video.path} has {len(file.kept)} frames{at_rate}, and clips.frames is {min_frames}.")
     if mask and mask.frames not in (1, video.frames):
         raise ValueError(f"{mask.path} has {mask.frames} frames; it needs 1, or {video.frames} like its video.")
 
 
 def build_index(
-    data: str, cache: Path, *, min_frames: int, max_skipped: float, must_match: bool = False
+    data: str, cache: Path, *, min_frames: int, max_skipped: float, fps: float | None = None, must_match: bool = False
 ) -> tuple[list[TrainingFile], dict[str, str]]:
     """Return the usable files that `data` names, and by name the reason why each other one is skipped.
 
     Args:
         cache: The index file, which spares probing the files that it knows.
         min_frames: A video that is shorter is skipped.
+        fps: Faster videos are thinned to this many frames a second.
         must_match: The run goes on with the files that it had. If it began with an index of version 1, those that
             could not be read then stay out. Others are refused here, since its checkpoints have no fingerprint.
     """
@@ -74,9 +89,10 @@ def build_index(
                 raise ValueError(f"{index.left_out[name]} That was when the run began; new_data=true tries it again.")
             video = index.video(path)
             mask = index.video(masks[path]) if path in masks else None
-            check_lengths(video, mask, min_frames)
             digest = digest_of(index.digest(each.path) for each in (video, mask) if each)
-            sources.append(TrainingFile(printable(name), video, mask, digest))
+            source = TrainingFile(printable(name), video, mask, digest, kept_frames(video, fps))
+            check_lengths(source, min_frames)
+            sources.append(source)
         except ValueError as error:
             log.warning("Skipping a file: %s", printable(error))
             skipped[printable(name)] = printable(error)
@@ -84,20 +100,8 @@ def build_index(
     return sources, skipped
 
 
-class _Index:
-    """An index file. It knows each path's digest, and keeps the probes by digest, so a moved file needs no other."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            self._stored = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            self._stored = {"version": _VERSION, "files": {}, "videos": {}}
-        if (version := self._stored["version"]) > _VERSION:
-            raise ValueError(f"{path} is an index of version {version}; this release reads {_VERSION}.")
-        self._files: dict[str, dict[str, str]] = dict(self._stored["files"]) if version == _VERSION else {}
-        self._videos: dict[str, Any] = dict(self._stored["videos"]) if version == _VERSION else {}
-        self.left_out: dict[str, str] = {}
+class _Index(MediaIndex):
+    """A run's index, which may be of version 1."""
 
     def left_out_by_version_1(self, files: Mapping[str, Path]) -> dict[str, str]:
         """Return, by name, the error of each file that version 1 could not read, and "" if it did not find the file."""
@@ -120,41 +124,3 @@ class _Index:
             return True
         sizes = [record["stamp"][0] for record in self._stored["files"].values() if "stamp" in record]
         return sorted(sizes) == sorted(path.stat().st_size for path in paths if path.exists())
-
-    def update(self, paths: Sequence[Path]) -> None:
-        """Probe the files that are new or have changed, and write the index."""
-        pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
-        try:
-            self._files = dict(zip(map(str, paths), pool.map(self._record, paths), strict=True))
-        finally:
-            # A large set may take longer than a job is given, so a job that is preempted keeps its probes too.
-            pool.shutdown(wait=False, cancel_futures=True)
-            record = {"version": _VERSION, "files": self._files, "videos": dict(self._videos)}
-            record |= {"left_out": self.left_out} if self.left_out else {}
-            if self._videos and record != self._stored:
-                with atomic_output(self._path) as temporary:
-                    temporary.write_text(json.dumps(record))
-
-    def video(self, path: Path) -> Video:
-        """Return what probing found, or raise ValueError with the reason why it failed."""
-        if error := self._files[str(path)].get("error"):
-            raise ValueError(error)
-        return Video.from_record(path, self._videos[self.digest(path)])
-
-    def digest(self, path: Path) -> str:
-        return self._files[str(path)]["digest"]
-
-    def _record(self, path: Path) -> dict[str, str]:
-        record: dict[str, str] = {}
-        try:
-            record["stamp"] = stamp(path)
-            if (known := self._files.get(str(path), {})).get("stamp") == record["stamp"]:
-                return known
-            digest = record["digest"] = content_digest(path, whole=False)
-            if digest not in self._videos:
-                self._videos[digest] = probe(path).to_record()
-        except ValueError as error:
-            record["error"] = str(error)
-        except OSError as error:  # With no stamp it is tried again next time: a mount may come back.
-            return {"error": f"{path}: {error.strerror or error}."}
-        return record

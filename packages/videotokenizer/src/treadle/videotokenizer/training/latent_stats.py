@@ -1,5 +1,6 @@
 """Measuring the statistics of a model's latents on the training data."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from treadle.trainloop import Loader, Ranks
 from treadle.videotokenizer.evaluation.metrics import TokenStats
-from treadle.videotokenizer.networks.config import LatentStats
+from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.tokens.coding import CodingOptions, encode_whole
 from treadle.videotokenizer.training.config import TrainConfig
@@ -31,7 +32,7 @@ def measure(model: Tokenizer, corpus: Corpus, config: TrainConfig, ranks: Ranks)
     The ranks share the clips. `model` is a plain copy on each, so they need not make the same calls, as under FSDP.
     """
     frames = config.clips.frames if model.config.is_video else 1
-    batch_size = max(1, _BATCH_PIXELS // (frames * config.clips.crop**2))
+    batch_size = max(1, _BATCH_PIXELS // (frames * math.prod(config.clips.size)))
     own = TokenStats()
     for samples in Loader(corpus.even_sample(_CLIPS), batch_size, workers=config.workers, collate_fn=list):
         by_shape = defaultdict(list)  # Stills and small files are coded apart, so that nothing is padded.

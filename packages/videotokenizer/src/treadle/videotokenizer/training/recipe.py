@@ -13,11 +13,12 @@ from treadle.checkpointing import Checkpointer
 from treadle.trainloop import Callback, Loader, Phase, Ranks, RunFolder, Trainer, freeze
 from treadle.videotokenizer.losses.adversarial import PatchDiscriminator
 from treadle.videotokenizer.losses.flow import FlowEstimator
+from treadle.videotokenizer.losses.perceptual import VGG16Features
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.interface import HALVES, Half
 from treadle.videotokenizer.presets import preset, to_settings
 from treadle.videotokenizer.tokenizer import Tokenizer
-from treadle.videotokenizer.training.callbacks import ExpandLossMask, ReconstructionGrid, SkippedFiles
+from treadle.videotokenizer.training.callbacks import ExpandLossMask, GramShare, ReconstructionGrid, SkippedFiles
 from treadle.videotokenizer.training.config import DEFAULT_MODEL, TrainConfig, architecture_of
 from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.data import collate
@@ -78,7 +79,7 @@ def train(
             shard=model.network.block_type if config.strategy == "fsdp" else None,
             **config.trainer_options(),
         )
-        pad = partial(collate, crop=config.clips.crop)
+        pad = partial(collate, size=config.clips.size)
         training = Loader(
             corpus.training_set, batch_size, shuffle=True, drop_last=True, workers=config.workers, collate_fn=pad
         )
@@ -140,6 +141,9 @@ def _callbacks(
     ]
     if corpus.may_have_masks:
         callbacks.insert(0, ExpandLossMask(config.losses.expand_mask))
+    is_vgg = any(isinstance(module, VGG16Features) for module in objective.modules())
+    if config.losses.gram.first_step() is not None and not is_vgg:
+        callbacks.append(GramShare(config.losses))
     if config.compile is not None:
         modules: list[str | nn.Module] = [*HALVES, *objective.children()]
         if config.losses.adversarial.first_step() is not None:

@@ -21,7 +21,7 @@ from treadle.videotokenizer.training.data import (
     augmented,
     spread,
 )
-from treadle.videotokenizer.training.index import TrainingFile, check_lengths
+from treadle.videotokenizer.training.index import TrainingFile, check_lengths, kept_frames
 from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, MediaShards, probe
 from treadle.videotokenizer.video.files import MASK
 from treadle.videotokenizer.video.shards import ShardSample
@@ -73,7 +73,7 @@ class ShardClips(Dataset[ClipSample]):
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> ClipSample:
-        sample = _read(self.dataset[index], self._frames, self._config.short_side, anywhere=True)
+        sample = _read(self.dataset[index], self._frames, self._config, anywhere=True)
         return augmented(sample, self._config)
 
 
@@ -106,14 +106,15 @@ class FirstFrames(Dataset[ClipSample]):
         if index in self._cache:
             return self._cache[index]
         stored, config = self._shards[self._indices[index]], self._config
-        sample = _read(stored, config.held_out_frames, config.short_side, anywhere=False)
+        sample = _read(stored, config.held_out_frames, config, anywhere=False)
         if (size := sum(each.nbytes for each in (sample.pixels, sample.mask) if each is not None)) <= self._free_bytes:
             self._cache[index], self._free_bytes = sample, self._free_bytes - size
         return sample
 
     def record(self) -> dict[str, str]:
         """Return a digest of the samples, and one of how they are cut."""
-        cut = digest_of([self._config.held_out_frames, self._config.short_side])
+        config = self._config
+        cut = digest_of([config.held_out_frames, config.short_side, *([config.fps] if config.fps else [])])
         return {"fingerprint": self._fingerprint, "cut": cut}
 
 
@@ -122,7 +123,7 @@ def _place(shards: MediaShards, span: range) -> str:
     return place if "://" in place else str(Path(place).resolve())
 
 
-def _read(sample: ShardSample, frames: int, short_side: int | None, *, anywhere: bool) -> ClipSample:
+def _read(sample: ShardSample, frames: int, config: ClipConfig, *, anywhere: bool) -> ClipSample:
     """Return a run of `frames` frames from `anywhere`, or else up to that many from the start.
 
     A sample that cannot be used gives one blank pixel, and the reason. A failure of the machine raises.
@@ -131,11 +132,13 @@ def _read(sample: ShardSample, frames: int, short_side: int | None, *, anywhere:
     try:
         with ExitStack() as files:
             video, *masks = (probe(files.enter_context(sample.as_file(each))) for each in _picture_and_mask(sample))
-            source = TrainingFile(name, video, masks[0] if masks else None, digest="")
-            check_lengths(video, source.mask, frames if anywhere else 1)
-            length = min(frames, video.frames)
-            start = random.randint(0, video.frames - length) if anywhere else 0
-            return FrameReader([], short_side, cache_mb=0).read_or_raise(FrameRange(source, start, start + length))
+            kept = kept_frames(video, config.fps)
+            source = TrainingFile(name, video, masks[0] if masks else None, digest="", kept=kept)
+            check_lengths(source, frames if anywhere else 1)
+            length = min(frames, len(kept))
+            start = random.randint(0, len(kept) - length) if anywhere else 0
+            reader = FrameReader([], config.short_side, cache_mb=0)
+            return reader.read_or_raise(FrameRange(source, start, start + length))
     except ValueError as error:
         return ClipSample(name, torch.zeros(1, 3, 1, 1, dtype=torch.uint8), error=printable(error))
 
