@@ -208,7 +208,9 @@ def test_the_stand_in_has_a_posterior_and_tiles(caplog):
     ours, clip = model.as_diffusers(), CLIP[:1, :, :10]
     assert "no latent statistics" in caplog.text
     assert error(ours.encode(clip).latent_dist.logvar, model.posterior(clip).log_variance) < 1e-4
-    ours.enable_tiling(16)
+    assert error(ours(clip).sample, model.decode(model.encode(clip))) < 1e-4
+    with pytest.warns(UserWarning, match="only their size"):
+        ours.enable_tiling(None, 16, tile_sample_stride_height=12)
     assert error(ours.encode(clip).latent_dist.mode(), model.encode(clip, tile=16)) < 1e-4
     with pytest.raises(ValueError, match="gives indices"):
         tiny("tiny-DV").as_diffusers()
@@ -219,3 +221,10 @@ def test_statistics_by_channel_reach_a_pipeline():
     model.latent_stats = LatentStats([1, 2, 3, 4], [5, 6, 7, 8])
     config = model.as_diffusers().config
     assert (config.latents_mean, config.latents_std) == ([1, 2, 3, 4], [5, 6, 7, 8])
+
+
+def test_the_statistics_of_another_encoder_reach_no_pipeline(published):
+    model = Tokenizer.from_pretrained(published[1])
+    with torch.no_grad():
+        next(model.quant_conv.parameters()).mul_(2)
+    assert model.as_diffusers().config.latents_mean is None

@@ -147,6 +147,10 @@ def test_tokens_that_could_not_be_decoded_are_not_written(tmp_path):
         with pytest.raises(ValueError, match=words):
             TokenFile.write(path, tokens, model, **options)
     assert not path.exists()
+    with pytest.raises(ValueError, match="ends in"):
+        TokenFile.write(tmp_path / "video.mp4", latents, model)
     model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="half a model"):
+        TokenFile.write(path, latents, Tokenizer.from_pretrained(tmp_path, part="decoder"))
     with pytest.raises(FileExistsError, match="other tensors"):
         TokenFile.write(tmp_path / "model.safetensors", latents, model)

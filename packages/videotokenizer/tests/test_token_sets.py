@@ -163,11 +163,29 @@ def test_captions_come_from_sidecars_and_tables_and_cost_no_encoding(encode):
     assert TokenDataset("set").fingerprint != before
 
     Path("videos/metadata.csv").write_text("file,width\nrabbit.mkv,48\n")
-    assert "tables that give no captions" in encode()
+    messages = encode()
+    assert "tables that give no captions" in messages
+    assert "had captions and now have none (is --captions missing?): rabbit.mkv" in messages
     Path("videos/metadata.csv").write_text("file_name,text\nrabbit.mkv,a rabbit\n")
     encode()
     assert captions_of()["rabbit.mkv"] == "a rabbit"
     encode(f"{CUT} --captions videos/more/city.txt", fails="needs a column")
+
+
+@pytest.mark.parametrize("inputs", ["data/test/clips", "data/list.txt"])
+def test_a_row_of_another_folder_gives_no_caption(inputs, encode):
+    for split in ("train", "test"):
+        for number in (1, 2):
+            write(Path(f"data/{split}/clips/{number}.mkv"), footage()[number : number + 5])
+    Path("data/list.txt").write_text("test/clips/1.mkv\ntest/clips/2.mkv\n")
+    rows = "file,caption\ntrain/clips/1.mkv,wrong\ntrain/clips/2.mkv,wrong\ntest/clips/1.mkv,right\n"
+    Path("data/captions.csv").write_text(rows)
+    encode(CUT if inputs.endswith(".txt") else f"{CUT} --captions data/captions.csv", inputs=inputs)
+    assert captions_of() == {"1.mkv": "right", "2.mkv": ""}
+    shutil.copytree("data/test/clips", "moved")
+    encode(f"{CUT} --captions data/captions.csv", inputs="moved", fails="may mean 1.mkv")
+    Path("empty.csv").write_text("file,caption\n1.mkv,\n")
+    encode(f"{CUT} --captions empty.csv", inputs="moved", fails="has no captions")
 
 
 def test_a_set_follows_its_folder_and_encodes_only_what_is_new(encode):
@@ -183,7 +201,7 @@ def test_a_set_follows_its_folder_and_encodes_only_what_is_new(encode):
     Path("videos/more/city.mp4").rename("city.mp4")
     messages = encode()
     assert "Encoded now: 2." in messages
-    assert "no longer lists 1 files" in messages
+    assert "1 files that the set no longer lists" in messages
     encode(output="fresh")
     updated, fresh = TokenDataset("set"), TokenDataset("fresh")
     assert (listed(), updated.fingerprint) == (listed("fresh"), fresh.fingerprint)
@@ -200,7 +218,7 @@ def test_nothing_is_mixed_into_a_set_or_lost_by_mistake(encode):
     encode("--clip-frames 99", fails="The longest, rabbit.mkv, has 24 frames")
     encode()
     before = contents("set")
-    encode("--crop 16 --clip-frames 5", fails="made with --crop [16, 24], not [16, 16]")
+    encode("--crop 16 --clip-frames 5", fails="made with --crop 16x24, not 16x16")
     encode(model="fsq", fails="another model")
     encode(f"{CUT} --precision bf16", fails="--precision fp32, not bf16")
     encode("", fails="--clip-frames 5, not unset")
@@ -267,6 +285,12 @@ def test_a_damaged_set_says_so_and_is_mended(encode):
         TokenDataset("set")
     encode(f"{CUT} --shard-clips 4")
     assert contents("set") == before
+    for left in (None, b'{"form'):
+        Path("set/manifest.json").write_bytes(left) if left else Path("set/manifest.json").unlink()
+        Path("set/probes.json").write_text("{}")
+        encode("--crop 16", fails="another model or options")
+        assert "Encoded now: 0." in encode(f"{CUT} --shard-clips 4")
+        assert contents("set") == before
     Path("set/manifest.json").write_text('{"format": "treadle-token-set", "version": 2}')
     with pytest.raises(NewerFormatError, match="version 2"):
         TokenDataset("set")

@@ -1,5 +1,6 @@
 """A tokenizer in the place of a diffusers pipeline's VAE. Only `Tokenizer.as_diffusers` imports this, and diffusers."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -61,9 +62,32 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
         pixels = self._coded(z, self._decode, frames)
         return DecoderOutput(sample=pixels) if return_dict else (pixels,)
 
-    def enable_tiling(self, tile_sample_min_height: int = 512, tile_sample_min_width: int | None = None) -> None:
-        """Code large frames as blended square tiles, whose side is the smaller of these."""
-        tile = min(tile_sample_min_height, tile_sample_min_width or tile_sample_min_height)
+    def forward(
+        self,
+        sample: Tensor,
+        sample_posterior: bool = False,
+        return_dict: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> Any:
+        """Encode and decode."""
+        posterior = self.encode(sample).latent_dist
+        return self.decode(posterior.sample(generator) if sample_posterior else posterior.mode(), return_dict)
+
+    @property
+    def use_tiling(self) -> bool:
+        return self._tile is not None
+
+    def enable_tiling(
+        self,
+        tile_sample_min_height: int | None = None,
+        tile_sample_min_width: int | None = None,
+        *more: Any,
+        **others: Any,
+    ) -> None:
+        """Code large frames as blended square tiles, whose side is the smaller of those given, or 512."""
+        if any(value is not None for value in (*more, *others.values())):
+            warnings.warn("Tiles overlap by a quarter and span all frames, so only their size is used.", stacklevel=2)
+        tile = min(filter(None, (tile_sample_min_height, tile_sample_min_width)), default=512)
         CodingOptions(tile=tile).check(self._network.config)
         self._tile = tile
 

@@ -26,9 +26,10 @@ class MediaIndex:
         self._path, self._whole = path, whole
         try:
             self._stored = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            self._stored = {"version": VERSION, "files": {}, "videos": {}}
-        if (version := self._stored["version"]) > VERSION:
+            version = int(self._stored["version"])
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            self._stored, version = {"version": VERSION, "files": {}, "videos": {}}, VERSION
+        if version > VERSION:
             raise ValueError(f"{path} is an index of version {version}; this release reads {VERSION}.")
         self._files: dict[str, dict[str, str]] = dict(self._stored["files"]) if version == VERSION else {}
         self._videos: dict[str, Any] = dict(self._stored["videos"]) if version == VERSION else {}

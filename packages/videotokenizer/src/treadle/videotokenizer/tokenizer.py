@@ -163,7 +163,7 @@ class Tokenizer(nn.Module):
         else:
             measured_for = sample_encoder(self.network, self.state_dict())
         if encoder_changed(measured_for, sample_encoder(self.network, weights)):
-            log.warning("The latent statistics belong to other weights, so they are not saved.")
+            log.warning("The latent statistics belong to other weights, so they are left out.")
             return None
         return self.latent_stats
 
@@ -181,7 +181,7 @@ class Tokenizer(nn.Module):
             raise ImportError(
                 f"{error}. as_diffusers needs it: pip install 'treadle-videotokenizer[diffusers]'."
             ) from None
-        vae: nn.Module = DiffusersVAE(self, self.latent_stats, context_frames)
+        vae: nn.Module = DiffusersVAE(self, self._stats_of(self.state_dict()), context_frames)
         vae.training = self.training
         return vae
 

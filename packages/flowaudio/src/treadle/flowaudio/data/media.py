@@ -71,7 +71,7 @@ def list_media(folder: Path, captions: Path | None = None, *, as_first_release: 
     if not names:
         raise ValueError(f"{folder} holds no video or sound files (such as .mp4, .mkv, .wav, .flac or .mp3).")
 
-    listed = Captions.from_folder(found, names, captions, as_first_release=as_first_release)
+    listed = Captions.from_folder(folder, found, names, captions, as_first_release=as_first_release)
     files = []
     for name in names:
         first, *more = listed.by_file.get(name) or [""]

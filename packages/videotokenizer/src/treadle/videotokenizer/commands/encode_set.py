@@ -20,7 +20,7 @@ from treadle.videotokenizer.tokens.padding import ClipShape, window_has_effect
 from treadle.videotokenizer.tokens.token_file import SUFFIX
 from treadle.videotokenizer.video import Captions, find_media, note_lines
 from treadle.videotokenizer.video.captions.finding import TABLE_NAMES
-from treadle.videotokenizer.video.files import MASK
+from treadle.videotokenizer.video.files import LIST_SUFFIXES, MASK
 
 log = logging.getLogger(__name__)
 
@@ -84,22 +84,27 @@ def _captions(files: Mapping[str, Path], args: Namespace) -> Captions:
     name, path = next(iter(files.items()))
     root = Path(os.path.abspath(path)).parents[name.count("/")]  # noqa: PTH100 - `resolve` would leave the tree
     folders = {root / parent for name in files for parent in Path(name).parents}
-    lists = {each.resolve() for each in args.inputs}
-    beside = {
-        each.relative_to(root).as_posix(): each
+    lists = [each.resolve() for each in args.inputs if each.suffix.lower() in LIST_SUFFIXES]
+    beside = [
+        each.relative_to(root).as_posix()
         for folder in filter(Path.is_dir, folders)
         for each in folder.iterdir()
         if each.name[0] != "." and (each.suffix.lower() == ".txt" or each.name.lower() in TABLE_NAMES)
         if each.resolve() not in lists
-    }
+    ]
+    table = args.captions
+    if table is None and lists and TABLE_NAMES.isdisjoint(map(str.lower, beside)):
+        table = min((each for each in lists[0].parent.iterdir() if each.name.lower() in TABLE_NAMES), default=None)
     try:
-        captions = Captions.from_folder(beside, list(files), args.captions)
-    except ValueError as error:  # Nobody named a table `metadata`, and it may be about something else.
-        others = {name: path for name, path in beside.items() if not name.lower().startswith("metadata.")}
-        captions = Captions.from_folder(others, list(files), args.captions)
+        captions = Captions.from_folder(root, beside, list(files), table)
+    except ValueError as error:  # Nobody named a table `metadata`, or one beside a list. It may be about other things.
+        others = [name for name in beside if not name.lower().startswith("metadata.")]
+        captions = Captions.from_folder(root, others, list(files), args.captions)
         captions.notes["tables that give no captions"].append(str(error))
     if any(captions.by_file.values()):
         captions.notes["files with no caption"] = [name for name in files if not captions.by_file.get(name)]
+    elif args.captions:
+        raise ValueError(f"{args.captions} has no captions: its rows, or their caption column, are empty.")
     return captions
 
 

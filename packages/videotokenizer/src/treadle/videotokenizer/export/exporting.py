@@ -14,6 +14,7 @@ from treadle.videotokenizer.export.programs import PROGRAMS, write_programs
 from treadle.videotokenizer.loading import diffusers
 from treadle.videotokenizer.loading.model_folder import CONFIG_FILE, MODEL_FOLDER_FILES, check_outside_runs
 from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.interface import HALVES
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.tokens.tensor_files import metadata_or_none
 from treadle.videotokenizer.video import MAX_PIXELS
@@ -57,6 +58,8 @@ def export(
     check_replaceable(folder, formats)
     if not dtype.is_floating_point:
         raise ValueError(f"dtype is {dtype}; weights need a floating-point one.")
+    if weights is None and not all(hasattr(tokenizer, half) for half in HALVES):
+        raise ValueError("This is half a tokenizer. An export needs the encoder and the decoder.")
     place = choose_device(device)
     model = Tokenizer.from_state_dict(tokenizer.state_dict() if weights is None else weights, preset=tokenizer.config)
     model.latent_stats = tokenizer._stats_of(model.state_dict())

@@ -17,10 +17,10 @@ from treadle.videotokenizer.loading.model_folder import stats_record
 from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.sets import plan, shards
 from treadle.videotokenizer.sets.encoding import ShardEncoder
-from treadle.videotokenizer.sets.manifest import MANIFEST, is_set, read_manifest, write_manifest
+from treadle.videotokenizer.sets.manifest import earlier_manifest, is_set, write_manifest
 from treadle.videotokenizer.sets.plan import Clip, Source, StoredClips
 from treadle.videotokenizer.tokens.token_file import fingerprint
-from treadle.videotokenizer.video import Captions
+from treadle.videotokenizer.video import Captions, note_lines
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,10 @@ def make_set(
 
     def begin() -> tuple[list[Source], dict[str, str], StoredClips]:
         is_new = overwrite or not shards.shard_files(folder)
-        if not is_new:
-            _check_same(folder, read_manifest(folder), head)
+        if not is_new and (earlier := earlier_manifest(folder)):
+            _check_same(folder, earlier, head)
+        elif not is_new and not any(shards.read_contents(folder, recipe)):
+            raise ValueError(f"{folder} was made with another model or options. Use another folder, or --overwrite.")
         sources, failures = plan.find_sources(files, folder, encoder.cutting, folder_rate)
         _check_any_clip(sources, failures)
         if is_new:
@@ -100,7 +102,7 @@ def make_set(
     now = plan.find_stored(folder, recipe, sources)
     texts = {printable(name): each for name, each in captions.by_file.items()}
     manifest = {"finished": True, **head, **_contents(folder, recipe, sources, now, texts), "skipped": failures}
-    _warn_of_files_that_left(read_manifest(folder), manifest)
+    _warn_of_losses(earlier_manifest(folder), manifest)
     write_manifest(folder, manifest)
     return MadeSet(manifest, sources, _count(now) - _count(stored))
 
@@ -121,9 +123,13 @@ def _from_main(ranks: Ranks, work: Callable[[], T]) -> T:
 
 def _check_same(folder: Path, found: Mapping[str, Any], head: Mapping[str, Any]) -> None:
     """Refuse to add to a set of another model or other settings, and name what differs."""
+
+    def as_typed(value: object) -> str:
+        return "x".join(map(str, value)) if isinstance(value, list) else str(value or "unset")
+
     before = found.get("settings", {})
     changes = [
-        f"--{name.replace('_', '-')} {before.get(name) or 'unset'}, not {value or 'unset'}"
+        f"--{name.replace('_', '-')} {as_typed(before.get(name))}, not {as_typed(value)}"
         for name, value in head["settings"].items()
         if before.get(name) != value
     ]
@@ -136,6 +142,11 @@ def _check_any_clip(sources: Sequence[Source], failures: Mapping[str, str]) -> N
         raise ValueError(f"None of the {len(failures)} files can be encoded, as said above.")
     if not any(source.cut.clips for source in sources):
         longest = max(sources, key=lambda source: source.video.duration_s)
+        if longest.video.frames == 1:
+            raise ValueError(
+                "The inputs are stills, so leave out --clip-frames. If they are the frames of videos, give a .txt file "
+                "that lists the folder of each, one a line."
+            )
         raise ValueError(
             f"No file is long enough for a clip of {longest.cut.frames} frames. The longest, {longest.name}, has "
             f"{longest.video.frames} frames in {longest.video.duration_s:.3g} s. Lower --clip-frames."
@@ -195,14 +206,19 @@ def _latent_stats(folder: Path, recipe: str, sources: Sequence[Source], stored: 
     return LatentStats(*map(tuple, total.mean_and_std())) if total.positions else None
 
 
-def _warn_of_files_that_left(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    known = {*now["skipped"], *(entry[key] for entry in now["sources"] for key in ("name", "digest"))}
-    if gone := [
-        entry["name"] for entry in before.get("sources", ()) if known.isdisjoint((entry["name"], entry["digest"]))
-    ]:
-        log.warning(
-            "%s no longer lists %d files that are not among the inputs, such as %s. Their tokens stay in the shards.",
-            MANIFEST,
-            len(gone),
-            gone[0],
-        )
+def _warn_of_losses(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Name what the set had, and a forgotten input or option has now taken from it."""
+    by_name, by_digest = ({entry[key]: entry for entry in now["sources"]} for key in ("name", "digest"))
+    gone, uncaptioned = [], []
+    for old in before.get("sources", ()):
+        new = by_name.get(old["name"]) or by_digest.get(old["digest"])
+        if new is None and old["name"] not in now["skipped"]:
+            gone.append(old["name"])
+        elif new is not None and old["captions"] and not new["captions"]:
+            uncaptioned.append(new["name"])
+    losses = {
+        "files that the set no longer lists, though their tokens stay in the shards": gone,
+        "files that had captions and now have none (is --captions missing?)": uncaptioned,
+    }
+    for line in note_lines(losses):
+        log.warning("%s", line)

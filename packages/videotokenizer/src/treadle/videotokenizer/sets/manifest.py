@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from treadle.checkpointing import NewerFormatError, atomic_output
 from treadle.videotokenizer.loading.model_folder import read_json
+from treadle.videotokenizer.sets import shards
+from treadle.videotokenizer.tokens.tensor_files import metadata_or_none
 
 FORMAT = "treadle-token-set"
 VERSION = 1
@@ -14,11 +17,21 @@ MANIFEST = "manifest.json"
 
 
 def is_set(folder: Path) -> bool:
-    """Tell whether a folder has the manifest of a set, of any version."""
-    if not (folder / MANIFEST).is_file():
-        return False
-    with (folder / MANIFEST).open("rb") as file:
-        return f'"{FORMAT}"'.encode() in file.read(256)
+    """Tell whether a folder has the manifest of a set, of any version, or else a set's shards."""
+    with suppress(OSError), (folder / MANIFEST).open("rb") as file:
+        if f'"{FORMAT}"'.encode() in file.read(256):
+            return True
+    return any((metadata_or_none(path) or {}).get("format") == shards.FORMAT for path in shards.shard_files(folder)[:1])
+
+
+def earlier_manifest(folder: Path) -> dict[str, Any]:
+    """Return the manifest, or nothing if it is lost or damaged: the shards are enough to write it again."""
+    try:
+        return read_manifest(folder)
+    except NewerFormatError:
+        raise
+    except (FileNotFoundError, ValueError):
+        return {}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

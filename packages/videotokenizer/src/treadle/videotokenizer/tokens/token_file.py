@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from treadle.checkpointing import NewerFormatError, atomic_output
 from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, NetworkConfig
-from treadle.videotokenizer.networks.interface import Network
+from treadle.videotokenizer.networks.interface import HALVES, Network
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.tokens.checks import are_of_stills, checked_shape, checked_tokens, not_empty
 from treadle.videotokenizer.tokens.chunks import FRAMES
@@ -121,6 +122,13 @@ class TokenFile:
             shape, window: As in `Tokenizer.decode_stream`. By default the clip is all that the tokens hold.
         """
         path, config = Path(path).expanduser(), tokenizer.config
+        if path.suffix.lower() != SUFFIX:
+            raise ValueError(f"The name of a token file ends in {SUFFIX}, and {path} does not.")
+        if not all(hasattr(tokenizer, half) for half in HALVES):
+            warnings.warn(
+                f"This tokenizer is half a model, so decoding {path} with the whole one needs --allow-other-model.",
+                stacklevel=2,
+            )
         check_rate(rate)
         CodingOptions(window=window).check(config)
         if tokens.ndim and len(tokens) != 1:

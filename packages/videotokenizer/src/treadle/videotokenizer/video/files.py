@@ -12,7 +12,7 @@ VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".gif", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
     | {".ogv", ".ts", ".webm", ".wmv", ".y4m"}
 )
-_LIST_SUFFIXES = frozenset({".txt", ".lst", ".list"})
+LIST_SUFFIXES = frozenset({".txt", ".lst", ".list"})
 _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz)$", re.IGNORECASE)
 MASK = ".mask"
 
@@ -45,7 +45,7 @@ def find_media(source: str | os.PathLike[str]) -> list[Path]:
     if path.is_dir():
         found = _media_among(_walk(path), source)
     elif path.is_file():
-        found = _read_list(path) if path.suffix.lower() in _LIST_SUFFIXES else [path]
+        found = _read_list(path) if path.suffix.lower() in LIST_SUFFIXES else [path]
     elif glob.has_magic(str(path)):
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
         found = _media_among(matches, source)
@@ -66,7 +66,7 @@ def find_shards(source: str) -> list[str]:
     if path.is_dir():
         found = _walk(path)
     elif path.is_file():
-        listed = _read_list(path) if path.suffix.lower() in _LIST_SUFFIXES else [path]
+        listed = _read_list(path) if path.suffix.lower() in LIST_SUFFIXES else [path]
         found = listed if all(is_tar(each.name) for each in listed) else []
     elif "://" in source:
         return [source]

@@ -224,7 +224,9 @@ class Video:
 
 def frames_at(video: Video, times_s: ArrayLike) -> NDArray[np.intp]:
     """Return the index of the frame that `Video.sample_at` gives for each time."""
-    return np.minimum((video.times_s + _STAMP_ROUNDING_S).searchsorted(times_s), video.frames - 1)
+    stamps, tick = np.asarray(video._timeline.stamps, dtype=np.float64), video._timeline.tick
+    shown_s = (stamps - stamps[0]) * tick.numerator / tick.denominator  # Rounded as there, so that ties agree.
+    return np.asarray(np.minimum((shown_s + _STAMP_ROUNDING_S).searchsorted(times_s), video.frames - 1))
 
 
 class FrameCursor:

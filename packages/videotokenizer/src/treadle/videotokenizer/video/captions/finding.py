@@ -1,13 +1,13 @@
 """Giving media files their captions: from a table, or from the text file beside each."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from posixpath import splitext
 from typing import ClassVar, Self
 
-from treadle.videotokenizer.video.captions.rows import CaptionRow, FileFinder, json_captions, read_captions
+from treadle.videotokenizer.video.captions.rows import CaptionRow, json_captions, match_rows
 from treadle.videotokenizer.video.captions.tables import read_text
 
 TABLE_NAMES = frozenset(f"{stem}.{kind}" for stem in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl"))
@@ -30,24 +30,22 @@ class Captions:
     notes: dict[str, list[str]] = field(default_factory=lambda: collections.defaultdict(list))
 
     @classmethod
-    def from_table(cls, table: Path, names: Sequence[str], *, as_first_release: bool = False) -> Self:
+    def from_table(
+        cls, table: Path, names: Sequence[str], folder: Path | None = None, *, as_first_release: bool = False
+    ) -> Self:
         """Return the captions that a table gives the files with these `names`. A file may have several, in any rows.
 
         Args:
+            folder: Where the files lie. It tells which rows are theirs, in a table that covers other folders too.
             as_first_release: Find only the captions that version 0.1.0 found, for a run which that began.
         """
-        find, captions = FileFinder(names, as_first_release), cls()
+        captions = cls()
         first_rows: dict[str, CaptionRow] = {}
         unmatched: dict[str, None] = {}
-        for row in read_captions(table, as_first_release=as_first_release):
-            if not (candidates := find(row)):
+        for row, name in match_rows(table, names, folder, as_first_release=as_first_release):
+            if name is None:
                 unmatched[row.name] = None
                 continue
-            name, *others = candidates
-            if others:
-                raise ValueError(
-                    f"{table}, {row.place}: {row.name!r} may mean {name} or {others[0]}. Give the whole name."
-                )
             first, texts = first_rows.setdefault(name, row), captions.by_file.setdefault(name, [])
             new = [text for text in row.texts if text not in texts]
             if new and row.start != first.start:
@@ -67,28 +65,34 @@ class Captions:
 
     @classmethod
     def from_folder(
-        cls, files: Mapping[str, Path], names: Sequence[str], table: Path | None, *, as_first_release: bool = False
+        cls,
+        folder: Path,
+        files: Collection[str],
+        names: Sequence[str],
+        table: Path | None,
+        *,
+        as_first_release: bool = False,
     ) -> Self:
-        """Return the captions of the media with these `names`, given all the `files` of their folder by name.
+        """Return the captions of the media with these `names`, given the names of all the `files` in `folder`.
 
         They come from `table`, by default the folder's `captions.*` or `metadata.*` or else those of its subfolders.
         Failing that, a file's caption is the first line of the `.txt` file beside it.
         """
-        tables = [table] if table else [files[name] for name in sorted(files) if name.lower() in TABLE_NAMES]
+        tables = [table] if table else [folder / name for name in sorted(files) if name.lower() in TABLE_NAMES]
         if len(tables) > 1:
             raise ValueError(f"Both {tables[0]} and {tables[1]} may hold the captions. Keep one, or name one.")
-        captions = cls.from_table(tables[0], names, as_first_release=as_first_release) if tables else cls()
+        captions = cls.from_table(tables[0], names, folder, as_first_release=as_first_release) if tables else cls()
         if not tables and not as_first_release:
-            captions._add_subfolders(files, names)
+            captions._add_subfolders(folder, files, names)
         sidecars = {splitext(name)[0]: name for name in sorted(files) if name.lower().endswith(".txt")}
         owners = {*names, *(splitext(name)[0] for name in names)}
         captions.notes[cls.UNMATCHED] += [
-            name for stem, name in sidecars.items() if stem not in owners and files[name] not in tables
+            name for stem, name in sidecars.items() if stem not in owners and folder / name not in tables
         ]
         for name in names:
             sidecar = sidecars.get(name) or sidecars.get(splitext(name)[0])
             if name not in captions.by_file and sidecar is not None:
-                captions.by_file[name] = captions._first_line(sidecar, read_text(files[sidecar]))
+                captions.by_file[name] = captions._first_line(sidecar, read_text(folder / sidecar))
         return captions
 
     def read_sidecar(self, name: str, data: bytes) -> list[str]:
@@ -102,7 +106,7 @@ class Captions:
             self.notes["caption files of several lines, of which the first is used"].append(name)
         return lines[:1]
 
-    def _add_subfolders(self, files: Mapping[str, Path], names: Sequence[str]) -> None:
+    def _add_subfolders(self, folder: Path, files: Collection[str], names: Sequence[str]) -> None:
         """Read each subfolder's table for the files under it. Hugging Face's sets have one in each split's folder."""
         inside: dict[PurePosixPath, list[str]] = collections.defaultdict(list)
         tables = [name for name in sorted(files) if PurePosixPath(name).name.lower() in TABLE_NAMES]
@@ -114,7 +118,7 @@ class Captions:
             if parent not in inside:
                 continue
             try:
-                own = self.from_table(files[table], inside[parent])
+                own = self.from_table(folder / table, inside[parent], folder / parent)
             except ValueError as error:  # Nobody named this table, and it may be about something else.
                 self.notes["tables that give no captions"].append(str(error))
                 continue

@@ -1,9 +1,11 @@
 """Reading caption tables, as people write them and as data sets are published."""
 
 import collections
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from posixpath import splitext
 from typing import NamedTuple
@@ -103,7 +105,7 @@ def _as_number(name: str) -> str:
     return number[1] if number else name
 
 
-class FileFinder:
+class _FileFinder:
     """Finds the media files that a row may mean, trying the strictest reading first."""
 
     def __init__(self, names: Sequence[str], as_first_release: bool) -> None:
@@ -114,14 +116,50 @@ class FileFinder:
         # Cells are stripped, and some of Clotho's file names begin with a space.
         self._stripped = {} if as_first_release else _index(names, _plain_spaces, with_folders=False)
 
-    def __call__(self, row: CaptionRow) -> list[str]:
+    def __call__(self, row: CaptionRow) -> tuple[list[str], tuple[str, ...]]:
+        """Return the files, and the folders at the start of the row's path that had to be left out to find them."""
         segments = _portable_name(row.name).split("/")
         # A table made elsewhere may give more of the path than lies inside the media folder.
         for depth, key in enumerate("/".join(segments[start:]) for start in range(len(segments))):
             for spell, index in self._indexes if depth == 0 else self._indexes[::2]:
                 if spell(key) in index:
-                    return index[spell(key)]
-        return next((self._stripped[key] for key in _other_names(row) if key in self._stripped), [])
+                    return index[spell(key)], tuple(filter(None, segments[:depth]))
+        return next((self._stripped[key] for key in _other_names(row) if key in self._stripped), []), ()
+
+
+def match_rows(
+    table: Path, names: Sequence[str], folder: Path | None, *, as_first_release: bool
+) -> Iterator[tuple[CaptionRow, str | None]]:
+    """Yield each row that has a caption, with the name of the file in `folder` that it means, or None.
+
+    A table may cover more than this folder: `test/1.mp4` must not be taken for the `1.mp4` in the folder `train`.
+    """
+    find = _FileFinder(names, as_first_release)
+    found = [(row, *find(row)) for row in read_captions(table, as_first_release=as_first_release)]
+    own = [part.casefold() for part in Path(os.path.abspath(folder)).parts] if folder else []  # noqa: PTH100
+
+    def likeness(left_out: tuple[str, ...]) -> int:
+        """Count the last of these folders that are the last of `folder` too."""
+        pairs = zip(reversed(left_out), reversed(own), strict=False)
+        return len(list(takewhile(lambda pair: pair[0].casefold() == pair[1], pairs)))
+
+    best = max((likeness(left_out) for _, files, left_out in found if files), default=0)
+    named_in_full = {files[0] for _, files, left_out in found if files and not left_out}
+    earlier: dict[str, tuple[CaptionRow, tuple[str, ...]]] = {}
+    for row, files, left_out in found:
+        if len(files) > 1:
+            raise ValueError(
+                f"{table}, {row.place}: {row.name!r} may mean {files[0]} or {files[1]}. Give the whole name."
+            )
+        name = files[0] if files else None
+        if name and left_out and not as_first_release:
+            if likeness(left_out) < best or (not best and name in named_in_full):
+                name = None
+            elif (first := earlier.setdefault(name, (row, left_out)))[1] != left_out and not best:
+                raise ValueError(
+                    f"{table}: both {first[0].name!r} and {row.name!r} may mean {name}. Keep the right one."
+                )
+        yield row, name
 
 
 def _index(names: Sequence[str], spell: Callable[[str], str], with_folders: bool) -> dict[str, list[str]]:
