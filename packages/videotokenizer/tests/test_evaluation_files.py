@@ -52,6 +52,7 @@ def run(capsys, *arguments):
         ("x/a.mp4 x/b.mp4", "a.mp4 b.mp4", {"a.mp4": "a.mp4", "b.mp4": "b.mp4"}, ""),
         ("a.v2.mp4 b.mp4", "a.v2/0.png a.v2/1.png b.mp4/0.png", {"a.v2.mp4": "a.v2", "b.mp4": "b.mp4"}, ""),
         ("a/0.jpg a/1.jpg b/0.jpg", "a.mp4 b/0.png", {"a": "a.mp4", "b/0.jpg": "b/0.png"}, ""),
+        ("0.png 1.png 2.png", "0.png 1.png", {"0.png": "0.png", "1.png": "1.png", "2.png": None}, ""),
         ("a.mp4", "a.mp4 a/0.png a/1.png", {"a.mp4": "a.mp4"}, "a/0.png a/1.png"),
         ("a.mp4 a.mask.png b.mp4", "a.mp4 b_out.mp4", {"a.mp4": "a.mp4", "b.mp4": None}, "b_out.mp4"),
     ],
@@ -72,6 +73,8 @@ def test_files_are_paired_by_name(originals, made, pairs, unpaired):
         ("a.mp4 b.mp4", "c.mp4 d.mp4", "No file in made is named like one in data"),
         ("a.mp4", "b.mp4", "No file in made is named like one in data"),
         ("a/1.png a/2.png a/3.png", "a/0.png a/1.png a/2.png", "numbered differently"),
+        ("a/0.png a/1.png a/2.png a/3.png", "a/1.png a/2.png", "numbered differently"),  # From 1, and cut short.
+        ("a/f01.png a/f02.png", "a/f00.png a/f01.png a/f02.png", "numbered differently"),  # From 0, and padded.
     ],
 )
 def test_names_that_leave_a_doubt_are_refused(originals, made, message):
@@ -96,6 +99,34 @@ def test_other_ways_to_name_the_two_sides():
         paired("data", "./data/")
 
 
+def test_a_part_of_one_side_is_found_in_the_whole_of_the_other():
+    for folder in ("data", "made"):
+        touch(folder, "train/0.png train/1.png val/0.png val/1.png")
+    Path("val.txt").write_text("data/val/1.png\n")
+    for part in ("val.txt", "data/val/1*", "data/val/1.png"):
+        assert paired(part) == ({"1.png": "made/val/1.png"}, ["train/0.png", "train/1.png", "val/0.png"])
+    assert paired("data", "made/val/*")[0]["val/1.png"] == "made/val/1.png"
+    for folder in ("data", "made"):
+        touch(folder, "1.png")
+    for sides in [("val.txt", "made"), ("data", "made/val/*")]:
+        with pytest.raises(ValueError, match="can be paired in two ways"):
+            paired(*sides)
+
+
+def test_a_lone_video_is_not_paired_with_the_frames_of_another():
+    touch(".", "a.mp4 frames/b/0.png frames/b/1.png")
+    for sides in [("a.mp4", "frames"), ("frames", "a.mp4")]:
+        with pytest.raises(ValueError, match="is named like one in"):
+            paired(*sides)
+
+
+def test_a_list_in_a_linked_folder_names_the_same_originals_as_with_a_model():
+    touch(".", "disk/videos/a.mp4 disk/lists/val.txt videos/a.mp4 made/a.mp4")
+    Path("lists").symlink_to("disk/lists")
+    Path("lists/val.txt").write_text("../videos/a.mp4\n")
+    assert pair_files("lists/val.txt", "made").originals["a.mp4"].samefile("disk/videos/a.mp4")
+
+
 def test_files_that_do_not_match_are_named_and_left_out_of_the_totals(capsys):
     frames = footage()[:6]
     for name in ("good", "missing", "short", "small"):
@@ -106,6 +137,7 @@ def test_files_that_do_not_match_are_named_and_left_out_of_the_totals(capsys):
     write(Path("made/extra.mkv"), frames)
     report, warnings = run(capsys)
     assert list(report["files"]) == ["good.mkv"] and report["unpaired"] == ["extra.mkv"]
+    assert report["files"]["good.mkv"]["reconstruction"] == str(Path.cwd() / "made/good")
     assert report["psnr"] == pytest.approx(peak_signal_noise_ratio(frames, frames // 2), rel=1e-5)
     reasons = {"missing.mkv": "no reconstruction", "short.mkv": "--max-frames 5", "small.mkv": "--short-side 16"}
     assert report["skipped"].keys() == reasons.keys()
@@ -128,7 +160,7 @@ def test_lengths_may_differ_only_past_max_frames(length, limit, scored, said, ca
     write(Path("data/a.mkv"), footage()[:8])
     write(Path("made/a.mkv"), footage()[:length])
     report, warnings = run(capsys, "--max-frames", limit)
-    assert said in warnings and bool(warnings) == bool(said)
+    assert said in warnings and len(warnings.splitlines()) == bool(said)
     assert (report and (report["files"]["a.mkv"]["frames"], report["psnr"])) == (scored and (scored, 100))
 
 
@@ -164,6 +196,7 @@ def test_flags_that_need_a_model_are_named_or_refused(capsys):
         (["--csv", "data/a.png"], "name of a .csv file"),
         (["--csv", "data/a.png/scores.csv"], "not a folder"),
         (["--embedder", ""], "is empty"),
+        (["--perceptual", ""], "is empty"),
     ]:
         report, error = run(capsys, *arguments)
         assert report is None and message in error
@@ -173,9 +206,18 @@ def test_flags_that_need_a_model_are_named_or_refused(capsys):
         assert "--reconstructions" in capsys.readouterr().err
 
 
+def test_the_csv_file_replaces_an_earlier_report_but_no_other_table(capsys):
+    for folder in ("data", "made"):
+        write(Path(folder, "a.png"), footage()[:1])
+    Path("val.csv").write_text("file,caption\na.png,A rabbit.\n")
+    assert "holds no report" in run(capsys, "--csv", "val.csv")[1] and "rabbit" in Path("val.csv").read_text()
+    Path("scores.csv").touch()
+    assert run(capsys, "--csv", "scores.csv")[0] and run(capsys, "--csv", "scores.csv")[0]
+
+
 def test_the_csv_file_has_the_reports_figures_and_keeps_names_as_text(capsys):
     Tokenizer(Architecture(channels=4, bottleneck="fsq", latent_channels=6)).save_pretrained("model")
-    names = ["=1+1.png", "-2.png", "@a.png", "+b.png", "café, 2.png"]
+    names = ["=1+1.png", "-2.png", "@a.png", "+b.png", "café, 2.png", "a;=1+1.png"]
     for name in names:
         write(Path("data", name), footage()[:1, :16, :16])
     Path("data/=broken.mp4").write_text("Not a video.")
@@ -183,7 +225,7 @@ def test_the_csv_file_has_the_reports_figures_and_keeps_names_as_text(capsys):
     report = json.loads(capsys.readouterr().out)
     with Path("new/scores.csv").open(encoding="utf-8", newline="") as file:
         *rows, broken, overall = csv.DictReader(file)
-    assert {row["file"] for row in rows} == {*(f"'{name}" for name in names[:4]), names[4]}
+    assert {row["file"] for row in rows} == {*(f"'{name}" for name in names[:4]), names[4], "a;'=1+1.png"}
     for row, scores in zip([*rows, overall], [*report["files"].values(), report], strict=True):
         assert all(float(row[key]) == scores[key] for key in ("psnr", "ssim", "perplexity")) and not row["skipped"]
     assert (broken["file"], broken["psnr"], broken["skipped"]) == ("'=broken.mp4", "", report["skipped"]["=broken.mp4"])

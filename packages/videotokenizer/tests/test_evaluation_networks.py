@@ -103,6 +103,7 @@ def test_the_command_averages_lpips_over_frames_and_then_files(capsys, monkeypat
     assert {name: report["files"][name]["lpips"] for name in expected} == pytest.approx(expected, rel=1e-5)
     assert report["lpips"] == pytest.approx(np.mean(list(expected.values())), rel=1e-5)
     assert report["lpips_network"] == "alex" and "AlexNet from alexnet.pth" in report["protocol"]["lpips"]
+    assert "leaves out 1 of 3 files" in report["protocol"]["lpips"]
     assert warnings == "LPIPS leaves out 1 of 3 files, those with a side under 31 pixels.\n"
 
 
@@ -293,6 +294,7 @@ def test_the_lossless_output_of_reconstruct_scores_as_its_model_does(capsys):
 
     assert list(from_files["files"]) == list(direct["files"]) == ["city.jpg", "rabbit.mp4"]
     for name, scores in direct["files"].items():
+        del from_files["files"][name]["reconstruction"]
         assert from_files["files"][name] == pytest.approx(scores, rel=2e-3, abs=1e-4)
     for key in ("psnr", "lpips", "frechet_distance"):
         assert from_files[key] == pytest.approx(direct[key], rel=2e-3) and direct[key] > 0

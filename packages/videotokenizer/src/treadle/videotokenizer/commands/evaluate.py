@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from treadle.trainloop.cli import count_argument, path_argument
 from treadle.videotokenizer.commands import shared
 from treadle.videotokenizer.commands.idle_flags import Noted, warn_of_idle_flags
 from treadle.videotokenizer.evaluation.pairing import pair_files
+from treadle.videotokenizer.evaluation.tables import check_csv, score_columns, write_csv
 from treadle.videotokenizer.video.files import media_files
 
 if TYPE_CHECKING:
@@ -52,11 +52,11 @@ def add_command(commands: shared.Commands) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    for flag in ("reconstructions", "lpips", "lpips_backbone", "embedder"):
+    for flag in ("reconstructions", "lpips", "lpips_backbone", "embedder", "perceptual"):
         if getattr(args, flag) == "":  # As from an unset shell variable. It would name the current folder.
             raise ValueError(f"The value of --{flag.replace('_', '-')} is empty.")
     if args.csv is not None:
-        _check_csv(args.csv)
+        check_csv(args.csv)
     if args.reconstructions is None:
         _evaluate_model(args)
     else:
@@ -76,9 +76,13 @@ def _evaluate_model(args: argparse.Namespace) -> None:
     framing = Framing(args.short_side, args.max_frames)
     report = evaluate(tokenizer, files, framing=framing, measures=measures, window=args.window)
     report["protocol"]["weights"] = f"{'averaged (EMA)' if args.ema else 'raw'}, where the model has them"
-    shapes = (ClipShape(file["frames"], file["height"], file["width"]) for file in report["files"].values())
-    window = ["--window"] if any(window_has_effect(tokenizer.config, shape) for shape in shapes) else []
-    warn_of_idle_flags(args, [*_effective_flags(args, report), "--no-ema", "--precision", *window])
+    rows = report["files"].values()
+    shapes = (ClipShape(row["frames"], row["height"], row["width"]) for row in rows)
+    effects = {
+        "--max-frames": any(row["frames_left_out"] for row in rows),
+        "--window": any(window_has_effect(tokenizer.config, shape) for shape in shapes),
+    }
+    _warn_of_idle_flags(args, {**effects, "--no-ema": True, "--precision": True})
     _show(args, report)
     if args.save_with_stats:
         tokenizer.latent_stats = videotokenizer.LatentStats(report["latent_mean"], report["latent_std"])
@@ -98,7 +102,9 @@ def _evaluate_files(args: argparse.Namespace) -> None:
     report = evaluate_reconstructions(pairing, device, framing=framing, measures=_load_measures(args, device))
     report["protocol"]["reconstructions"] = printable(args.reconstructions)
     reasons = dict.fromkeys(("--no-ema", "--precision", "--window"), "--reconstructions runs no tokenizer")
-    warn_of_idle_flags(args, _effective_flags(args, report), reasons)
+    # `frames_left_out` would not do: the reconstruction may be the longer one.
+    reached = any(row["frames"] == args.max_frames for row in report["files"].values())
+    _warn_of_idle_flags(args, {"--max-frames": reached}, reasons)
     _show(args, report)
 
 
@@ -119,8 +125,6 @@ def _load_measures(args: argparse.Namespace, device: torch.device) -> Measures:
 
 
 def _show(args: argparse.Namespace, report: dict[str, Any]) -> None:
-    from treadle.videotokenizer.evaluation.tables import score_columns, write_csv
-
     if args.json:
         print(json.dumps(report, indent=2))
     else:
@@ -131,15 +135,6 @@ def _show(args: argparse.Namespace, report: dict[str, Any]) -> None:
         shared.print_skipped(report["skipped"])
     if args.csv is not None:
         write_csv(report, args.csv)
-
-
-def _check_csv(path: Path) -> None:
-    """Refuse, before the work, a file that could not be written, or that may be an input."""
-    if path.suffix.lower() != ".csv" or path.is_dir():
-        raise ValueError(f"--csv needs the name of a .csv file, not {path}.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise PermissionError(f"Cannot write {path}: {folder} is not a folder that you may write in.")
 
 
 def _check_output(output: Path, source: Path, tokenizer: Tokenizer) -> None:
@@ -158,10 +153,8 @@ def _check_output(output: Path, source: Path, tokenizer: Tokenizer) -> None:
     check_outside_runs(output)
 
 
-def _effective_flags(args: argparse.Namespace, report: dict[str, Any]) -> list[str]:
-    """Return those flags that had an effect, of the ones that need no model."""
-    effects = {
-        "--lpips-backbone": args.lpips is not None,
-        "--max-frames": any(file["frames_left_out"] for file in report["files"].values()),
-    }
-    return [flag for flag, has_effect in effects.items() if has_effect]
+def _warn_of_idle_flags(
+    args: argparse.Namespace, effects: dict[str, bool], reasons: dict[str, str] | None = None
+) -> None:
+    effects = {**effects, "--lpips-backbone": args.lpips is not None}
+    warn_of_idle_flags(args, [flag for flag, has_effect in effects.items() if has_effect], reasons)

@@ -1,6 +1,7 @@
 """Finding each original's reconstruction among another model's files, by name. It imports no torch."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -32,10 +33,10 @@ def pair_files(data: str, other: str) -> Pairing:
     # may lack that level: it does when a model was run on a glob or on the subfolder.
     whole_originals, whole_made = _below(data, originals), _below(other, made)
     pairs = (
-        _pair_trees(whole_originals, whole_made)
+        _pair_one_way(_namings(data, whole_originals, whole_made), _namings(other, whole_made, whole_originals))
         or _pair_trees(originals, whole_made)
         or _pair_trees(whole_originals, made)
-        or _pair_lone(data, other, list(originals), list(made))
+        or _pair_lone(_absolute(data), _absolute(other), list(originals), list(made))
     )
     if not pairs:
         raise ValueError(
@@ -68,12 +69,35 @@ def _apart(data: str, other: str) -> tuple[Named, Named]:
 
 
 def _absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 - `resolve` would follow links out of a tree
+    """Return the path without `..`. Only the links before a `..` are followed, as others may lead out of a tree."""
+    parts = Path(path).expanduser().absolute().parts
+    end = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=0)
+    return Path(*parts[:end]).resolve().joinpath(*parts[end:]) if end else Path(*parts)
 
 
 def _below(source: str, files: Named) -> Named:
     root = _absolute(source)
     return {path: path.relative_to(root).as_posix() for path in files} if root.is_dir() else files
+
+
+def _namings(source: str, files: Named, others: Named) -> list[Named]:
+    """Return the names that `files` may go by. A glob, a list or a file does not say from which folder they count."""
+    if _absolute(source).is_dir():
+        return [files]
+    common = Path(os.path.commonpath([path.parent for path in files]))
+    tops = {name.partition("/")[0] for name in others.values()}
+    roots = [folder.parent for folder in (common, *common.parents) if folder.name in tops]
+    return [files, *({path: path.relative_to(root).as_posix() for path in files} for root in roots)]
+
+
+def _pair_one_way(originals: list[Named], made: list[Named]) -> dict[Path, Path]:
+    """Return the pairs that any of the two sides' namings give, which must all be the same."""
+    found = [pairs for ours in originals for theirs in made if (pairs := _pair_trees(ours, theirs))]
+    for pairs in found[1:]:
+        if pairs != found[0]:
+            ways = ", or ".join("{} with {}".format(*min(way.items())) for way in (found[0], pairs))
+            raise ValueError(f"The names can be paired in two ways: {ways}. Give a glob or a list for both sides.")
+    return found[0] if found else {}
 
 
 def _pair_trees(originals: Named, made: Named) -> dict[Path, Path]:
@@ -83,14 +107,14 @@ def _pair_trees(originals: Named, made: Named) -> dict[Path, Path]:
     return pairs | _pair_names(_frame_folders(originals, pairs), _videos(made, pairs.values()))
 
 
-def _pair_lone(data: str, other: str, originals: list[Path], made: list[Path]) -> dict[Path, Path]:
+def _pair_lone(data: Path, other: Path, originals: list[Path], made: list[Path]) -> dict[Path, Path]:
     """Pair two files that were given themselves, or one such video and a folder's frames, whatever their names."""
-    is_one_original, is_one_made = originals == [_absolute(data)], made == [_absolute(other)]
+    is_one_original, is_one_made = originals == [data], made == [other]
     if is_one_original and is_one_made:
         return {originals[0]: made[0]}
-    if is_one_original and not _is_image(originals[0]) and _fill_a_folder(made):
+    if is_one_original and not _is_image(data) and _are_frames_of(other, made):
         return {originals[0]: made[0].parent}
-    if is_one_made and not _is_image(made[0]) and _fill_a_folder(originals):
+    if is_one_made and not _is_image(other) and _are_frames_of(data, originals):
         return {originals[0].parent: made[0]}
     return {}
 
@@ -151,6 +175,11 @@ def _fill_a_folder(paths: list[Path]) -> bool:
     return paths[0].parent.is_dir() and set(paths) == set(frame_files(paths[0].parent))
 
 
+def _are_frames_of(source: Path, paths: list[Path]) -> bool:
+    """Tell whether `source` names one folder of frames. A subfolder's would be those of the video with its name."""
+    return _fill_a_folder(paths) and (paths[0].parent == source or not source.is_dir())
+
+
 def _is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
@@ -163,13 +192,25 @@ def _check_numbering(pairs: Mapping[Path, Path], missing: Iterable[Path], extra:
     """Refuse frames that are counted from 0 on one side and from 1 on the other: each would get its neighbour."""
 
     def numbered(paths: Iterable[Path]) -> dict[Path, Path]:
-        return {path.parent: path for path in paths if _is_image(path) and path.stem[-1:].isdigit()}
+        """Return each folder's image with the lowest number."""
+        images = (path for path in paths if _number(path) is not None)
+        return {path.parent: path for path in sorted(images, key=lambda path: _number(path) or 0, reverse=True)}
 
     lacking, spare = numbered(missing), numbered(extra)
-    for original, made in pairs.items():
-        if _is_image(original) and original.parent in lacking and made.parent in spare:
+    for folder, original in numbered(pairs).items():
+        lost, left = lacking.get(folder), spare.get(pairs[original].parent)
+        # Where one side was cut short or padded, the only sign is a frame 0 that the other side's folder does not have.
+        zero_lost = lost and _number(lost) == 0 and 0 not in map(_number, frame_files(pairs[original].parent))
+        zero_left = left and _number(left) == 0 and 0 not in map(_number, frame_files(folder))
+        if (lost and left) or zero_lost or zero_left:
+            signs = [f"{lost} has no reconstruction"] * bool(lost) + [f"{left} has no original"] * bool(left)
             raise ValueError(
-                f"{lacking[original.parent]} has no reconstruction and {spare[made.parent]} has no original, so the "
-                "two folders may be numbered differently. Rename or move the files, or name the originals' folders in "
-                "a list file, which pairs their frames in order."
+                f"{' and '.join(signs)}, so the two folders may be numbered differently. Rename or move the files, or "
+                "name the originals' folders in a list file, which pairs their frames in order."
             )
+
+
+def _number(path: Path) -> int | None:
+    """Return the number with which an image's name ends."""
+    digits = re.search(r"\d+$", path.stem) if _is_image(path) else None
+    return int(digits[0]) if digits else None

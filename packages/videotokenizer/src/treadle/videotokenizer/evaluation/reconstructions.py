@@ -47,7 +47,7 @@ def evaluate_reconstructions(
                 for ours, theirs in zip(read_chunks(made, shape), read_chunks(original, shape), strict=True):
                     tally.add(ours.to(device), theirs.to(device))
                     advance(ours.shape[1])
-            board.add(name, original, tally)
+            board.add(name, original, tally, reconstruction=printable(made.path))
             resized += (made.height, made.width) != (shape.height, shape.width)
 
     pixels = "RGB in [0, 1] (peak 1); reconstructions are read from files, in 8 bits and with any loss of their codec"

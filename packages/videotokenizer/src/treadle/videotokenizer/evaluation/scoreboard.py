@@ -134,7 +134,7 @@ class Scoreboard:
             self._skipped[printable(name)] = reason
             log.warning("Skipping a file: %s", reason)
 
-    def add(self, name: str, original: Video, tally: FileTally, **details: float) -> None:
+    def add(self, name: str, original: Video, tally: FileTally, **details: float | str) -> None:
         """Count a file whose last chunk has been scored. `details` are listed with it, and not averaged."""
         scores = tally.finish()
         self._originals.merge(tally.originals)
@@ -158,7 +158,9 @@ class Scoreboard:
             report |= {"lpips": report.get("lpips"), "lpips_network": lpips.network}
             protocol["lpips"] = lpips.description
             if small := sum("lpips" not in scores for scores in self._scores):
-                log.warning("LPIPS leaves out %s with a side under %d pixels.", self._share(small), lpips.min_side)
+                left_out = f"leaves out {self._share(small)} with a side under {lpips.min_side} pixels"
+                protocol["lpips"] += f"; it {left_out}"
+                log.warning("LPIPS %s.", left_out)
         if (embedder := self._measures.embedder) is not None:
             count = self._originals.count
             distance = frechet_distance(self._originals, self._reconstructions) if count > 1 else None
