@@ -74,21 +74,26 @@ def compare_time(folder, files, rounds, device):
     )
 
 
+def compare_memory(folder, files, device):
+    few, many = (measure("videotokenizer", *arguments(folder, count, device)).peak_mb for count in (files, 10 * files))
+    clips = files * CLIPS_PER_FILE
+    print(f"{clips} -> {10 * clips} clips: {few:.0f} -> {many:.0f} MB (x{many / few:.2f})", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--files", type=int, default=3, help=f"to time, of {CLIPS_PER_FILE} clips each")
+    parser.add_argument("--measures", nargs="+", choices=("memory", "time"), default=("memory", "time"))
+    parser.add_argument("--files", type=int, default=2, help=f"of {CLIPS_PER_FILE} clips each")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        subprocess.run([sys.executable, "-c", MAKE_INPUTS, str(max(10, args.files))], cwd=folder, check=True)
-        few, many = (measure("videotokenizer", *arguments(folder, files, args.device)).peak_mb for files in (1, 10))
-        print(
-            f"{CLIPS_PER_FILE} -> {10 * CLIPS_PER_FILE} clips: {few:.0f} -> {many:.0f} MB (x{many / few:.2f})",
-            flush=True,
-        )
-        compare_time(folder, args.files, args.rounds, args.device)
+        folder, files = Path(name), args.files * (10 if "memory" in args.measures else 1)
+        subprocess.run([sys.executable, "-c", MAKE_INPUTS, str(files)], cwd=folder, check=True)
+        if "memory" in args.measures:  # First, while this process has not imported torch.
+            compare_memory(folder, args.files, args.device)
+        if "time" in args.measures:
+            compare_time(folder, args.files, args.rounds, args.device)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 tokenizer.py      `Tokenizer`, which holds a network and checks what goes into it.
 presets.py        the architectures that have names.
 diffusers_vae.py  lets a tokenizer stand in for the VAE of a diffusers pipeline.
+heap.py           keeps the memory of a long job from growing.
 input_files.py    recognises an input file from one run to the next, and prints its name.
 media_index.py    keeps what probing found in many input files.
 networks/         the interface of a causal autoencoder, and the networks behind it.

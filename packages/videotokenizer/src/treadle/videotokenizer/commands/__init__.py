@@ -6,7 +6,6 @@ encode_set.py       what `encode` does for a training set.
 tasks.py            pairs their inputs with outputs, and shares the files among ranks.
 resuming.py         tells whether an earlier `encode` has made an output.
 file_coder.py       takes one file through the tokenizer.
-heap.py             keeps the memory of a long job from growing.
 train.py            `train`.
 evaluate.py         `evaluate`.
 export.py           `export`.

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from treadle.trainloop import Ranks
 from treadle.videotokenizer.commands.file_coder import FileCoder, ProgressBar, source_digest
-from treadle.videotokenizer.commands.heap import return_large_blocks
 from treadle.videotokenizer.commands.idle_flags import warn_of_idle_flags
 from treadle.videotokenizer.commands.resuming import finished_tokens, origin_of
 from treadle.videotokenizer.commands.shared import load_model
 from treadle.videotokenizer.commands.tasks import FileTask, Work, batch_tasks, run_tasks, single_task
+from treadle.videotokenizer.heap import return_large_blocks
 from treadle.videotokenizer.input_files import printable
 from treadle.videotokenizer.kernels.switch import MIN_CHANNELS
 from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from treadle.videotokenizer.evaluation.metrics import TokenStats
+from treadle.videotokenizer.heap import return_free_pages
 from treadle.videotokenizer.input_files import digest_of
 from treadle.videotokenizer.networks.interface import Network
 from treadle.videotokenizer.sets import shards
@@ -21,7 +22,7 @@ from treadle.videotokenizer.tokens.chunks import join, passes
 from treadle.videotokenizer.tokens.coding import CodingOptions, encode_chunks
 
 # The pixels of one pass, by default. Small clips fill it as a batch, and a large one goes through in chunks.
-_PASS_PIXELS_ON_CPU, _PASS_PIXELS = 2**19, 2**25
+_PASS_PIXELS_ON_CPU, _PASS_PIXELS = 2**22, 2**25
 _FEWEST_PASS_FRAMES = 8
 
 
@@ -73,6 +74,8 @@ class ShardEncoder:
             stats.add_latents(latents[index : index + 1])
             yield EncodedClip(clip.key, start_s, tokens[index], stats)
         advance(len(batch.clips))
+        if weight.is_cpu:
+            return_free_pages()
 
     @property
     def _pass_pixels(self) -> int:

@@ -14,3 +14,9 @@ def return_large_blocks() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         mallopt(_M_TRIM_THRESHOLD, 8 << 20)  # It stops adapting too, and at its default every free would be trimmed.
+
+
+def return_free_pages() -> None:
+    """Make glibc give back what is free in its heap now. Holes that are left there would add up over a long job."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
