@@ -18,8 +18,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tokenizer_fixtures import assert_same_tokens, command, seeded, tiny
 
-from treadle.videotokenizer import Architecture, TokenFile
-from treadle.videotokenizer.commands import coding_handlers, heap
+from treadle.videotokenizer import Architecture, TokenFile, heap
+from treadle.videotokenizer.commands import coding_handlers
 from treadle.videotokenizer.tokens.token_file import fingerprint
 from treadle.videotokenizer.video import VideoWriter, probe, sample_clips, to_frames, to_tensor
 
