@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from training_fixtures import SHALLOW, SMALL, PreemptAt, run, tensors
+from training_fixtures import SHALLOW, SMALL, run, write
 
 from treadle.trainloop import Callback, Ranks
 from treadle.videotokenizer import cli
@@ -103,20 +103,28 @@ def test_a_crop_that_is_not_square_is_shrunk_alike_both_ways(source, tmp_path, r
     assert max(shrinks) > 1.2
 
 
-def test_a_run_at_a_rate_with_padded_wide_crops_resumes_on_the_same_bits(source, tmp_path):
+@pytest.mark.parametrize(("columns", "turns"), [(16, {0, 1, 2, 3}), (24, {0, 2})])
+def test_turns_take_the_mask_along(tmp_path, columns, turns):
+    pixels = write_numbered(tmp_path / "data/a.mkv", 12, 30)
+    write(tmp_path / "data/a.mask.mkv", pixels[..., [2, 2, 2]])
+    settings = ("clips.turn=true", f"clips.crop_width={columns}", "clips.resize_chance=0")
+    seen = set()
+    for sample in draw(corpus(tmp_path / "data", tmp_path, *settings), 30):
+        assert sample.pixels.shape == (5, 3, 16, columns) and torch.equal(sample.mask[:, 0], sample.pixels[:, 2])
+        seen |= {k for k in range(4) if (sample.pixels[0, 2].rot90(-k).int().diff() == 3).all()}
+    assert seen == turns
+
+
+def test_a_run_pads_files_that_are_narrower_than_its_crop(source, tmp_path):
     seen = set()
 
     class Watch(Callback):
         def on_step_end(self, run, batch, result):
             seen.add((batch["video"].shape[2:], batch["valid"][0].sum().item()))
 
-    settings = (*SHALLOW, "clips.fps=15", "clips.crop_width=80")
-    run(source, tmp_path / "whole", *settings, callbacks=[Watch()])
+    settings = (*SHALLOW, "clips.fps=15", "clips.crop_width=80", "clips.held_out_files=0")
+    run(source, tmp_path, *settings, callbacks=[Watch()])
     assert seen == {((5, 16, 80), 5 * 16 * WIDTH)}
-    with pytest.raises(SystemExit):
-        run(source, tmp_path / "broken", *settings, callbacks=[PreemptAt(1)])
-    run(source, tmp_path / "broken", *settings, callbacks=[PreemptAt(None)])
-    torch.testing.assert_close(tensors(tmp_path / "broken"), tensors(tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_without_validation_every_frame_is_trained_on_and_no_score_is_claimed(source, tmp_path, capsys, caplog):

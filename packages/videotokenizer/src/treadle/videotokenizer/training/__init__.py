@@ -8,7 +8,7 @@ index.py         finds and probes the files.
 data.py          cuts samples from them, and makes batches.
 shard_clips.py   divides tar shards, and cuts samples from them.
 objective.py     the training and validation steps.
-optimizers.py    Muon and AdamW.
+optimizers.py    Muon, SOAP and AdamW.
 callbacks.py     widens masks, shows reconstructions, watches the Gram term and counts bad files.
 results.py       writes the summary and the final model.
 latent_stats.py  measures the latents' statistics on the training data.

@@ -35,6 +35,7 @@ class ClipConfig:
     cache_mb: int = 1500
     crop_width: int | None = None
     fps: float | None = None
+    turn: bool = False
 
     def __post_init__(self) -> None:
         if self.held_out_frames == 0:
@@ -42,7 +43,7 @@ class ClipConfig:
         check_range(self, "frames", "held_out_frames", low=1, high=_MAX_COUNT, prefix="clips.")
         check_range(self, "max_shrink", low=1, high=_MAX_FACTOR, prefix="clips.")
         check_range(self, "crop", "crop_width", "short_side", low=8, high=8192, prefix="clips.")
-        check_range(self, "fps", low=0.001, high=1_000_000, prefix="clips.")
+        check_range(self, "fps", low=0.001, high=1000, prefix="clips.")
         check_range(self, "resize_chance", "image_share", "max_skipped", high=1, prefix="clips.")
         check_range(self, "held_out_files", "cache_mb", high=_MAX_COUNT, prefix="clips.")
 
@@ -121,7 +122,7 @@ class TokenizerOptimizer(OptimizerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.name = check_choice("optimizer.name", self.name, ("muon", "adamw"))
+        self.name = check_choice("optimizer.name", self.name, ("muon", "soap", "adamw"))
 
 
 @dataclass

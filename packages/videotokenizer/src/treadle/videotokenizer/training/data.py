@@ -184,7 +184,7 @@ class RandomClips(Dataset[ClipSample]):
 
 
 def augmented(sample: ClipSample, config: ClipConfig) -> ClipSample:
-    """Return a sample resized, cropped, flipped and reversed at random, by Python's generator."""
+    """Return a sample resized, cropped, flipped, reversed and turned at random, by Python's generator."""
     height, width = sample.pixels.shape[2:]
     rows, columns = config.size
     room = min(height / rows, width / columns)
@@ -193,12 +193,15 @@ def augmented(sample: ClipSample, config: ClipConfig) -> ClipSample:
         rows, columns = round(rows * shrink), round(columns * shrink)
     top, left = (random.randint(0, max(0, spare)) for spare in (height - rows, width - columns))
     flips = [dim for dim, allowed in ((3, config.flip), (0, config.reverse)) if random.random() < 0.5 and allowed]
+    is_square = config.size[0] == config.size[1]
+    quarter_turns = random.randrange(0, 4, 1 if is_square else 2) if config.turn else 0
 
     def augment(clip: Tensor, mode: str) -> Tensor:
         clip = clip[:, :, top : top + rows, left : left + columns]
         if (rows, columns) != config.size:
             clip = F.interpolate(clip, config.size, mode=mode, antialias=True)
-        return clip.flip(flips)
+        clip = clip.flip(flips)
+        return clip.rot90(quarter_turns, (2, 3)) if quarter_turns else clip
 
     mask = None if sample.mask is None else augment(sample.mask, "bilinear")
     return sample._replace(pixels=augment(sample.pixels, "bicubic"), mask=mask)

@@ -12,11 +12,11 @@ from treadle.videotokenizer.input_files import digest_of, printable
 from treadle.videotokenizer.media_index import MediaIndex
 from treadle.videotokenizer.video import Video
 from treadle.videotokenizer.video.files import find_masks, media_files
+from treadle.videotokenizer.video.reader import frames_at
 
 log = logging.getLogger(__name__)
 
 _NOT_FOUND_BY_VERSION_1 = (".avif", ".mpo")
-_EARLY_S = 1e-3  # A frame this early still counts as on time, as in `Video.sample`.
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def kept_frames(video: Video, fps: float | None) -> Sequence[int]:
     """Return the index of the first frame at or after each multiple of 1 / `fps` seconds. None comes twice."""
     if fps is None:
         return range(video.frames)
-    ticks = np.floor((video.times_s + _EARLY_S) * fps)
-    return array("L", np.flatnonzero(np.diff(ticks, prepend=-1)))  # A list would take five times the memory.
+    times_s = np.arange(max(1, round(video.duration_s * fps, 6))) / fps
+    return array("L", np.unique(frames_at(video, times_s)))  # A list would take five times the memory.
 
 
 def check_skipped(skipped: int, total: int, limit: float) -> None:

@@ -1,6 +1,7 @@
-"""The optimizers: AdamW as in the published recipe, and Muon for short runs."""
+"""The optimizers: AdamW as in the published recipe, and Muon and SOAP for short runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,48 +15,78 @@ from treadle.videotokenizer.training.config import TokenizerOptimizer
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 4
 _ADAM_UPDATE_SIZE = 0.2  # The usual root mean square of Adam's updates, so that one rate suits both kinds.
+_FIRST_REFRESHES, _REFRESH_EVERY = 10, 25  # SOAP finds its bases at each of the first steps, and then now and again.
+_COVARIANCES = ("taps_covariance", "outputs_covariance", "inputs_covariance")
+_BASES = ("taps_basis", "outputs_basis", "inputs_basis")
+
+State = dict[str, Tensor]  # Of one parameter.
+Group = dict[str, Any]
 
 
-class Muon(torch.optim.Optimizer):
-    """Muon for convolution kernels, and AdamW for all other parameters, with the `defaults` that AdamW takes.
-
-    A kernel's momentum is flattened to a matrix and made nearly orthogonal, so that fine detail, whose gradients are
-    tiny next to those of brightness, is learnt as fast. `torch.optim.Muon` takes only 2D parameters, and computes in
-    bfloat16, which most CPUs emulate slowly.
-    """
+class KernelOptimizer(torch.optim.Optimizer):
+    """A subclass's update for convolution kernels, and AdamW for all other parameters, with AdamW's `defaults`."""
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         if closure is not None:
-            raise ValueError("Muon takes no closure.")
+            raise ValueError(f"{type(self).__name__} takes no closure.")
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    update = self._update(parameter.grad, self.state[parameter], group["eps"], *group["betas"])
+                    rule = self._kernel_update if parameter.ndim > 2 else _adam_update
+                    update = rule(parameter.grad, self.state[parameter], group)
                     if group["weight_decay"]:
                         parameter.mul_(1 - group["lr"] * group["weight_decay"])
                     parameter.sub_(update, alpha=group["lr"])
 
-    @staticmethod
-    def _update(gradient: Tensor, state: dict[str, Any], eps: float, beta1: float, beta2: float) -> Tensor:
-        is_kernel = gradient.ndim > 2
+    def _kernel_update(self, gradient: Tensor, state: State, group: Group) -> Tensor:
+        raise NotImplementedError
+
+
+class Muon(KernelOptimizer):
+    """Muon: a kernel's momentum is flattened to a matrix and made nearly orthogonal.
+
+    So fine detail, whose gradients are tiny next to those of brightness, is learnt as fast. `torch.optim.Muon` takes
+    only 2D parameters, and computes in bfloat16, which most CPUs emulate slowly.
+    """
+
+    def _kernel_update(self, gradient: Tensor, state: State, group: Group) -> Tensor:
         if not state:
             state["momentum"] = torch.zeros_like(gradient)
-            if not is_kernel:
-                state.update(squares=torch.zeros_like(gradient), step=torch.zeros((), device="cpu"))
-        momentum: Tensor = state["momentum"].lerp_(gradient, 1 - beta1)
-        if is_kernel:
-            return _orthogonal(gradient.lerp(momentum, beta1))
-        count = float(state["step"].add_(1))
-        squares: Tensor = state["squares"].lerp_(gradient.square(), 1 - beta2)
-        return momentum.div(1 - beta1**count).div_(squares.div(1 - beta2**count).sqrt_().add_(eps))
+        beta = group["betas"][0]
+        momentum = state["momentum"].lerp_(gradient, 1 - beta)
+        return _on_whole(_orthogonal, gradient.lerp(momentum, beta))
+
+
+class SOAP(KernelOptimizer):
+    """SOAP (arXiv 2409.11321): Adam, in the eigenbases of the gradients' covariance along each axis of a kernel.
+
+    The axes are the taps, the outputs and the inputs. Apart, they cost about as much as Muon's iterations.
+    """
+
+    def _kernel_update(self, gradient: Tensor, state: State, group: Group) -> Tensor:
+        return _on_whole(partial(_soap_update, state=state, group=group), gradient)
+
+
+def _on_whole(function: Callable[[Tensor], Tensor], kernel: Tensor) -> Tensor:
+    """Apply a function that needs the whole kernel. Under FSDP each rank does all, and keeps its shard."""
+    if not isinstance(kernel, DTensor):
+        return function(kernel)
+    return distribute_tensor(function(full_tensor(kernel)), kernel.device_mesh, kernel.placements, src_data_rank=None)
+
+
+def _adam_update(gradient: Tensor, state: State, group: Group) -> Tensor:
+    if "step" not in state:
+        state.update(momentum=torch.zeros_like(gradient), squares=torch.zeros_like(gradient))
+        state["step"] = torch.zeros((), device="cpu")
+    (beta1, beta2), count = group["betas"], float(state["step"].add_(1))
+    momentum = state["momentum"].lerp_(gradient, 1 - beta1)
+    squares = state["squares"].lerp_(gradient.square(), 1 - beta2)
+    return momentum.div(1 - beta1**count).div_(squares.div(1 - beta2**count).sqrt_().add_(group["eps"]))
 
 
 def _orthogonal(kernel: Tensor) -> Tensor:
-    """Return the kernel with its singular values evened out. Under FSDP each rank does all, and keeps its shard."""
-    if isinstance(kernel, DTensor):
-        whole = _orthogonal(full_tensor(kernel))
-        return distribute_tensor(whole, kernel.device_mesh, kernel.placements, src_data_rank=None)
+    """Return the kernel with its singular values evened out."""
     matrix = kernel.flatten(1)
     tall = matrix.shape[0] > matrix.shape[1]
     x: Tensor = (matrix.T if tall else matrix) / (matrix.norm() + 1e-12)
@@ -67,6 +98,39 @@ def _orthogonal(kernel: Tensor) -> Tensor:
     return (x.T if tall else x).reshape(kernel.shape)
 
 
+def _soap_update(kernel: Tensor, state: State, group: Group) -> Tensor:
+    gradient = kernel.flatten(2).permute(2, 0, 1).contiguous()  # (taps, outputs, inputs)
+    count, beta = int(state.get("step", 0)), group["betas"][1]
+    for axis, name in enumerate(_COVARIANCES):
+        rows = gradient.movedim(axis, 0).flatten(1)
+        if not count:
+            state[name] = rows.new_zeros(len(rows), len(rows))
+        state[name].addmm_(rows, rows.T, beta=beta, alpha=1 - beta)
+    if count < _FIRST_REFRESHES or count % _REFRESH_EVERY == 0:
+        _refresh_bases(state)
+    bases = [state[name] for name in _BASES]
+    update = _adam_update(_rotated(gradient, bases), state, group)
+    return _rotated(update, [basis.T for basis in bases]).permute(1, 2, 0).reshape(kernel.shape)
+
+
+def _refresh_bases(state: State) -> None:
+    """Find the covariances' eigenvectors, and carry Adam's moments over to them."""
+    # In float32 the search may not converge, and MPS has neither it nor float64.
+    bases = [torch.linalg.eigh(state[name].cpu().double())[1].float().to(state[name]) for name in _COVARIANCES]
+    if "momentum" in state:
+        changes = [state[name].T @ basis for name, basis in zip(_BASES, bases, strict=True)]
+        state["momentum"] = _rotated(state["momentum"], changes)
+        state["squares"] = _rotated(state["squares"], [change.square() for change in changes])
+    # Laid out as a checkpoint gives them back, so that a resumed run rounds alike.
+    state.update(zip(_BASES, (basis.contiguous() for basis in bases), strict=True))
+
+
+def _rotated(x: Tensor, bases: Sequence[Tensor]) -> Tensor:
+    """Return (taps, outputs, inputs) values in other bases: a matrix for each axis, with a column for each vector."""
+    taps, outputs, inputs = bases
+    return (taps.T @ (outputs.T @ (x @ inputs)).flatten(1)).view(x.shape)
+
+
 def build_optimizer(
     module: nn.Module, config: TokenizerOptimizer, steps: int
 ) -> tuple[torch.optim.Optimizer, LRScheduler]:
@@ -75,5 +139,9 @@ def build_optimizer(
     if not parameters:
         raise ValueError("freeze leaves nothing to train.")
     defaults: Any = {"lr": config.lr, "betas": (*config.betas,), "eps": config.eps, "weight_decay": config.weight_decay}
-    optimizer = Muon(parameters, defaults) if config.name == "muon" else torch.optim.AdamW(parameters, **defaults)
+    optimizer: torch.optim.Optimizer
+    if config.name == "adamw":
+        optimizer = torch.optim.AdamW(parameters, **defaults)
+    else:
+        optimizer = {"muon": Muon, "soap": SOAP}[config.name](parameters, defaults)
     return optimizer, schedule(optimizer, steps=steps, **config.schedule_options())
