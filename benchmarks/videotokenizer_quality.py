@@ -25,7 +25,8 @@ DEBS = ["opencv-doc", "python3-imageio", "planetblupi-common"]
 WANTED = ["bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4", "cityCC0.mpg", "cockatoo.mp4", "vtest.avi"]
 WANTED += ["tree.avi", "box.mp4.gz", "cup.mp4.gz", "movie/*.mkv"]
 HELD_OUT = ["carphone_pristine.mp4", "cup.mp4"]
-RUNS = {"continuous": ["validate_every=250"], "discrete": ["laptop-discrete", "steps=400", "validate_every=100"]}
+CONFIGS = ["laptop", "laptop-tuned", "laptop-discrete"]
+COLOURS = ["#1f6fb2", "#2c8a4b", "#c4561b"]
 
 
 def fetch(videos):
@@ -83,17 +84,17 @@ def draw_curves(runs, path):
     def place(step, score):
         return round(60 + 440 * step / max(steps)), round(250 - 230 * (score - low) / (high - low))
 
-    parts = ['<rect width="600" height="290" fill="white"/>', '<text x="280" y="284" text-anchor="middle">step</text>']
+    parts = ['<rect width="640" height="290" fill="white"/>', '<text x="280" y="284" text-anchor="middle">step</text>']
     for score in range(low, high + 1):
         y = place(0, score)[1]
         parts.append(f'<path d="M60 {y}H500" stroke="#ddd"/><text x="14" y="{y + 4}">{score} dB</text>')
     for step in (round(max(steps) * share / 5) for share in range(6)):
         parts.append(f'<text x="{place(step, low)[0]}" y="268" text-anchor="middle">{step}</text>')
-    for (name, curve), colour in zip(curves.items(), ("#1f6fb2", "#c4561b"), strict=False):
-        points, (x, y) = " ".join("{},{}".format(*place(*point)) for point in curve), place(*curve[-1])
+    for row, ((name, curve), colour) in enumerate(zip(curves.items(), COLOURS, strict=True)):
+        points = " ".join("{},{}".format(*place(*point)) for point in curve)
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        parts.append(f'<text x="{x + 8}" y="{y + 4}" fill="{colour}">{name}</text>')
-    head = '<svg xmlns="http://www.w3.org/2000/svg" width="600" height="290" font-family="sans-serif" font-size="12">'
+        parts.append(f'<text x="510" y="{24 + 16 * row}" fill="{colour}">{name}</text>')
+    head = '<svg xmlns="http://www.w3.org/2000/svg" width="640" height="290" font-family="sans-serif" font-size="12">'
     path.write_text("\n".join([head, *parts, "</svg>\n"]))
 
 
@@ -111,23 +112,22 @@ def main():
     parser.add_argument(
         "--work", type=Path, default=Path("runs/videotokenizer_quality"), help="for the videos, runs and figures"
     )
-    parser.add_argument("--steps", type=int, help="for both runs (default: 2500 and 400)")
+    parser.add_argument("--steps", type=int, help="for every run (default: each config's own)")
     args = parser.parse_args()
     videos, listing = (args.work / "videos").absolute(), args.work / "train.txt"
     if not videos.exists():
         fetch(videos)
     listing.write_text("".join(f"{path}\n" for path in sorted(videos.iterdir()) if path.name not in HELD_OUT))
 
-    runs = {name: args.work / name for name in RUNS}
+    runs = {name: args.work / name for name in CONFIGS}
     for name, folder in runs.items():
-        settings = [f"data={listing}", f"val_data={videos / HELD_OUT[0]}", f"run_dir={folder}"]
-        config = TrainConfig.from_arguments(*RUNS[name], *settings, *[f"steps={args.steps}"] * bool(args.steps))
+        settings = [f"data={listing}", f"val_data={videos / HELD_OUT[0]}", f"run_dir={folder}", "validate_every=250"]
+        config = TrainConfig.from_arguments(name, *settings, *[f"steps={args.steps}"] * bool(args.steps))
         if config.steps not in list_steps(folder / "checkpoints"):
-            began = time.perf_counter()
+            began = time.process_time()
             train(config)
-            print(
-                f"{name}: at step {config.steps} after {time.perf_counter() - began:.0f} s; {pace(folder)}", flush=True
-            )
+            cpu_s = time.process_time() - began
+            print(f"{name}: at step {config.steps} after {cpu_s:.0f} s of CPU time; {pace(folder)}", flush=True)
     models = {name: Tokenizer.from_pretrained(folder) for name, folder in runs.items()}
     draw_curves(runs, args.work / "curves.svg")
     draw_picture(models, args.work / "frames.jpg")

@@ -10,8 +10,8 @@ def add_command(commands: Commands) -> None:
     add_train_command(
         commands,
         training,
-        details="ready configs: laptop (the default), laptop-discrete, laptop-image, laptop-image-discrete, "
-        "scratch, finetune\n"
+        details="ready configs: laptop (the default), laptop-tuned, laptop-discrete,\n"
+        "  laptop-image, laptop-image-discrete, scratch, finetune\n"
         "main keys: data (a folder, glob, list file, file or tar shards; by default the samples), val_data, run_dir,\n"
         "  steps, global_batch, init_from, freeze, workers, precision, strategy, debug",
         example="videotokenizer train run_dir=runs/samples steps=200\n"
