@@ -12,7 +12,7 @@ from training_fixtures import SHALLOW, SMALL, run, write
 
 from treadle.trainloop import Callback, Ranks
 from treadle.videotokenizer import cli
-from treadle.videotokenizer.training import TrainConfig, data, latent_stats
+from treadle.videotokenizer.training import TrainConfig, latent_stats
 from treadle.videotokenizer.training.corpus import Corpus
 from treadle.videotokenizer.training.index import kept_frames
 from treadle.videotokenizer.video import VideoWriter, probe
@@ -72,8 +72,7 @@ def test_the_frames_kept_are_those_that_sampling_by_time_picks(tmp_path, rate, f
 
 
 @pytest.mark.parametrize("cache_mb", [0, 100])
-def test_a_frame_rate_thins_training_validation_and_masks(source, tmp_path, monkeypatch, cache_mb):
-    monkeypatch.setattr(data, "_MOST_DECODED", 7)
+def test_a_frame_rate_thins_training_validation_and_masks(source, tmp_path, cache_mb):
     found = corpus(source, tmp_path, "clips.fps=10", f"clips.cache_mb={cache_mb}", "clips.resize_chance=0")
     samples, held_out = draw(found, 12), found.validation_set[0]
     for sample in [*samples, held_out]:
@@ -113,6 +112,25 @@ def test_turns_take_the_mask_along(tmp_path, columns, turns):
         assert sample.pixels.shape == (5, 3, 16, columns) and torch.equal(sample.mask[:, 0], sample.pixels[:, 2])
         seen |= {k for k in range(4) if (sample.pixels[0, 2].rot90(-k).int().diff() == 3).all()}
     assert seen == turns
+
+
+def test_slowing_takes_the_mask_along_and_keeps_an_even_pace(source, tmp_path):
+    paces = []
+    for sample in draw(corpus(source, tmp_path, "clips.max_slowdown=4", "clips.fps=7.5", "clips.held_out_files=0"), 12):
+        assert numbers(sample.pixels) == numbers(sample.mask)
+        steps = abs(np.diff(numbers(sample.pixels)))  # Without slowing, each is 4.
+        assert np.ptp(steps) <= 1
+        paces.append(steps.mean())
+    assert 1 <= min(paces) < 2 < max(paces) <= 4
+
+
+def test_fading_keeps_the_brightness_and_spares_the_latent_statistics(tmp_path):
+    write(tmp_path / "data/a.mkv", np.full((12, 16, 16, 3), (200, 100, 0), np.uint8))
+    found = corpus(tmp_path / "data", tmp_path, "clips.max_fade=0.5")
+    colours = [sample.pixels[0, :, 0, 0].tolist() for sample in draw(found, 20)]
+    assert all(green == 100 and red + blue == 200 for red, green, blue in colours)
+    assert 150 <= min(colours)[0] < 165 < 185 < max(colours)[0]
+    assert {sample.pixels[0, 0, 0, 0].item() for sample in found.even_sample(4)} == {200}
 
 
 def test_a_run_pads_files_that_are_narrower_than_its_crop(source, tmp_path):

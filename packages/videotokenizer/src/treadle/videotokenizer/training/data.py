@@ -9,9 +9,10 @@ import math
 import random
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,12 +23,12 @@ from treadle.videotokenizer.input_files import digest_of, printable
 from treadle.videotokenizer.training.config import ClipConfig
 from treadle.videotokenizer.training.index import TrainingFile
 from treadle.videotokenizer.video import Video
+from treadle.videotokenizer.video.reader import FrameCursor
 
 Batch = dict[str, Any]
 T = TypeVar("T")
 
 _SHORTEST_EPOCH = 4096  # A small set is repeated, so that it fills whole batches on any number of ranks.
-_MOST_DECODED = 256  # Frames at a time, where only some of them are kept.
 FILES_PER_HELD_OUT = 10  # Of those that are held out whole: stills, and the samples of shards.
 
 
@@ -134,26 +135,14 @@ class FrameReader:
                 self._cache[key] = torch.from_numpy(video.clip(0, video.frames, size=size))
             except ValueError:  # Other parts of the file may still be readable, as they would be with no cache.
                 self._cache[key] = None
-        whole = self._cache.get(key)
-        clip = _decoded(video, indices, size) if whole is None else _picked(whole, indices)
+        whole, lie_together = self._cache.get(key), indices[-1] - indices[0] + 1 == len(indices)
+        if whole is not None:
+            clip = whole[indices[0] : indices[-1] + 1] if lie_together else whole[list(indices)]
+        elif lie_together:
+            clip = torch.from_numpy(video.clip(indices[0], len(indices), size=size))
+        else:
+            clip = torch.from_numpy(np.stack(FrameCursor(video, size).read(indices)))
         return clip.permute(0, 3, 1, 2)
-
-
-def _decoded(video: Video, indices: Sequence[int], size: tuple[int, int]) -> Tensor:
-    """Return these frames of a file. Frames that are far apart are read in turns, lest all between fill the memory."""
-    first, span = indices[0], max(len(indices), _MOST_DECODED)
-    parts = []
-    for _, group in groupby(indices, lambda index: (index - first) // span):
-        near = list(group)
-        frames = torch.from_numpy(video.clip(near[0], near[-1] - near[0] + 1, size=size))
-        parts.append(_picked(frames, [index - near[0] for index in near]))
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _picked(frames: Tensor, indices: Sequence[int]) -> Tensor:
-    """Return the frames at these rising indices, without a copy if they lie together."""
-    run = frames[indices[0] : indices[-1] + 1]
-    return run if len(run) == len(indices) else frames[list(indices)]
 
 
 class RandomClips(Dataset[ClipSample]):
@@ -184,7 +173,7 @@ class RandomClips(Dataset[ClipSample]):
 
 
 def augmented(sample: ClipSample, config: ClipConfig) -> ClipSample:
-    """Return a sample resized, cropped, flipped, reversed and turned at random, by Python's generator."""
+    """Return a sample resized, cropped, flipped, turned, slowed and faded at random, by Python's generator."""
     height, width = sample.pixels.shape[2:]
     rows, columns = config.size
     room = min(height / rows, width / columns)
@@ -195,16 +184,32 @@ def augmented(sample: ClipSample, config: ClipConfig) -> ClipSample:
     flips = [dim for dim, allowed in ((3, config.flip), (0, config.reverse)) if random.random() < 0.5 and allowed]
     is_square = config.size[0] == config.size[1]
     quarter_turns = random.randrange(0, 4, 1 if is_square else 2) if config.turn else 0
+    slowdown = config.max_slowdown ** random.random() if config.max_slowdown > 1 else 1
+    fade = config.max_fade * random.random() if config.max_fade else 0
 
     def augment(clip: Tensor, mode: str) -> Tensor:
         clip = clip[:, :, top : top + rows, left : left + columns]
         if (rows, columns) != config.size:
             clip = F.interpolate(clip, config.size, mode=mode, antialias=True)
-        clip = clip.flip(flips)
+        clip = _slowed(clip.flip(flips), slowdown)
         return clip.rot90(quarter_turns, (2, 3)) if quarter_turns else clip
 
     mask = None if sample.mask is None else augment(sample.mask, "bilinear")
-    return sample._replace(pixels=augment(sample.pixels, "bicubic"), mask=mask)
+    return sample._replace(pixels=_faded(augment(sample.pixels, "bicubic"), fade), mask=mask)
+
+
+def _slowed(clip: Tensor, factor: float) -> Tensor:
+    """Stretch the start of a uint8 clip to its whole length. A new frame is a blend of the two around it."""
+    if factor == 1:
+        return clip
+    times = torch.arange(len(clip)) / factor
+    before, after = clip[times.floor().long()].float(), clip[times.ceil().long()].float()
+    return before.lerp_(after, times.frac().view(-1, 1, 1, 1)).round_().byte()
+
+
+def _faded(clip: Tensor, share: float) -> Tensor:
+    """Move the colours of a uint8 clip this share of the way to grey."""
+    return clip.float().lerp_(clip.float().mean(1, keepdim=True), share).round_().byte() if share else clip
 
 
 def training_set(reader: FrameReader, config: ClipConfig, frames: int) -> RandomClips | Mix:

@@ -47,7 +47,12 @@ def _idle_keys(config: TrainConfig, corpus: Corpus) -> dict[str, str]:
         (
             not (has_videos and model.is_video),
             "each sample is one frame",
-            ["clips.frames", "clips.reverse", *(f"losses.{name}" for name in on & {"flow", "consistency"})],
+            [
+                "clips.frames",
+                "clips.reverse",
+                "clips.max_slowdown",
+                *(f"losses.{name}" for name in on & {"flow", "consistency"}),
+            ],
         ),
         (not corpus.may_have_masks, "no file has a mask", ["losses.expand_mask"]),
         ("kl" in on and model.bottleneck != "vae", "the model is no VAE", ["losses.kl"]),
@@ -66,7 +71,7 @@ def _idle_keys(config: TrainConfig, corpus: Corpus) -> dict[str, str]:
         (True, "that loss has no weight", [f"losses.{name}.start" for name in config.losses.weights().keys() - on]),
         (not export.formats, "export.formats is empty", ["export.precision"]),
         (
-            not set(export.formats) - {"folder"},
+            {"pt2", "jit"}.isdisjoint(export.formats),
             "export.formats has neither pt2 nor jit",
             ["export.shape", "export.device", "export.strict"],
         ),
