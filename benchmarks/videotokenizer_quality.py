@@ -113,13 +113,15 @@ def main():
         "--work", type=Path, default=Path("runs/videotokenizer_quality"), help="for the videos, runs and figures"
     )
     parser.add_argument("--steps", type=int, help="for every run (default: each config's own)")
+    parser.add_argument("--no-cartoons", action="store_true", help="leave the 14 cartoons of Planet Blupi out")
     args = parser.parse_args()
     videos, listing = (args.work / "videos").absolute(), args.work / "train.txt"
     if not videos.exists():
         fetch(videos)
-    listing.write_text("".join(f"{path}\n" for path in sorted(videos.iterdir()) if path.name not in HELD_OUT))
+    files = [path for path in sorted(videos.iterdir()) if path.name not in HELD_OUT]
+    listing.write_text("".join(f"{path}\n" for path in files if not (args.no_cartoons and path.suffix == ".mkv")))
 
-    runs = {name: args.work / name for name in CONFIGS}
+    runs = {name: args.work / (name + "-no-cartoons" * args.no_cartoons) for name in CONFIGS}
     for name, folder in runs.items():
         settings = [f"data={listing}", f"val_data={videos / HELD_OUT[0]}", f"run_dir={folder}", "validate_every=250"]
         config = TrainConfig.from_arguments(name, *settings, *[f"steps={args.steps}"] * bool(args.steps))

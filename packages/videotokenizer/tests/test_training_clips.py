@@ -114,25 +114,6 @@ def test_turns_take_the_mask_along(tmp_path, columns, turns):
     assert seen == turns
 
 
-def test_slowing_takes_the_mask_along_and_keeps_an_even_pace(source, tmp_path):
-    paces = []
-    for sample in draw(corpus(source, tmp_path, "clips.max_slowdown=4", "clips.fps=7.5", "clips.held_out_files=0"), 12):
-        assert numbers(sample.pixels) == numbers(sample.mask)
-        steps = abs(np.diff(numbers(sample.pixels)))  # Without slowing, each is 4.
-        assert np.ptp(steps) <= 1
-        paces.append(steps.mean())
-    assert 1 <= min(paces) < 2 < max(paces) <= 4
-
-
-def test_fading_keeps_the_brightness_and_spares_the_latent_statistics(tmp_path):
-    write(tmp_path / "data/a.mkv", np.full((12, 16, 16, 3), (200, 100, 0), np.uint8))
-    found = corpus(tmp_path / "data", tmp_path, "clips.max_fade=0.5")
-    colours = [sample.pixels[0, :, 0, 0].tolist() for sample in draw(found, 20)]
-    assert all(green == 100 and red + blue == 200 for red, green, blue in colours)
-    assert 150 <= min(colours)[0] < 165 < 185 < max(colours)[0]
-    assert {sample.pixels[0, 0, 0, 0].item() for sample in found.even_sample(4)} == {200}
-
-
 def test_a_run_pads_files_that_are_narrower_than_its_crop(source, tmp_path):
     seen = set()
 

@@ -36,17 +36,15 @@ class ClipConfig:
     crop_width: int | None = None
     fps: float | None = None
     turn: bool = False
-    max_slowdown: float = 1.0
-    max_fade: float = 0.0
 
     def __post_init__(self) -> None:
         if self.held_out_frames == 0:
             raise ConfigError(f"clips.held_out_frames is 0; it must be at least 1. {_HOW_NOT_TO_VALIDATE}")
         check_range(self, "frames", "held_out_frames", low=1, high=_MAX_COUNT, prefix="clips.")
-        check_range(self, "max_shrink", "max_slowdown", low=1, high=_MAX_FACTOR, prefix="clips.")
+        check_range(self, "max_shrink", low=1, high=_MAX_FACTOR, prefix="clips.")
         check_range(self, "crop", "crop_width", "short_side", low=8, high=8192, prefix="clips.")
         check_range(self, "fps", low=0.001, high=1000, prefix="clips.")
-        check_range(self, "resize_chance", "image_share", "max_skipped", "max_fade", high=1, prefix="clips.")
+        check_range(self, "resize_chance", "image_share", "max_skipped", high=1, prefix="clips.")
         check_range(self, "held_out_files", "cache_mb", high=_MAX_COUNT, prefix="clips.")
 
     @property

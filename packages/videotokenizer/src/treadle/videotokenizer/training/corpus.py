@@ -88,8 +88,8 @@ class Corpus:
         return isinstance(self._training, ShardSplit)
 
     def even_sample(self, count: int) -> Dataset[ClipSample]:
-        """Return `count` training samples that stand for all of them, with their own speed and colours."""
-        clips = replace(self._config.clips, max_slowdown=1.0, max_fade=0.0)
+        """Return `count` training samples that stand for all of them."""
+        clips = self._config.clips
         if isinstance(self._training, ShardSplit):
             return self._training.even_sample(clips, self._frames, count)
         return even_sample(training_set(self._training, clips, self._frames), clips, count)

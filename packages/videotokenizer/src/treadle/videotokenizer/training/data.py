@@ -173,7 +173,7 @@ class RandomClips(Dataset[ClipSample]):
 
 
 def augmented(sample: ClipSample, config: ClipConfig) -> ClipSample:
-    """Return a sample resized, cropped, flipped, turned, slowed and faded at random, by Python's generator."""
+    """Return a sample resized, cropped, flipped, reversed and turned at random, by Python's generator."""
     height, width = sample.pixels.shape[2:]
     rows, columns = config.size
     room = min(height / rows, width / columns)
@@ -184,32 +184,16 @@ def augmented(sample: ClipSample, config: ClipConfig) -> ClipSample:
     flips = [dim for dim, allowed in ((3, config.flip), (0, config.reverse)) if random.random() < 0.5 and allowed]
     is_square = config.size[0] == config.size[1]
     quarter_turns = random.randrange(0, 4, 1 if is_square else 2) if config.turn else 0
-    slowdown = config.max_slowdown ** random.random() if config.max_slowdown > 1 else 1
-    fade = config.max_fade * random.random() if config.max_fade else 0
 
     def augment(clip: Tensor, mode: str) -> Tensor:
         clip = clip[:, :, top : top + rows, left : left + columns]
         if (rows, columns) != config.size:
             clip = F.interpolate(clip, config.size, mode=mode, antialias=True)
-        clip = _slowed(clip.flip(flips), slowdown)
+        clip = clip.flip(flips)
         return clip.rot90(quarter_turns, (2, 3)) if quarter_turns else clip
 
     mask = None if sample.mask is None else augment(sample.mask, "bilinear")
-    return sample._replace(pixels=_faded(augment(sample.pixels, "bicubic"), fade), mask=mask)
-
-
-def _slowed(clip: Tensor, factor: float) -> Tensor:
-    """Stretch the start of a uint8 clip to its whole length. A new frame is a blend of the two around it."""
-    if factor == 1:
-        return clip
-    times = torch.arange(len(clip)) / factor
-    before, after = clip[times.floor().long()].float(), clip[times.ceil().long()].float()
-    return before.lerp_(after, times.frac().view(-1, 1, 1, 1)).round_().byte()
-
-
-def _faded(clip: Tensor, share: float) -> Tensor:
-    """Move the colours of a uint8 clip this share of the way to grey."""
-    return clip.float().lerp_(clip.float().mean(1, keepdim=True), share).round_().byte() if share else clip
+    return sample._replace(pixels=augment(sample.pixels, "bicubic"), mask=mask)
 
 
 def training_set(reader: FrameReader, config: ClipConfig, frames: int) -> RandomClips | Mix:

@@ -50,7 +50,6 @@ def _idle_keys(config: TrainConfig, corpus: Corpus) -> dict[str, str]:
             [
                 "clips.frames",
                 "clips.reverse",
-                "clips.max_slowdown",
                 *(f"losses.{name}" for name in on & {"flow", "consistency"}),
             ],
         ),
