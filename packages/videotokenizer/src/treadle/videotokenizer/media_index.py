@@ -19,11 +19,12 @@ class MediaIndex:
     """An index file. It knows each path's digest, and keeps the probes by digest, so a moved file needs no other.
 
     Args:
-        whole: Hash all of each file, and not a few blocks of it.
+        in_order: Each file will be read once, from its start to its end. So all of it is hashed, and not a few blocks,
+            and whether it can seek is not checked beforehand.
     """
 
-    def __init__(self, path: Path, *, whole: bool = False) -> None:
-        self._path, self._whole = path, whole
+    def __init__(self, path: Path, *, in_order: bool = False) -> None:
+        self._path, self._in_order = path, in_order
         try:
             self._stored = json.loads(path.read_bytes())
             version = int(self._stored["version"])
@@ -64,9 +65,9 @@ class MediaIndex:
             record["stamp"] = stamp(path)
             if (known := self._files.get(str(path), {})).get("stamp") == record["stamp"]:
                 return known
-            digest = record["digest"] = content_digest(path, whole=self._whole)
+            digest = record["digest"] = content_digest(path, whole=self._in_order)
             if digest not in self._videos:
-                self._videos[digest] = probe(path).to_record()
+                self._videos[digest] = probe(path).to_record(check_seeking=not self._in_order)
         except ValueError as error:
             record["error"] = str(error)
         except OSError as error:  # With no stamp it is tried again next time: a mount may come back.

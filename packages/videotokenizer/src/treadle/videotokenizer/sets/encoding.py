@@ -8,6 +8,7 @@ from itertools import islice, tee
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from treadle.videotokenizer.evaluation.metrics import TokenStats
 from treadle.videotokenizer.heap import return_free_pages
@@ -19,7 +20,8 @@ from treadle.videotokenizer.sets.plan import Clip, batches
 from treadle.videotokenizer.sets.shards import EncodedClip
 from treadle.videotokenizer.sets.workers import DecodedBatch, decode_ahead
 from treadle.videotokenizer.tokens.chunks import join, passes
-from treadle.videotokenizer.tokens.coding import CodingOptions, encode_chunks
+from treadle.videotokenizer.tokens.coding import CodingOptions, encode_chunks, encode_whole
+from treadle.videotokenizer.video.decoding import Pixels
 
 # The pixels of one pass, by default. Small clips fill it as a batch, and a large one goes through in chunks.
 _PASS_PIXELS_ON_CPU, _PASS_PIXELS = 2**22, 2**25
@@ -58,14 +60,7 @@ class ShardEncoder:
         self.failures |= batch.failures
         if not batch.clips:
             return
-        weight, per_token = next(self.network.parameters()), self.network.config.frames_per_token
-        video = torch.from_numpy(batch.pixels).to(weight.device).permute(0, 4, 1, 2, 3)  # Bytes travel, not floats.
-        frames = self.chunk_frames or max(_FEWEST_PASS_FRAMES, self._pass_pixels // video[:, 0, 0].numel())
-        chunks = (
-            chunk.contiguous().float().div_(127.5).sub_(1).to(weight.dtype)
-            for chunk in passes(video, per_token * math.ceil(frames / per_token))
-        )
-        latents = join(encode_chunks(self.network, chunks, self.options))
+        latents = self._latents(batch.pixels)
         tokens, latents = self.network.to_tokens(latents).cpu(), latents.cpu()
         for index, (clip, start_s) in enumerate(zip(batch.clips, batch.starts_s, strict=True)):
             if not latents[index].isfinite().all():
@@ -74,9 +69,23 @@ class ShardEncoder:
             stats.add_latents(latents[index : index + 1])
             yield EncodedClip(clip.key, start_s, tokens[index], stats)
         advance(len(batch.clips))
-        if weight.is_cpu:
+        if self._weight.is_cpu:
             return_free_pages()
+
+    def _latents(self, pixels: Pixels) -> Tensor:
+        weight, per_token = self._weight, self.network.config.frames_per_token
+        video = torch.from_numpy(pixels).to(weight.device).permute(0, 4, 1, 2, 3)  # Bytes travel, not floats.
+        frames = self.chunk_frames or max(_FEWEST_PASS_FRAMES, self._pass_pixels // video[:, 0, 0].numel())
+        step = per_token * math.ceil(frames / per_token)
+        chunks = (chunk.contiguous().float().div_(127.5).sub_(1).to(weight.dtype) for chunk in passes(video, step))
+        if video.shape[2] <= min(1 + step, self.options.context_frames or math.inf):
+            return encode_whole(self.network, next(chunks), self.options)  # Keeping a stream's state costs a tenth.
+        return join(encode_chunks(self.network, chunks, self.options))
+
+    @property
+    def _weight(self) -> Tensor:
+        return next(self.network.parameters())
 
     @property
     def _pass_pixels(self) -> int:
-        return _PASS_PIXELS_ON_CPU if next(self.network.parameters()).is_cpu else _PASS_PIXELS
+        return _PASS_PIXELS_ON_CPU if self._weight.is_cpu else _PASS_PIXELS

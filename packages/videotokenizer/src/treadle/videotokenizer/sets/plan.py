@@ -62,7 +62,7 @@ def find_sources(
     files: Mapping[str, Path], folder: Path, cutting: Cutting, folder_rate: float
 ) -> tuple[list[Source], dict[str, str]]:
     """Return the files that can be cut, and by name why each other one cannot. Probes are kept in the set's folder."""
-    index = MediaIndex(folder / INDEX_FILE, whole=True)
+    index = MediaIndex(folder / INDEX_FILE, in_order=True)
     index.update(list(files.values()))
     sources, failures = [], {}
     for name, path in files.items():

@@ -142,13 +142,16 @@ class Video:
             if given == [len(times) for times in wanted]:
                 return
 
-    def to_record(self) -> dict[str, Any]:
-        """Return what `probe` and the seek check found, as JSON values, so that an index can keep it."""
+    def to_record(self, *, check_seeking: bool = True) -> dict[str, Any]:
+        """Return what `probe` and the seek check found, as JSON values, so that an index can keep it.
+
+        The check decodes up to the second keyframe. Without `check_seeking`, it waits for the first seek.
+        """
         line, stamps = self._timeline, self._timeline.stamps
         return {
             "size": [self.height, self.width],
             "fractions": [str(self.rate), str(self.pixel_aspect), str(line.tick)],
-            "flags": [self.has_sound, line.labelled, self._can_seek()],
+            "flags": [self.has_sound, line.labelled, self._can_seek() if check_seeking else self._seek_works],
             "stamps": {"range": [stamps.start, stamps.stop, stamps.step]} if isinstance(stamps, range) else [*stamps],
             "end": line.end,
             "keyframes": list(line.keyframes),
