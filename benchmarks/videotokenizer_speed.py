@@ -1,82 +1,85 @@
-"""The tokenizer's speed beside diffusers' `AutoencoderKLCosmos`, with the same weights, input and precision.
+"""The tokenizer's speed beside diffusers' Cosmos and Wan VAEs, with the same weights, input and precision.
 
-Runs on a GPU if there is one. The two take turns, and the ratio is of their median times.
+Runs on a GPU if there is one. They take turns, and each ratio is of median times. diffusers is never compiled.
 """
 
 import argparse
+import copy
 import statistics
 import tempfile
 import time
 
 import torch
-from diffusers import AutoencoderKLCosmos
+from diffusers import AutoencoderKLCosmos, AutoencoderKLWan
 
 from treadle.trainloop import choose_device
-from treadle.videotokenizer import PRESETS, Architecture, Tokenizer
+from treadle.videotokenizer import PRESETS, Architecture, LatentStats, Tokenizer
+from treadle.videotokenizer.export import export
 
 
 def pair(config, device, dtype):
-    """diffusers' model of this architecture with seeded weights, and ours loaded from its folder."""
+    """Our model of this architecture with seeded weights, and diffusers' loaded from its export."""
     torch.manual_seed(0)
-    decoder = [config.channels * mult for mult in config.decoder_mult]
-    peer = AutoencoderKLCosmos(
-        latent_channels=config.latent_channels,
-        encoder_block_out_channels=[config.channels * mult for mult in (1, *config.channels_mult)],
-        decode_block_out_channels=[*decoder, decoder[-1]],
-        num_layers=config.num_res_blocks,
-        patch_size=config.patch_size,
-        spatial_compression_ratio=config.spatial_compression,
-        temporal_compression_ratio=config.temporal_compression,
-        attention_resolutions=(),
-    )
+    ours, peer_class = Tokenizer(config), AutoencoderKLCosmos if isinstance(config, Architecture) else AutoencoderKLWan
+    ours.latent_stats = LatentStats([0] * config.latent_channels, [1] * config.latent_channels)
     with tempfile.TemporaryDirectory() as folder:
-        peer.save_pretrained(folder)
-        ours = Tokenizer.from_pretrained(folder, device=device, dtype=dtype)
-    return ours, torch.nn.Module.to(peer, device, dtype)
+        export(ours, folder, formats=["diffusers"])
+        peer = peer_class.from_pretrained(folder)
+    return ours.eval().to(device, dtype), torch.nn.Module.to(peer, device, dtype)
 
 
 def race(label, ours, peer, device, rounds):
-    """Time both after a warm-up, and print the result. Each returns pixels, which are compared on the first call."""
-    mine, theirs = ours().float(), peer().float()
-    error = float((mine - theirs).abs().max() / theirs.abs().max())
-    times = {ours: [], peer: []}
+    """Time each of `ours`, by name, and the peer, after a warm-up. Each returns pixels, which are compared first."""
+
+    def timed(function):
+        getattr(torch, device.type).synchronize()
+        start = time.perf_counter()
+        pixels = function()
+        getattr(torch, device.type).synchronize()
+        return time.perf_counter() - start, pixels
+
+    first = {function: timed(function) for function in (*ours.values(), peer)}
+    times = {function: [] for function in first}
     for _ in range(rounds):
         for function, taken in times.items():
-            getattr(torch, device.type).synchronize()
-            start = time.perf_counter()
-            function()
-            getattr(torch, device.type).synchronize()
-            taken.append(time.perf_counter() - start)
-    our_s, peer_s = map(statistics.median, times.values())
-    ratios = [theirs / mine for mine, theirs in zip(*times.values(), strict=True)]
-    print(
-        f"{label}: ours {our_s:.3f} s, diffusers {peer_s:.3f} s, {peer_s / our_s:.2f} times as fast "
-        f"({min(ratios):.2f} to {max(ratios):.2f} by round); difference {error:.1e} of the largest value",
-        flush=True,
-    )
-
-
-def coding(device, dtype, rounds):
-    ours, peer = pair(PRESETS["CV8x8x8-720p"], device, dtype)
-    clip = (torch.rand(1, 3, 17, 256, 256) * 2 - 1).to(device, dtype)
-    peer.eval()
-    with torch.no_grad():
-        race(
-            "encode + decode, CV8x8x8, 17x256x256",
-            lambda: ours.decode(ours.encode(clip)),
-            lambda: peer.decode(peer.encode(clip).latent_dist.mode()).sample,
-            device,
-            rounds,
+            taken.append(timed(function)[0])
+    theirs, peer_s = first[peer][1].float().clamp(-1, 1), statistics.median(times[peer])  # Their Wan clamps.
+    for name, function in ours.items():
+        (first_s, mine), our_s = first[function], statistics.median(times[function])
+        error = float((mine.float().clamp(-1, 1) - theirs).abs().max() / theirs.abs().max())
+        ratios = [b / a for a, b in zip(times[function], times[peer], strict=True)]
+        print(
+            f"{label}: {name} {our_s:.3f} s, diffusers {peer_s:.3f} s, {peer_s / our_s:.2f} times as fast "
+            f"({min(ratios):.2f} to {max(ratios):.2f} by round); difference {error:.1e} of the largest value; "
+            f"first call {first_s:.1f} s",
+            flush=True,
         )
 
 
+@torch.no_grad()
+def coding(name, device, dtype, rounds, *, compiled):
+    ours, peer = pair(PRESETS[name], device, dtype)
+    clip = (torch.rand(1, 3, 17, 256, 256) * 2 - 1).to(device, dtype)
+    models = {"ours": ours}
+    if compiled:
+        models["compiled"] = copy.deepcopy(ours)
+        models["compiled"].compile()
+    race(
+        f"encode + decode, {name}, 17x256x256",
+        {label: lambda model=model: model.decode(model.encode(clip)) for label, model in models.items()},
+        lambda: peer.decode(peer.encode(clip).latent_dist.mode()).sample,
+        device,
+        rounds,
+    )
+
+
 def training(name, config, shape, device, dtype, rounds):
-    """Forward, L1 loss, backward and AdamW, with float32 weights and autocast to `dtype`."""
+    """Forward, L1 loss, backward and AdamW, with float32 weights and autocast to `dtype`. VAEs decode their mean."""
     ours, peer = pair(config, device, torch.float32)
     clip = (torch.rand(shape) * 2 - 1).to(device)
 
     def stepper(model, reconstruct):
-        optimizer = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
         def step():
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -88,14 +91,16 @@ def training(name, config, shape, device, dtype, rounds):
 
         return step
 
-    steps = stepper(ours, lambda: ours(clip).video), stepper(peer, lambda: peer(clip).sample)
-    race(f"training step, {name}, batch {shape[0]} of {'x'.join(map(str, shape[2:]))}", *steps, device, rounds)
+    label = f"training step, {name}, batch {shape[0]} of {'x'.join(map(str, shape[2:]))}"
+    ours_step, peer_step = stepper(ours, lambda: ours(clip).video), stepper(peer, lambda: peer(clip).sample)
+    race(label, {"ours": ours_step}, peer_step, device, rounds)
 
 
 def main():
-    cases = ("coding", "laptop", "full")
+    cases = ("coding", "laptop", "full", "wan-coding", "wan-training")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--cases", nargs="+", choices=(*cases, "wan2.2-coding"), default=cases)
+    parser.add_argument("--compile", action="store_true", help="time a compiled copy of ours too, in coding")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--rounds", type=int, default=5)
@@ -103,12 +108,15 @@ def main():
     device, dtype = choose_device(args.device), {"fp32": torch.float32, "bf16": torch.bfloat16}[args.precision]
     torch.backends.cudnn.allow_tf32 = False  # Or "fp32" would mean less for convolutions than for matrix products.
     print(f"{device}, {args.precision}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    if "coding" in args.cases:
-        coding(device, dtype, args.rounds)
+    for case, name in (("coding", "CV8x8x8-720p"), ("wan-coding", "wan2.1"), ("wan2.2-coding", "wan2.2")):
+        if case in args.cases:
+            coding(name, device, dtype, args.rounds, compiled=args.compile)
     if "laptop" in args.cases:
         training("laptop size", Architecture(), (2, 3, 13, 64, 64), device, dtype, 7 * args.rounds)
     if "full" in args.cases:
         training("CV8x8x8", PRESETS["CV8x8x8-720p"], (1, 3, 9, 128, 128), device, dtype, args.rounds)
+    if "wan-training" in args.cases:
+        training("wan2.1", PRESETS["wan2.1"], (1, 3, 9, 128, 128), device, dtype, args.rounds)
 
 
 if __name__ == "__main__":

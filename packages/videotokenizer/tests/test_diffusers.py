@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from training_fixtures import footage, write
 
 from treadle.videotokenizer import PRESETS, Architecture, LatentStats, Tokenizer
 from treadle.videotokenizer.export import export
-from treadle.videotokenizer.loading.diffusers import checked_architecture
+from treadle.videotokenizer.loading.diffusers import check_exportable
 
 SMALL = Architecture(channels=4, z_channels=4, latent_channels=4)
 CLIP = noise("clip", (2, 3, 25, 32, 48))
@@ -129,7 +130,12 @@ def test_what_diffusers_cannot_hold_is_refused_with_the_reason(changes, words, t
 
 
 def test_every_published_continuous_video_model_can_be_exported():
-    assert all(checked_architecture(PRESETS[name]) for name in PRESETS if "CV" in name and "tiny" not in name)
+    exportable = []
+    for name, config in PRESETS.items():
+        with suppress(ValueError):
+            check_exportable(config)
+            exportable.append(name)
+    assert exportable == [name for name in PRESETS if ("CV" in name or "wan" in name) and "tiny" not in name]
 
 
 def test_an_export_replaces_no_pipelines_own_vae(published, tmp_path):

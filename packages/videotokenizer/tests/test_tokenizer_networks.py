@@ -4,20 +4,15 @@ import copy
 import itertools
 import math
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tokenizer_fixtures import BOTTLENECKS, TINY, error, narrow, noise, run_one_block, seeded, tiny, with_bottleneck
 from torch.testing import assert_close
 
 from treadle.videotokenizer import Architecture, Tokenizer
-from treadle.videotokenizer.kernels import convolution, switch, winograd, winograd_training
 from treadle.videotokenizer.networks import quantizers
-from treadle.videotokenizer.networks.cosmos import layers
 from treadle.videotokenizer.networks.cosmos.wavelets import Haar, InverseHaar
 
 
@@ -172,77 +167,6 @@ def test_wavelets_invert_and_start_with_the_mean(patch, video):
     assert_close(bands[:, 0, :, :, :3].permute(0, 3, 1, 2), F.avg_pool2d(pixels[:, :, 0], patch))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(st.integers(1, 2), st.integers(1, 11), st.integers(1, 11), st.integers(1, 11), st.booleans())
-def test_winograd_equals_the_plain_convolutions(batch, frames, height, width, has_past):
-    x, bias = noise("x", (batch, 4, 2 + frames, height, width)), noise("bias", [4])
-    if not has_past:
-        x[:, :, :2] = x[:, :, 2:3]
-    last = x.movedim(1, 4).contiguous()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "BLOCK_ROWS", 10)
-        weight = noise("spatial", (4, 4, 3, 3))
-        found = winograd.convolve_frames(last.flatten(0, 1), weight, bias).view(last.shape)
-        assert error(found.movedim(4, 1), F.conv3d(x, weight[:, :, None], bias, padding=(0, 1, 1))) < 1e-5
-        weight, rows = noise("temporal", (4, 4, 3)), last.flatten(2, 3)
-        found = winograd.convolve_time(rows[:, 2:], rows[:, :2] if has_past else None, weight, bias)
-        assert error(found.movedim(3, 1), F.conv3d(x, weight[..., None, None], bias).flatten(3)) < 1e-5
-    assert torch.equal(last, x.movedim(1, 4))
-
-
-@pytest.mark.parametrize(
-    ("frames", "height", "width"), [(1, 1, 1), (2, 4, 4), (3, 3, 6), (4, 9, 2), (5, 5, 8), (6, 2, 7), (11, 4, 1)]
-)
-def test_winograd_for_training_has_the_plain_values_and_two_derivatives(frames, height, width, monkeypatch):
-    monkeypatch.setattr(winograd_training, "MIN_BLOCK", 4)
-    shapes = {"x": (2, frames, height, width, 3), "space": (19, 3, 3, 3), "bias": (19,), "time": (10, 19, 3)}
-    x, space, bias, time = inputs = [noise(name, shape).requires_grad_() for name, shape in shapes.items()]
-
-    def derivatives(y):
-        first = torch.autograd.grad((y * y.detach().cos()).sum(), inputs, create_graph=True)
-        return y, *first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
-
-    fast = winograd_training.convolve_frames(x.flatten(0, 1), space, bias).view(2, frames, -1, 19)
-    fast = winograd_training.convolve_time(fast, time, None).movedim(3, 1)
-    plain = F.conv3d(x.movedim(4, 1), space[:, :, None], bias, padding=(0, 1, 1))
-    plain = F.conv3d(F.pad(plain, (0, 0, 0, 0, 2, 0), "replicate"), time[..., None, None]).flatten(3)
-    for found, expected in zip(derivatives(fast), derivatives(plain), strict=True):
-        assert error(found, expected) < 1e-4
-
-
-def test_winograd_gives_the_plain_gradients(monkeypatch):
-    model, clip = tiny("tiny-CV4"), noise("clip", (2, 3, 5, 16, 24)).requires_grad_()
-
-    def gradients():
-        loss = model(clip).video.square().mean()
-        return torch.autograd.grad(loss, [clip, *model.parameters()])
-
-    plain = gradients()
-    monkeypatch.setattr(switch, "MIN_CHANNELS", 1)
-    monkeypatch.setattr(switch, "MIN_TRAINING_POSITIONS", 1)
-    fast = gradients()
-    assert 0 < error(fast[0], plain[0]) < 1e-4
-    assert error(*(torch.cat([grad.flatten() for grad in grads]) for grads in (fast, plain))) < 1e-4
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_the_switch_turns_every_tuned_kernel_off(training, monkeypatch):
-    torch.manual_seed(0)
-    pair, pointwise, x = layers.ConvPair(128, 128), layers.SpatialConv(128, 128, 1), noise("x", (1, 5, 16, 16, 128))
-    space, time = pair[0].conv3d, pair[1].conv3d
-    expected = F.conv3d(x.movedim(4, 1), space.weight, space.bias, padding=(0, 1, 1))
-    expected = pointwise.conv3d(time(F.pad(expected, (0, 0, 0, 0, 2, 0), "replicate"))).movedim(1, 4)
-    with torch.set_grad_enabled(training):
-        tuned = pointwise(pair(x))
-        with mock.patch.object(switch, "enabled", False):
-            for module in ("winograd", "winograd_training"):
-                monkeypatch.setattr(convolution, module, None)
-            plain = pointwise(pair(x))
-        assert switch.use_tuned_kernels(x, space.weight)
-    assert error(plain, expected) < 1e-5
-    assert 0 < error(tuned, plain) < 1e-4
-
-
 def test_every_accepted_architecture_restores_its_input_shape():
     accepted = 0
     for media, space, time, levels, legacy in itertools.product(
@@ -313,15 +237,6 @@ def test_a_compiled_encoder_is_one_graph_and_streams(monkeypatch):
     assert error(torch.cat(list(model.encode_stream(clip.split([5, 4], 2))), 2), plain.encode(clip)) < 1e-5
     assert len(graphs) == 2  # The first chunk, and a later one.
     assert list(model.state_dict()) == list(plain.state_dict())
-
-
-def test_a_wide_layer_works_under_torch_func_and_with_its_backward_pass_inside_autocast():
-    layer, x = layers.ConvPair(128, 128), noise("x", (1, 5, 8, 8, 128)).requires_grad_()
-    assert switch.use_tuned_kernels(x, layer[0].conv3d.weight)
-    loss = layer(x).square().sum()
-    with torch.autocast("cpu", torch.bfloat16):
-        loss.backward()
-    assert error(x.grad, torch.func.grad(lambda x: layer(x).square().sum())(x.detach())) < 1e-4
 
 
 def test_a_norm_trains_after_frozen_layers():

@@ -17,7 +17,7 @@ from treadle.videotokenizer.networks.cosmos import halves
 DATA = Path(__file__).parent / "data"
 TINY = [name for name in PRESETS if name.startswith("tiny")]
 TINY_VIDEO = [name for name in TINY if PRESETS[name].is_video]
-PUBLISHED = [name for name in PRESETS if name not in TINY]
+PUBLISHED = [name for name in PRESETS if name not in TINY and not name.startswith("wan")]  # Of Cosmos.
 BOTTLENECKS = ["ae", "vae", "fsq", "residual_fsq", "lfq", "vq"]
 
 

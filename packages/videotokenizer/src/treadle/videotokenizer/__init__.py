@@ -1,4 +1,4 @@
-"""Causal video and image tokenizers that load NVIDIA Cosmos checkpoints and stream clips of any length.
+"""Causal video and image tokenizers that load Cosmos and Wan checkpoints and stream clips of any length.
 
 tokenizer.py      `Tokenizer`, which holds a network and checks what goes into it.
 presets.py        the architectures that have names.

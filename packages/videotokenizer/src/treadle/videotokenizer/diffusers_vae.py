@@ -12,7 +12,7 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
-from treadle.videotokenizer.loading.diffusers import pipeline_config
+from treadle.videotokenizer.loading.diffusers import is_wan, pipeline_config
 from treadle.videotokenizer.networks.interface import Network
 from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.tokens.checks import checked_pixels, not_empty
@@ -26,6 +26,7 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
     """What a pipeline asks of its `vae`, done by a `Tokenizer`.
 
     A clip goes through in passes of a few frames. If its gradient is wanted, or in training mode, it goes whole.
+    As `AutoencoderKLWan` does, a Wan model clamps its pixels, and drops last frames that fill no token.
     """
 
     def __init__(self, tokenizer: nn.Module, stats: LatentStats | None, context_frames: int | None) -> None:
@@ -35,6 +36,8 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
             raise ValueError("A pipeline's VAE gives latents, and this model gives indices. Take a continuous one.")
         CodingOptions(context_frames).check(self._network.config)
         self.config = FrozenDict(pipeline_config(self._network.config, stats))
+        if is_wan(self._network.config):
+            self.temperal_downsample = self.config["temperal_downsample"]  # Pipelines read it here, so spelt.
         self._context_frames = context_frames
         self._tile: int | None = None
         self.use_slicing = False
@@ -49,6 +52,8 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
         """Return the distribution over the latents of (batch, 3, frames, height, width) pixels, not normalised."""
         config = self._network.config
         x = not_empty(checked_pixels(x))
+        if is_wan(config):  # Its pipelines count on frames that fill no token being dropped.
+            x = x[:, :, : x.shape[FRAMES] - (x.shape[FRAMES] - 1) % config.frames_per_token]
         moments = self._coded(x, self._encode, config.latent_frames(x.shape[FRAMES]))
         distribution = (DiagonalGaussianDistribution if config.bottleneck == "vae" else IdentityDistribution)(moments)
         return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
@@ -60,6 +65,8 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
             raise ValueError(f"Latents must be (batch, channels, frames, height, width), not {tuple(z.shape)}.")
         frames = 1 + (not_empty(z).shape[FRAMES] - 1) * self._network.config.frames_per_token
         pixels = self._coded(z, self._decode, frames)
+        if is_wan(self._network.config):
+            pixels.clamp_(-1, 1)
         return DecoderOutput(sample=pixels) if return_dict else (pixels,)
 
     def forward(
@@ -104,7 +111,7 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
     def save_pretrained(self, *args: Any, **options: Any) -> NoReturn:
         raise ValueError(
             "A pipeline cannot be saved with as_diffusers() as its vae. Write the tokenizer with "
-            "`videotokenizer export --formats diffusers`, and set the AutoencoderKLCosmos that opens that folder."
+            "`videotokenizer export --formats diffusers`, and set the VAE that diffusers opens from that folder."
         )
 
     def _coded(self, x: Tensor, code: Callable[[Tensor], Iterator[Tensor]], frames: int) -> Tensor:

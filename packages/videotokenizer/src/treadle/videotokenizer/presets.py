@@ -1,4 +1,4 @@
-"""The published Cosmos tokenizers by name, and tiny models of the same designs for tests."""
+"""The published tokenizers by name, and tiny models of Cosmos's designs for tests."""
 
 import difflib
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.wan.architecture import WanArchitecture
 
 
 def _cosmos(family: str, time: int, space: int, *, patch: int, **changes: Any) -> Architecture:
@@ -31,7 +32,7 @@ def _tiny(family: str, time: int, space: int, *, patch: int, **changes: Any) -> 
     return _cosmos(family, time, space, patch=patch, **(small | changes))
 
 
-PRESETS: dict[str, Architecture] = {
+COSMOS_PRESETS = {
     "CV8x8x8-720p": _cosmos("CV", 8, 8, patch=4),
     "CV4x8x8-360p": _cosmos("CV", 4, 8, patch=2),
     "DV8x16x16-720p": _cosmos("DV", 8, 16, patch=4),
@@ -56,19 +57,29 @@ PRESETS: dict[str, Architecture] = {
     "tiny-CI": _tiny("CI", 1, 8, patch=4, num_groups=2),
     "tiny-DI": _tiny("DI", 1, 16, patch=2),
 }
+WAN_PRESETS = {
+    "wan2.1": WanArchitecture(),
+    "wan2.2": WanArchitecture(
+        channels=160, decoder_channels=256, latent_channels=48, patch_size=2, level_shortcuts=True
+    ),
+}
+PRESETS: dict[str, Architecture | WanArchitecture] = {**COSMOS_PRESETS, **WAN_PRESETS}
+_WAN_REPOS = {"wan2.1": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "wan2.2": "Wan-AI/Wan2.2-TI2V-5B-Diffusers"}
 
 
 def hub_id(name: str) -> str | None:
-    """Return the hub repo of the preset called `name`, if NVIDIA published one."""
+    """Return the hub repo of the preset called `name`, if it was published."""
     for known, architecture in PRESETS.items():
         if known.lower() == name.lower() and not known.startswith("tiny"):
+            if known in _WAN_REPOS:
+                return _WAN_REPOS[known]
             if known.startswith("0.1-"):
                 return f"nvidia/Cosmos-0.1-Tokenizer-{known.removeprefix('0.1-')}"
             return f"nvidia/Cosmos-Tokenize1-{known}" + ("" if architecture.is_video else "-360p")
     return None
 
 
-def preset(name: str) -> Architecture:
+def preset(name: str) -> NetworkConfig:
     """Return the architecture called `name`, in any letter case."""
     for known, architecture in PRESETS.items():
         if known.lower() == name.lower():
@@ -77,15 +88,17 @@ def preset(name: str) -> Architecture:
     raise ValueError(f"There is no preset {name!r}. Did you mean {nearest!r}? The presets are {', '.join(PRESETS)}.")
 
 
-def from_settings(name: str | None, model: Architecture) -> NetworkConfig:
-    """Return the architecture that a run's `preset` and `model` keys name."""
-    return preset(name) if name and model == Architecture() else model
+def from_settings(name: str | None, model: Architecture, wan: WanArchitecture | None) -> NetworkConfig:
+    """Return the architecture that a run's `preset`, `model` and `wan` keys name."""
+    return wan or (preset(name) if name and model == Architecture() else model)
 
 
 def to_settings(config: NetworkConfig) -> dict[str, Any]:
-    """Return the keys of a run that name this architecture: `model` for a Cosmos network, `preset` for any other."""
+    """Return the keys of a run that name this architecture: `model` for Cosmos, `wan` for Wan, else `preset`."""
     if isinstance(config, Architecture):
         return {"model": config}
+    if isinstance(config, WanArchitecture):
+        return {"wan": config}
     for name, known in PRESETS.items():
         if known == config:
             return {"preset": name}

@@ -15,6 +15,7 @@ from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network, Reconstruction
 from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.networks.posterior import Posterior, posterior_of
+from treadle.videotokenizer.networks.wan.architecture import WanArchitecture
 from treadle.videotokenizer.presets import preset as preset_named
 from treadle.videotokenizer.tokens.checks import (
     are_of_stills,
@@ -45,7 +46,7 @@ class Tokenizer(nn.Module):
         latent_stats: The latents' statistics for these weights, or None. Only `normalize` and `denormalize` apply them.
     """
 
-    config: Architecture  # The only kind that users can build, so their type checkers may rely on its fields.
+    config: Architecture | WanArchitecture
     latent_stats: LatentStats | None = None
     # The statistics that the model was loaded with, and a sample of the encoder's weights at that time.
     _loaded_with: tuple[LatentStats, Tensor] | None = None
@@ -94,7 +95,7 @@ class Tokenizer(nn.Module):
 
         Args:
             source: A hub id or a published preset's name; a model, run or diffusers folder; NVIDIA's `.jit` archives
-                or training checkpoints, as a file or in a folder; or a file that holds a state dict.
+                or training checkpoints, or Wan's `.pth`, as a file or in a folder; or a file that holds a state dict.
             preset: The architecture, for weights that neither state theirs nor fit a preset.
             part: Load this half only.
             ema: Take the averaged weights where the source has them.

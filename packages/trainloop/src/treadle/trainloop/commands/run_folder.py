@@ -140,7 +140,7 @@ class RunFolder(Generic[Config]):
 
 def _changed_keys(key: str, old: Any, new: Any) -> Iterator[str]:
     """Yield the dotted name of each value under `key` that differs."""
-    if dataclasses.is_dataclass(old):
+    if dataclasses.is_dataclass(old) and new is not None:
         for field in dataclasses.fields(old):
             yield from _changed_keys(f"{key}.{field.name}", getattr(old, field.name), getattr(new, field.name))
     elif (sorted(old) != sorted(new)) if key == "freeze" else (old != new):

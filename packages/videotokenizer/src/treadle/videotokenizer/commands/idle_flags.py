@@ -11,7 +11,7 @@ _REASONS = {
     "--allow-other-model": "this model made the tokens",
     "--batch-size": "it is for a training set, which options such as --clip-frames make",
     "--chunk-frames": "it is for videos, and not stills",
-    "--context-frames": "it is for videos, coded by a video model",
+    "--context-frames": "it is for videos, coded by a Cosmos video model",
     "--device": "only the formats pt2 and jit have a device",
     "--fps": "it is for videos, and not stills",
     "--lossless": "PNG files are always exact",

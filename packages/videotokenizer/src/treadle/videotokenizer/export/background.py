@@ -65,7 +65,10 @@ class BackgroundExporter:
             "device": str(device),
             "strict": strict,
         }
-        model = {"architecture": vars(config), "latent_stats": model_folder.stats_record(latent_stats)}
+        model = {
+            "architecture": model_folder.architecture_record(config),
+            "latent_stats": model_folder.stats_record(latent_stats),
+        }
         # The weights go through a pipe, as a temporary file could fill a disk, or outlast a killed job.
         copied = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in weights.items()}
         data = safetensors.torch.save(copied)

@@ -46,7 +46,8 @@ def export(
         weights: A state dict to export in place of the tokenizer's own, such as its average. The tokenizer's latent
             statistics go along only if the encoder is the same.
         formats: Any of "folder" (for `from_pretrained`), "pt2" (`torch.export`) and "jit" (TorchScript). "diffusers"
-            in place of "folder" is for the `from_pretrained` of diffusers' `AutoencoderKLCosmos`.
+            in place of "folder" is for the `from_pretrained` of diffusers' `AutoencoderKLCosmos` or
+            `AutoencoderKLWan`.
         shape: The programs' pixels: whole tokens, as programs do not pad. By default (1, 3, 17, 256, 256), or
             (1, 3, 256, 256) for an image model.
         dtype: Of the weights, and of the programs' pixels and latents.
@@ -82,7 +83,7 @@ def checked_shape(config: NetworkConfig, formats: Collection[str], shape: Sequen
     if "diffusers" in formats:
         if "folder" in formats:
             raise ValueError("The formats folder and diffusers both have a config.json. Export them to two folders.")
-        diffusers.checked_architecture(config)
+        diffusers.check_exportable(config)
     time, space = config.frames_per_token, config.spatial_compression
     if shape is None:
         side = max(256, space)

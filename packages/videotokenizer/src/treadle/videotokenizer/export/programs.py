@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from treadle.videotokenizer.loading.model_folder import architecture_record
 from treadle.videotokenizer.loading.nvidia import ARCHITECTURE_FILE
 from treadle.videotokenizer.networks.interface import Half, Network
 from treadle.videotokenizer.tokens.chunks import FRAMES
@@ -43,7 +44,7 @@ class Program(nn.Module):
         return x.squeeze(FRAMES) if self.stills else x
 
 
-# With gradients on, the layers take their plain path, which is the one traced. The weights need none, so none is kept.
+# With gradients on, a clip goes through whole and no layer works in place. The weights need none, so none is kept.
 @torch.enable_grad()
 def write_programs(network: Network, folder: Path, pixels: Tensor, formats: Collection[str], *, strict: bool) -> None:
     """Write each program of a frozen network in each of `formats`, for inputs like `pixels`."""
@@ -66,7 +67,7 @@ def write_programs(network: Network, folder: Path, pixels: Tensor, formats: Coll
                     check(torch.export.load(file).module(), given, expected, f"{name}.pt2")
             if "jit" in formats:
                 traced = torch.jit.trace(program, example, strict=strict, check_trace=False)
-                extra = {ARCHITECTURE_FILE: json.dumps(vars(network.config))}
+                extra = {ARCHITECTURE_FILE: json.dumps(architecture_record(network.config))}
                 with _saved(folder / f"{name}.jit", partial(torch.jit.save, traced, _extra_files=extra)) as file:
                     check(torch.jit.load(file), given, expected, f"{name}.jit")
 

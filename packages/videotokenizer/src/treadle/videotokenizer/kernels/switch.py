@@ -7,24 +7,42 @@ from torch import Tensor
 MIN_CHANNELS = 128
 MIN_POSITIONS = 1024
 MIN_TRAINING_POSITIONS = 256
+MIN_REUSED_VALUES = 2**20  # The C library keeps the pages of smaller tensors itself.
 
 enabled = True  # The switch. False runs every layer with plain torch.
 
 
 def use_tuned_kernels(x: Tensor, weight: Tensor) -> bool:
-    """Return whether a tuned kernel should apply `weight` to x, which is (batch, frames, height, width, channels).
+    """Return whether a tuned kernel should apply `weight` to x, which is (batch, frames, height, width, channels)."""
+    training, positions = torch.is_grad_enabled(), x.shape[0] * x.shape[1] * x.shape[2] * x.shape[3]
+    if weight.shape[2:] == (3, 3, 3):  # Each transformed frame serves three taps, so narrower layers gain too.
+        gains = 3 * weight.shape[1] >= MIN_CHANNELS and positions >= MIN_POSITIONS
+    else:
+        gains = (
+            min(weight.shape[:2]) >= MIN_CHANNELS
+            and positions >= (MIN_TRAINING_POSITIONS if training else MIN_POSITIONS)
+            and (not training or x.requires_grad or weight.requires_grad)
+        )
+    return _may_tune(x) and weight.dtype == x.dtype and gains
 
-    They serve wide float32 layers on a CPU, in eager mode. With gradients on but none needed, layers stay plain.
+
+def reuses_memory(x: Tensor) -> bool:
+    """Return whether a result that is as large as x should take its memory from `memory.empty`."""
+    eager = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    return eager and _may_tune(x) and x.numel() >= MIN_REUSED_VALUES
+
+
+def _may_tune(x: Tensor) -> bool:
+    """Return whether any tuned kernel may take x: it is float32 on a CPU, and no program is being traced from it.
+
+    Under `torch.compile`, only the kernels without gradients run.
     """
-    training = torch.is_grad_enabled()
     return (
         enabled
-        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
-        and min(weight.shape[:2]) >= MIN_CHANNELS
-        and x.shape[:4].numel() >= (MIN_TRAINING_POSITIONS if training else MIN_POSITIONS)
-        and (not training or x.requires_grad or weight.requires_grad)
+        and not (torch.jit.is_tracing() or torch.compiler.is_exporting())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+        and not (torch.compiler.is_compiling() and torch.is_grad_enabled())
         and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
+        and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
     )

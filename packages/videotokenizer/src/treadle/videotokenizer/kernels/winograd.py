@@ -8,29 +8,19 @@ choice itself.
 Kernels are transformed at each call. Keeping them would take four times the weights' memory, and they could go stale.
 """
 
-import math
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The work is cut into blocks of about this many matrix rows, whose temporaries stay in the cache.
-BLOCK_ROWS = 512
+from treadle.videotokenizer.kernels.memory import empty, scratch
+from treadle.videotokenizer.kernels.transforms import EAGER, KERNEL_TRANSFORM, Transforms
 
-_THREAD = threading.local()
-_MAX_SCRATCH_VALUES = 36 * 512 * 512  # The widest published kernel: 38 MB.
+# The work is cut into blocks of about this many matrix rows, whose temporaries stay in the cache.
+BLOCK_ROWS = 1024
+
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-KERNEL_TRANSFORM: list[list[float]] = [
-    [1 / 4, 0, 0],
-    [-1 / 6, -1 / 6, -1 / 6],
-    [-1 / 6, 1 / 6, -1 / 6],
-    [1 / 24, 1 / 12, 1 / 6],
-    [1 / 24, -1 / 12, 1 / 6],
-    [0, 0, 1],
-]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,94 +32,108 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y
 
 
-def empty(*shape: int) -> Tensor:
-    """Allocate a float32 tensor through NumPy, whose huge pages make the first touch five times as fast."""
-    return torch.from_numpy(np.empty(shape, dtype=np.float32))
+def tile_transform(like: Tensor) -> Tensor:
+    """Return the (36, 9) matrix that turns the taps of a 3×3 kernel into its factors."""
+    transform = like.new_tensor(KERNEL_TRANSFORM)
+    return torch.kron(transform, transform)
 
 
-def _scratch(name: str, *shape: int) -> Tensor:
-    """Return a buffer that this thread reuses under this name, as touching fresh pages costs more than filling."""
-    buffers, size = vars(_THREAD), math.prod(shape)
-    if size > _MAX_SCRATCH_VALUES:
-        return empty(*shape)
-    if len(buffers.get(name, ())) < size:
-        buffers[name] = np.empty(size, dtype=np.float32)
-    return torch.from_numpy(buffers[name][:size]).view(shape)
+def _kernels(transform: Tensor, weight: Tensor) -> Tensor:
+    """Mix the taps of weight (outputs, inputs, times, taps) into (rows of `transform`, outputs, times, inputs)."""
+    outputs, inputs, times, _ = weight.shape
+    mixed = scratch("kernels", len(transform), outputs, times, inputs)
+    for time, taps in enumerate(weight.unbind(2)):  # Many small products stay in the cache, and beat a wide one.
+        torch.bmm(transform.expand(outputs, -1, -1), taps.mT, out=mixed[:, :, time].transpose(0, 1))
+    return mixed
 
 
-def _transform_inputs(d: Sequence[Tensor]) -> list[Tensor]:
-    """Transform six neighbouring inputs into six factors, or five into five when only three outputs are wanted."""
-    a, b = d[4].sub(d[2], alpha=4), d[3].sub(d[1], alpha=4)
-    c, e = d[4] - d[2], d[3] - d[1]
-    last = [(d[5] - d[3]).sub_(e, alpha=4)] if len(d) == 6 else []
-    return [c.add(d[0] - d[2], alpha=4), a + b, a.sub_(b), c.add(e, alpha=2), c.sub_(e, alpha=2), *last]
+def bands(parts: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    """Cut pictures into bands of whole 4×4 tiles, with a border of one pixel that is zero outside the picture.
 
+    Args:
+        parts: Runs of frames (frames, height, width, channels), which follow each other in every band.
 
-def _transform_outputs(m: Sequence[Tensor]) -> list[Tensor]:
-    """Transform six products into four outputs, or five into three, in place. A bias added to m[1] reaches all."""
-    near_sum, near_gap = m[1] + m[2], m[1].sub_(m[2])
-    far_sum, far_gap = m[3] + m[4], m[3].sub_(m[4])
-    last = [m[5].add_(near_gap).add_(far_gap, alpha=8)] if len(m) == 6 else []
-    return [m[0].add_(near_sum).add_(far_sum), near_gap.add_(far_gap, alpha=2), near_sum.add_(far_sum, alpha=4), *last]
-
-
-def _kernels(transform: Tensor, weight: Tensor) -> Sequence[Tensor]:
-    """Return one (outputs, inputs) matrix for each row of `transform`, which mixes the taps of `weight`."""
-    outputs, inputs = weight.shape[:2]
-    mixed = _scratch("kernels", len(transform), outputs * inputs)
-    torch.mm(transform, weight.reshape(outputs * inputs, -1).T, out=mixed)
-    return mixed.view(-1, outputs, inputs).unbind()
-
-
-def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve x (frames, height, width, inputs), padded with zeros, with weight (outputs, inputs, 3, 3)."""
-    count, height, width, channels = x.shape
+    Yields:
+        The band's rows of tiles, and its pixels, which the next band overwrites.
+    """
+    frames, (height, width, channels) = sum(map(len, parts)), parts[0].shape[1:]
     down, across = -(-height // 4), -(-width // 4)
-    transform = weight.new_tensor(KERNEL_TRANSFORM)
-    kernels = _kernels(torch.kron(transform, transform), weight)
-    y = empty(count, down, 4, across, 4, weight.shape[0])
-    step = max(1, BLOCK_ROWS // (down * across))
-    bordered = _scratch("frames", min(step, count), 4 * down + 2, 4 * across + 2, channels)
-    for border in (bordered[:, :1], bordered[:, height + 1 :], bordered[:, :, :1], bordered[:, :, width + 1 :]):
-        border.zero_()
-    for frames, tiles in zip(x.split(step), y.split(step), strict=True):
-        padded = bordered[: len(frames)]
-        padded[:, 1 : height + 1, 1 : width + 1] = frames
-        rows = []
-        for i, row in enumerate(_transform_inputs(padded.unfold(1, 6, 4).unbind(4))):
-            factors = _transform_inputs(row.unfold(2, 6, 4).unbind(4))
-            products = [
-                linear(factor, kernel) for factor, kernel in zip(factors, kernels[6 * i : 6 * i + 6], strict=True)
-            ]
-            if i == 1 and bias is not None:
-                products[1] += bias
-            rows.append(_transform_outputs(products))
-        for j, column in enumerate(zip(*rows, strict=True)):
-            for i, pixels in enumerate(_transform_outputs(column)):
-                tiles[:, :, i, :, j] = pixels
-    return y.view(count, 4 * down, 4 * across, -1)[:, :height, :width].contiguous()
+    count = max(1, round(frames * down * across / BLOCK_ROWS))
+    step = -(-down // count)
+    for start in range(0, down, step):
+        stop = min(start + step, down)
+        band = scratch("band", frames, 4 * (stop - start) + 2, 4 * across + 2, channels)
+        rows = slice(max(4 * start - 1, 0), min(4 * stop + 1, height))
+        top, bottom = rows.start - (4 * start - 1), rows.stop - (4 * start - 1)
+        for border in (band[:, :top], band[:, bottom:], band[:, :, :1], band[:, :, width + 1 :]):
+            border.zero_()
+        for part, place in zip(parts, band.split([len(part) for part in parts]), strict=True):
+            place[:, top:bottom, 1 : width + 1] = part[:, rows]
+        yield slice(start, stop), band
 
 
-def convolve_time(x: Tensor, past: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve x (batch, frames, positions, channels) causally over time with weight (channels, channels, 3).
+def as_picture(factor: Tensor) -> Tensor:
+    """View (frames, ..., channels) as one channels-last picture whose rows are frames, to convolve it over time."""
+    return factor.reshape(1, len(factor), -1, factor.shape[-1]).permute(0, 3, 1, 2)
+
+
+def _multiply(factor: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    """Apply kernel (outputs, times, inputs) to each run of `times` frames of factor (frames, down, across, inputs)."""
+    if kernel.shape[1] == 1:
+        return linear(factor, kernel[:, 0], bias)
+    y = F.conv2d(as_picture(factor), kernel.unsqueeze(2).permute(0, 3, 1, 2), bias)
+    return y.permute(0, 2, 3, 1).reshape(-1, *factor.shape[1:3], len(kernel))
+
+
+def convolve_clips(
+    parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None, transforms: Transforms = EAGER
+) -> Tensor:
+    """Convolve clips with weight (outputs, inputs, times, 3, 3), padded with zeros over space and not over time.
+
+    Only space is transformed. Each of a tile's 36 products is then a plain convolution over time.
+
+    Args:
+        parts: The clips, as runs of frames (batch, frames, height, width, inputs) that need not be joined.
+    """
+    batch, _, height, width, _ = parts[0].shape
+    frames = sum(part.shape[1] for part in parts) - weight.shape[2] + 1
+    down, across = -(-height // 4), -(-width // 4)
+    kernels = _kernels(tile_transform(weight), weight.flatten(3))
+    y = empty(batch, frames, down, 4, across, 4, len(weight))
+    for index in range(batch):
+        for rows, band in bands([part[index] for part in parts]):
+            factors = enumerate(transforms.spread_tiles(band))
+            products = (_multiply(factor, kernels[at], bias if at == 7 else None) for at, factor in factors)
+            transforms.collect_tiles(products, y[index, :, rows])
+    return y.view(batch, frames, 4 * down, 4 * across, -1)[:, :, :height, :width].contiguous()
+
+
+def convolve_frames(x: Tensor, weight: Tensor, bias: Tensor | None, transforms: Transforms = EAGER) -> Tensor:
+    """Convolve x (frames, height, width, inputs), padded with zeros, with weight (outputs, inputs, 3, 3)."""
+    return convolve_clips([x[None]], weight.unsqueeze(2), bias, transforms)[0]
+
+
+def convolve_time(
+    x: Tensor, past: Tensor | None, weight: Tensor, bias: Tensor | None, transforms: Transforms = EAGER
+) -> Tensor:
+    """Convolve x (batch, frames, positions, inputs) causally over time with weight (outputs, inputs, 3).
 
     `past` holds the two frames before x. None stands for copies of x's first frame.
     """
-    y = empty(*x.shape)
+    y = empty(*x.shape[:3], len(weight))
     frames = [*((x[:, 0], x[:, 0]) if past is None else past.unbind(1)), *x.unbind(1)]
     done = 0
     if past is None and x.shape[1] % 4 in (1, 2):  # All three taps read the first frame, so one product does it.
         y[:, 0] = linear(x[:, 0], sum(weight.unbind(2)[1:], weight[:, :, 0]), bias)
         done = 1
-    kernels = _kernels(weight.new_tensor(KERNEL_TRANSFORM), weight) if x.shape[1] - done >= 3 else ()
-    step = max(1, 2 * BLOCK_ROWS // x.shape[0])
+    if x.shape[1] - done >= 3:
+        kernels = _kernels(weight.new_tensor(KERNEL_TRANSFORM), weight.unsqueeze(2)).squeeze(2)
+    step = max(1, BLOCK_ROWS // x.shape[0])
     while x.shape[1] - done >= 3:
         for start in range(0, x.shape[2], step):
-            factors = _transform_inputs([frame[:, start : start + step] for frame in frames[done : done + 6]])
-            products = [linear(factor, kernel) for factor, kernel in zip(factors, kernels, strict=False)]
-            if bias is not None:
-                products[1] += bias
-            for offset, values in enumerate(_transform_outputs(products)):
+            factors = transforms.spread([frame[:, start : start + step] for frame in frames[done : done + 6]])
+            products = [linear(factor, kernels[at], bias if at == 1 else None) for at, factor in enumerate(factors)]
+            for offset, values in enumerate(transforms.collect(products)):
                 y[:, done + offset, start : start + step] = values
         done += 4
     if done < x.shape[1]:

@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.videotokenizer.kernels.winograd import KERNEL_TRANSFORM, empty
+from treadle.videotokenizer.kernels.memory import fresh
+from treadle.videotokenizer.kernels.transforms import KERNEL_TRANSFORM
 
 # Kernels are transformed for at least this many output channels at a time.
 MIN_BLOCK = 32
@@ -114,7 +115,7 @@ class _Convolve(torch.autograd.Function):
                 factor_grad.baddbmm_(product_grad[:, :, block], kernels)
             x_grad = _scatter(x.new_zeros(x.shape), factor_grad, scheme.spread.T, scheme.patch, scheme.tile)
         if ctx.needs_input_grad[1]:
-            factors, weight_grad = _gather(x, scheme.spread, scheme.patch, scheme.tile), empty(*weight.shape)
+            factors, weight_grad = _gather(x, scheme.spread, scheme.patch, scheme.tile), fresh(*weight.shape)
             for block in _blocks(weight, tiles):
                 weight_grad[block] = _mix(scheme.kernel.T, product_grad[:, :, block].mT @ factors).movedim(0, 2)
         return x_grad, weight_grad, None

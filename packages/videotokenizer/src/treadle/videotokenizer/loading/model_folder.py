@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -24,16 +24,21 @@ from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.interface import Half
 from treadle.videotokenizer.networks.latent_stats import LatentStats, StatsByFrame, from_rows
+from treadle.videotokenizer.networks.wan.architecture import WanArchitecture
 from treadle.videotokenizer.presets import from_settings
+
+Config = TypeVar("Config", bound=NetworkConfig)
 
 KIND = "videotokenizer"
 MODEL_FOLDER_FILES = CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+# A stored architecture names its network under this key, unless that is Cosmos.
+_NETWORK, _WAN = "network", "wan"
 
 
 def write(
     folder: str | os.PathLike[str], config: NetworkConfig, weights: Mapping[str, Tensor], stats: LatentStats | None
 ) -> None:
-    record = {"architecture": vars(config), "latent_stats": stats_record(stats)}
+    record = {"architecture": architecture_record(config), "latent_stats": stats_record(stats)}
     save_model_folder(folder, kind=KIND, config=record, weights=weights)
 
 
@@ -72,7 +77,9 @@ def read_run(run: Path, source: Path, half: Half | None, *, ema: bool) -> FoundW
     checkpoint = read_checkpoint(checkpoints if source == run else source, entries=["model"], optional=optional)
     weights = {**checkpoint.state["model"], **checkpoint.state.get("ema", {}).get("weights", {})}
     settings = read_config(run / "config.yaml")
-    config = from_settings(settings.get("preset"), parse_architecture(settings.get("model"), run / "config.yaml"))
+    model = _parsed(Architecture, settings.get("model"), run / "config.yaml")
+    wan = None if settings.get("wan") is None else _parsed(WanArchitecture, settings["wan"], run / "config.yaml")
+    config = from_settings(settings.get("preset"), model, wan)
     prefixes = network_class(config).key_prefixes(half)  # A run also holds the weights of its discriminator.
     weights = {key: value for key, value in weights.items() if key.startswith(prefixes)}
     return FoundWeights(weights, config, latent_stats=_own_stats(checkpoint), offers_raw=True)
@@ -98,11 +105,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
-def parse_architecture(values: object, origin: Path) -> Architecture:
+def architecture_record(config: NetworkConfig) -> dict[str, Any]:
+    """Return an architecture as it is stored."""
+    return {_NETWORK: _WAN, **vars(config)} if isinstance(config, WanArchitecture) else vars(config)
+
+
+def parse_architecture(values: object, origin: Path) -> NetworkConfig:
+    """Take back what `architecture_record` gave."""
+    if isinstance(values, Mapping) and values.get(_NETWORK) == _WAN:
+        return _parsed(WanArchitecture, {key: value for key, value in values.items() if key != _NETWORK}, origin)
+    return _parsed(Architecture, values, origin)
+
+
+def _parsed(kind: type[Config], values: object, origin: Path) -> Config:
     if not isinstance(values, Mapping):
         raise ValueError(f"{origin} does not describe a tokenizer's architecture.")
     try:
-        return from_mapping(Architecture, values)
+        return from_mapping(kind, values)
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Single files of weights: NVIDIA's TorchScript archives and training checkpoints, and plain state dicts."""
+"""Single files of weights: NVIDIA's TorchScript archives and training checkpoints, and state dicts such as Wan's."""
 
 import ast
 import json
@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle.checkpointing import read_weights
+from treadle.videotokenizer.loading import wan
 from treadle.videotokenizer.loading.model_folder import parse_architecture
 from treadle.videotokenizer.loading.weights import FoundWeights, only_half
 
@@ -41,6 +42,8 @@ def read(files: Sequence[Path], *, ema: bool) -> FoundWeights:
         exported = next(_archive_texts(file, "extra/", ARCHITECTURE_FILE), None)
         found.config = None if exported is None else parse_architecture(json.loads(exported), file)
     found.half = only_half(found.weights)
+    if found.config is None and wan.is_wan(found.weights):
+        found.latent_stats = wan.published_stats(found.weights, files[0])
     return found
 
 

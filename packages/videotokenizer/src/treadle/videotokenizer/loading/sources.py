@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from treadle.checkpointing import fetch_from_hub, find_run, is_model_folder, list_steps
-from treadle.videotokenizer.loading import diffusers, model_folder, nvidia
+from treadle.videotokenizer.loading import diffusers, model_folder, nvidia, wan
 from treadle.videotokenizer.loading.model_folder import CONFIG_FILE, MODEL_FOLDER_FILES, WEIGHTS_FILE
 from treadle.videotokenizer.loading.weights import FoundWeights
 from treadle.videotokenizer.networks.interface import Half
@@ -20,7 +20,7 @@ _DIFFUSERS = [
 ]
 _EXPECTED = (
     "model.safetensors or diffusion_pytorch_model.safetensors with its config.json, "
-    "autoencoder.jit, encoder.jit with decoder.jit, or model.pt"
+    "autoencoder.jit, encoder.jit with decoder.jit, model.pt, Wan2.1_VAE.pth or Wan2.2_VAE.pth"
 )
 
 
@@ -49,8 +49,8 @@ def _pick_files(has: Callable[[str], bool], half: Half | None, *, ema: bool) -> 
     checkpoints = [("model.pt",), ("latest_checkpoint.txt",), ("checkpoints/latest_checkpoint.txt",)]
     # Only a training checkpoint has weights that are not averaged.
     from_nvidia = [*archives, *checkpoints] if ema else [*checkpoints, *archives]
-    # The weights at the top of a pipeline's repo, such as NVIDIA's model.pt, are those of its transformer.
-    candidates = [MODEL_FOLDER_FILES, *from_nvidia, *_DIFFUSERS]
+    # The weights at the top of a pipeline's repo are its transformer's: NVIDIA's model.pt, and Wan's safetensors.
+    candidates = [MODEL_FOLDER_FILES, *((name,) for name in wan.FILES), *from_nvidia, *_DIFFUSERS]
     if has("model_index.json"):
         candidates.sort(key=lambda files: not files[0].startswith("vae/"))
     return next((files for files in candidates if all(map(has, files))), None)
@@ -63,6 +63,8 @@ def _is_foreign_run(run: Path, half: Half | None) -> bool:
 
 
 def _files_in_folder(folder: Path, half: Half | None, *, ema: bool) -> list[Path]:
+    if all((folder / name).is_file() for name in wan.FILES):
+        raise ValueError(f"{folder} holds both {' and '.join(wan.FILES)}. Pass the one that you mean.")
     if names := _pick_files(lambda name: (folder / name).is_file(), half, ema=ema):
         return [folder / name for name in names]
     if is_model_folder(folder):
@@ -103,8 +105,8 @@ def _repo(source: str | os.PathLike[str]) -> str:
         if repo := hub_id(source):
             return repo
         shaped = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", source)
-        # `runs/typo` is a mistyped path if there is a folder `runs`. One called nvidia often just holds downloads.
-        in_local_folder = shaped and shaped[1] != "nvidia" and Path(shaped[1]).is_dir()
+        # `runs/typo` is a mistyped path if there is a folder `runs`. A publisher's often just holds downloads.
+        in_local_folder = shaped and shaped[1] not in ("nvidia", "Wan-AI") and Path(shaped[1]).is_dir()
         if shaped and not in_local_folder and not source.lower().endswith(_WEIGHT_SUFFIXES):
             return source
     raise FileNotFoundError(

@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.videotokenizer.loading import wan
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.network import CosmosNetwork
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network
 from treadle.videotokenizer.networks.latent_stats import LatentStats
+from treadle.videotokenizer.networks.wan.architecture import WanArchitecture
+from treadle.videotokenizer.networks.wan.network import WanNetwork
 from treadle.videotokenizer.presets import PRESETS
 
 # The network that each kind of config builds.
-NETWORKS: dict[type, type[Network]] = {Architecture: CosmosNetwork}
+NETWORKS: dict[type, type[Network]] = {Architecture: CosmosNetwork, WanArchitecture: WanNetwork}
 
 
 @dataclass
@@ -32,7 +35,10 @@ class FoundWeights:
         """Return the architecture asked for, else the one stated, else the preset that fits the weights of `half`."""
         if half and self.half not in (None, half):
             raise ValueError(f"The {half} was asked for, but there is only the {self.half}.")
-        config = asked or self.config or _recognise(without_other_half(self.weights, CosmosNetwork, half), half)
+        config = asked or self.config
+        if config is None and wan.is_wan(self.weights):
+            return wan.architecture_of(self.weights)
+        config = config or _recognise(without_other_half(self.weights, CosmosNetwork, half), half)
         return replace(config, **self.corrections) if isinstance(config, Architecture) else config
 
 
@@ -59,12 +65,14 @@ def without_other_half(weights: Mapping[str, Tensor], network: type[Network], ha
 def _recognise(weights: Mapping[str, Tensor], half: Half | None) -> Architecture:
     """Return the Cosmos preset that has the keys and shapes of `weights`."""
     if not any(key.startswith(CosmosNetwork.key_prefixes()) for key in weights):
-        raise ValueError(f"These are not a Cosmos tokenizer's weights. The keys are {_first_few(list(weights))}.")
+        keys = _first_few(list(weights))
+        raise ValueError(f"These are not a Cosmos tokenizer's weights, nor a Wan VAE's. The keys are {keys}.")
     video = any(".conv3d." in key for key in weights)
     misfits = {}
     # Building a network to compare with takes a moment, so those of the right width go first.
     widths = {len(value) for key, value in weights.items() if ".mid." in key and value.ndim}
-    for name, config in sorted(PRESETS.items(), key=lambda it: it[1].channels * it[1].channels_mult[-1] not in widths):
+    presets = [(name, config) for name, config in PRESETS.items() if isinstance(config, Architecture)]
+    for name, config in sorted(presets, key=lambda it: it[1].channels * it[1].channels_mult[-1] not in widths):
         if config.is_video == video:
             with torch.device("meta"):
                 expected = without_other_half(CosmosNetwork(config).state_dict(), CosmosNetwork, half)

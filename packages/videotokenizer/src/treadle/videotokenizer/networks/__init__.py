@@ -6,4 +6,5 @@ latent_stats.py  `LatentStats`: normalises latents.
 posterior.py     `Posterior`: a VAE's distribution over latents.
 quantizers.py    the discrete bottlenecks: FSQ, residual FSQ, LFQ and VQ.
 cosmos/          NVIDIA's Cosmos networks.
+wan/             Wan's VAEs.
 """

@@ -7,6 +7,7 @@ from typing import Any
 from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
+from treadle.videotokenizer.networks.wan.architecture import WanArchitecture
 from treadle.videotokenizer.presets import from_settings, to_settings
 from treadle.videotokenizer.video import ShardConfig
 
@@ -169,7 +170,10 @@ class ExportConfig:
 
 @dataclass(kw_only=True)
 class TrainConfig(RunConfig):
-    """Everything that `train` takes. `init_from`, or else `preset`, replaces `model`."""
+    """Everything that `train` takes.
+
+    `model` describes a Cosmos network and `wan` a Wan one, unless `init_from` or `preset` does.
+    """
 
     run_dir: str = "runs/videotokenizer"
     steps: int = 2500
@@ -188,6 +192,7 @@ class TrainConfig(RunConfig):
     checkpoint_activations: bool = False
     compile_after: int = 0
     export: ExportConfig = field(default_factory=ExportConfig)
+    wan: WanArchitecture | None = None
 
     def __post_init__(self) -> None:
         if self.validate_every == 0:
@@ -217,5 +222,5 @@ class TrainConfig(RunConfig):
 
 
 def architecture_of(config: TrainConfig) -> NetworkConfig:
-    """Return the architecture that a config's `preset` or `model` names."""
-    return from_settings(config.preset, config.model)
+    """Return the architecture that a config's `preset`, `model` or `wan` names."""
+    return from_settings(config.preset, config.model, config.wan)

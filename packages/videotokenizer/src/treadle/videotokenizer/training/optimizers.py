@@ -33,7 +33,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    rule = self._kernel_update if parameter.ndim > 2 else _adam_update
+                    rule = self._kernel_update if parameter.ndim > 2 and not group.get("gains") else _adam_update
                     update = rule(parameter.grad, self.state[parameter], group)
                     if group["weight_decay"]:
                         parameter.mul_(1 - group["lr"] * group["weight_decay"])
@@ -135,13 +135,17 @@ def build_optimizer(
     module: nn.Module, config: TokenizerOptimizer, steps: int
 ) -> tuple[torch.optim.Optimizer, LRScheduler]:
     """Return an optimizer of the module's trainable parameters, and its schedule over a run of `steps`."""
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if not parameters:
+    named = [(name, parameter) for name, parameter in module.named_parameters() if parameter.requires_grad]
+    if not named:
         raise ValueError("freeze leaves nothing to train.")
+    # Wan stores its norms' gains with as many axes as a kernel has.
+    gains = [parameter for name, parameter in named if name.endswith(".gamma")]
+    others = [parameter for name, parameter in named if not name.endswith(".gamma")]
     defaults: Any = {"lr": config.lr, "betas": (*config.betas,), "eps": config.eps, "weight_decay": config.weight_decay}
     optimizer: torch.optim.Optimizer
     if config.name == "adamw":
-        optimizer = torch.optim.AdamW(parameters, **defaults)
+        optimizer = torch.optim.AdamW([parameter for _, parameter in named], **defaults)
     else:
-        optimizer = {"muon": Muon, "soap": SOAP}[config.name](parameters, defaults)
+        groups: list[Group] = [{"params": others}, {"params": gains, "gains": True}]
+        optimizer = {"muon": Muon, "soap": SOAP}[config.name]([group for group in groups if group["params"]], defaults)
     return optimizer, schedule(optimizer, steps=steps, **config.schedule_options())

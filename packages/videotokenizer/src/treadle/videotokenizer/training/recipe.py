@@ -43,7 +43,7 @@ def train(
     with RunFolder(config, Checkpointer) as folder:
         saved = folder.saved_config()
         config = replace(config, run_dir=str(folder.path), **to_settings(_architecture(config, saved)))
-        folder.check_resume(config, fixed=["model", "optimizer.name", "freeze", "discriminator"])
+        folder.check_resume(config, fixed=["model", "wan", "optimizer.name", "freeze", "discriminator"])
         if saved:
             config = replace(config, optimizer=config.optimizer.resumed(saved.optimizer), tf32=saved.tf32)
 
@@ -90,10 +90,19 @@ def train(
 
 def _architecture(config: TrainConfig, saved: TrainConfig | None) -> NetworkConfig:
     """Return the architecture that the config asks for. A resumed run that asks for none has its checkpoint's."""
-    asked = preset(config.preset) if config.preset else config.model
-    if config.preset and config.model not in (DEFAULT_MODEL, asked):
-        raise ValueError("preset= replaces the model.* keys. Give one or the other.")
+    if config.wan and config.model != DEFAULT_MODEL:
+        raise ValueError("The model.* keys describe a Cosmos network, but this is a Wan one. Leave them out.")
+    asked = preset(config.preset) if config.preset else config.wan or config.model
+    if section := _section_against(config, asked):
+        raise ValueError(f"preset= replaces the {section}.* keys. Give one or the other.")
     return architecture_of(saved) if saved and asked == DEFAULT_MODEL else asked
+
+
+def _section_against(config: TrainConfig, architecture: NetworkConfig) -> str | None:
+    """Return the section of the config that describes another architecture than this, if one does."""
+    if config.model not in (DEFAULT_MODEL, architecture):
+        return "model"
+    return None if config.wan in (None, architecture) else "wan"
 
 
 def _pretrained(config: TrainConfig) -> Tokenizer:
@@ -102,8 +111,8 @@ def _pretrained(config: TrainConfig) -> Tokenizer:
     model = Tokenizer.from_pretrained(config.init_from, preset=config.preset, device="cpu")
     if not all(hasattr(model, half) for half in HALVES):
         raise ValueError(f"{config.init_from} holds half a tokenizer. Training needs the encoder and the decoder.")
-    if config.model not in (model.config, DEFAULT_MODEL):
-        raise ValueError("init_from sets the architecture, so leave out the model.* keys.")
+    if section := _section_against(config, model.config):
+        raise ValueError(f"init_from sets the architecture, so leave out the {section}.* keys.")
     return model.train().requires_grad_(True)
 
 

@@ -4,28 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.videotokenizer.kernels.elementwise import activate, add_skip, doubled
 from treadle.videotokenizer.networks.cosmos.layers import ImageConv, LayerFactory, SpatialConv, TemporalConv
 from treadle.videotokenizer.networks.interface import StreamState, is_first_chunk
-
-
-def activate(x: Tensor) -> Tensor:
-    """Apply SiLU, in place if gradients are off: on a CPU, new memory costs more than the arithmetic."""
-    return F.silu(x, inplace=not torch.is_grad_enabled())
-
-
-def add_skip(x: Tensor, skip: Tensor) -> Tensor:
-    """Add a skip connection to x, in place if gradients are off."""
-    return x + skip if torch.is_grad_enabled() or x.dtype != skip.dtype else x.add_(skip)
-
-
-def doubled(x: Tensor, *dims: int) -> Tensor:
-    """Repeat each element twice along each of `dims`, given in falling order, with one copy."""
-    shape = list(x.shape)
-    for dim in dims:
-        x = x.unsqueeze(dim + 1)
-        x = x.expand(*x.shape[: dim + 1], 2, *x.shape[dim + 2 :])
-        shape[dim] = shape[dim] * 2
-    return x.reshape(shape)
 
 
 class CosmosResBlock(nn.Module):

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from treadle.videotokenizer.kernels.elementwise import activate
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, VideoAttention
-from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageResample, VideoDown, VideoUp, activate
+from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageResample, VideoDown, VideoUp
 from treadle.videotokenizer.networks.cosmos.layers import LayerFactory
 from treadle.videotokenizer.networks.cosmos.wavelets import Haar, InverseHaar
 from treadle.videotokenizer.networks.interface import StreamState, is_first_chunk

@@ -5,10 +5,12 @@ The torch modules inside them only hold parameters, under the published names.
 
 from collections import OrderedDict
 
-import torch
 from torch import Tensor, nn
 
-from treadle.videotokenizer.kernels.convolution import convolve, with_past
+from treadle.videotokenizer.kernels.convolution import convolve
+from treadle.videotokenizer.kernels.elementwise import copied
+from treadle.videotokenizer.kernels.norms import group_norm
+from treadle.videotokenizer.kernels.plain import with_past
 from treadle.videotokenizer.networks.interface import StreamState
 
 
@@ -41,8 +43,7 @@ class TemporalConv(nn.Module):
         stride, past = self.conv3d.stride[0], None
         if stream is not None:
             past, keep = stream.past.get(self), 3 - stride
-            # A copy, as a view would keep the whole chunk alive.
-            stream.past[self] = (x if x.shape[1] >= keep else with_past(x, past))[:, -keep:].clone()
+            stream.past[self] = copied((x if x.shape[1] >= keep else with_past(x, past))[:, -keep:])
         return convolve(x, self.conv3d.weight, self.conv3d.bias, stride, past)
 
 
@@ -62,13 +63,7 @@ class FrameNorm(nn.GroupNorm):
     """A group norm of each frame alone: statistics over time would leak the future."""
 
     def forward(self, x: Tensor) -> Tensor:
-        frames = x.flatten(0, 1).permute(0, 3, 1, 2)
-        if torch.is_grad_enabled() and not x.requires_grad and (self.weight.requires_grad or self.bias.requires_grad):
-            # After frozen layers. torch's CPU backward pass crashes on a channels-last input that needs no gradient.
-            y = super().forward(frames.contiguous()).contiguous(memory_format=torch.channels_last)
-        else:
-            y = super().forward(frames)
-        return torch.unflatten(y.permute(0, 2, 3, 1), 0, (x.shape[0], -1))
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class LayerFactory:

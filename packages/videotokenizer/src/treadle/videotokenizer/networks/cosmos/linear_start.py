@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.kernels.convolution import with_past
+from treadle.videotokenizer.kernels.plain import with_past
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, TemporalAttention, VideoAttention
 from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageResample, VideoDown, VideoUp, doubled

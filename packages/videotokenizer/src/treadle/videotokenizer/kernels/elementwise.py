@@ -1,0 +1,33 @@
+"""Elementwise steps that reuse memory where they can."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.videotokenizer.kernels.memory import empty
+from treadle.videotokenizer.kernels.switch import reuses_memory
+
+
+def activate(x: Tensor) -> Tensor:
+    """Apply SiLU, in place if gradients are off: on a CPU, new memory costs more than the arithmetic."""
+    return F.silu(x, inplace=not torch.is_grad_enabled())
+
+
+def add_skip(x: Tensor, skip: Tensor) -> Tensor:
+    """Add a skip connection to x, in place if gradients are off."""
+    return x + skip if torch.is_grad_enabled() or x.dtype != skip.dtype else x.add_(skip)
+
+
+def copied(x: Tensor) -> Tensor:
+    """Return a contiguous copy of x. A view of a few frames would keep their whole chunk alive."""
+    return empty(*x.shape).copy_(x) if reuses_memory(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def doubled(x: Tensor, *dims: int) -> Tensor:
+    """Repeat each element twice along each of `dims`, given in falling order, with one copy."""
+    shape = list(x.shape)
+    for dim in dims:
+        x = x.unsqueeze(dim + 1)
+        x = x.expand(*x.shape[: dim + 1], 2, *x.shape[dim + 2 :])
+        shape[dim] = shape[dim] * 2
+    return copied(x).view(shape)

@@ -1,0 +1,67 @@
+"""Memory for the tuned kernels. On a CPU, touching fresh pages costs more than most of what is done with them."""
+
+import math
+import threading
+import weakref
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Buffer = NDArray[np.float32]
+
+_MAX_SCRATCH_VALUES = 36 * 512 * 512  # Cosmos's widest kernel: 38 MB.
+_MAX_WASTE = 1.25  # A spare buffer serves a tensor that is smaller by this factor at most.
+_SCRATCH = threading.local()
+_THREAD = threading.local()
+
+
+def fresh(*shape: int) -> Tensor:
+    """Allocate a float32 tensor through NumPy, whose huge pages make the first touch five times as fast."""
+    return torch.from_numpy(np.empty(shape, dtype=np.float32))
+
+
+def empty(*shape: int) -> Tensor:
+    """Allocate a float32 tensor, in the memory of an earlier one that is no longer used if there is any."""
+    pool = _THREAD.pool() if hasattr(_THREAD, "pool") else None
+    if pool is None:
+        pool = _Pool()
+        _THREAD.pool = weakref.ref(pool)
+    return torch.from_numpy(pool.lend(math.prod(shape)).reshape(shape))
+
+
+def scratch(name: str, *shape: int) -> Tensor:
+    """Return a buffer that this thread reuses under this name."""
+    buffers, size = vars(_SCRATCH), math.prod(shape)
+    if size > _MAX_SCRATCH_VALUES:
+        return empty(*shape)
+    if len(buffers.get(name, ())) < size:
+        buffers[name] = np.empty(size, dtype=np.float32)
+    return torch.from_numpy(buffers[name][:size]).view(shape)
+
+
+class _Pool:
+    """Spare buffers. Only the tensors on loan refer to the pool, so it is gone when a network's last activation is."""
+
+    def __init__(self) -> None:
+        self._spare: list[Buffer] = []
+
+    def lend(self, size: int) -> Buffer:
+        buffer = self._take(size)
+        # Views of a plain slice would refer to `buffer`, and so would not keep the loan alive.
+        loan: Buffer = np.frombuffer(buffer.data, np.float32, size)
+        weakref.finalize(loan, self._take_back, buffer)
+        return loan
+
+    def _take(self, size: int) -> Buffer:
+        for index, buffer in enumerate(self._spare):
+            if size <= len(buffer) <= size * _MAX_WASTE:
+                return self._spare.pop(index)
+        released = 0
+        while self._spare and released < size:  # So the pool grows only when all that it has is in use.
+            released += len(self._spare.pop(0))
+        return np.empty(size, dtype=np.float32)
+
+    def _take_back(self, buffer: Buffer) -> None:
+        self._spare.append(buffer)
