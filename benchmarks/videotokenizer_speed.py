@@ -43,10 +43,11 @@ def race(label, ours, peer, device, rounds):
     for _ in range(rounds):
         for function, taken in times.items():
             taken.append(timed(function)[0])
-    theirs, peer_s = first[peer][1].float().clamp(-1, 1), statistics.median(times[peer])  # Their Wan clamps.
+    theirs, peer_s = first[peer][1].float(), statistics.median(times[peer])
     for name, function in ours.items():
         (first_s, mine), our_s = first[function], statistics.median(times[function])
-        error = float((mine.float().clamp(-1, 1) - theirs).abs().max() / theirs.abs().max())
+        mine = mine.clamp(-1, 1) if theirs.abs().max() == 1 else mine  # diffusers' Wan clamps its pixels.
+        error = float((mine.float() - theirs).abs().max() / theirs.abs().max())
         ratios = [b / a for a, b in zip(times[function], times[peer], strict=True)]
         print(
             f"{label}: {name} {our_s:.3f} s, diffusers {peer_s:.3f} s, {peer_s / our_s:.2f} times as fast "

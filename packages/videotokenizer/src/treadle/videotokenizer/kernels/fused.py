@@ -1,11 +1,12 @@
 """Winograd's transforms as compiled loops, which pass over memory once where eager torch takes a dozen passes.
 
-Each is compiled on its own, for flat tensors of any length, so one loop serves every layer and size. Tracing them into
-a network's graph would add hundreds of operations for each layer.
+Each is compiled on its own, for any size, so one loop serves every layer. Tracing them into a network's graph would add
+hundreds of operations for each layer.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +14,11 @@ from torch import Tensor
 from treadle.videotokenizer.kernels import transforms
 from treadle.videotokenizer.kernels.transforms import Transforms
 
-Sums = Callable[[Sequence[Tensor]], list[Tensor]]
+Sums = Callable[[Any], list[Tensor]]
 
 
-def _spread_both_ways(patch: Sequence[Tensor]) -> list[Tensor]:
-    columns = [transforms.spread(patch[j::6]) for j in range(6)]
+def _spread_both_ways(patches: Tensor) -> list[Tensor]:
+    columns = [transforms.spread([patches[i, j] for i in range(6)]) for j in range(6)]
     return [factor for row in zip(*columns, strict=True) for factor in transforms.spread(row)]
 
 
@@ -32,7 +33,11 @@ def _collect_both_ways(products: Sequence[Tensor]) -> list[Tensor]:
 
 @cache
 def _compiled(sums: Sums) -> Sums:
+    from torch.fx.experimental import _config as shapes  # It is slow to import.
+
     compiled = torch.compile(sums, dynamic=True, options={"max_fusion_size": 256})
+    # Sizes that happen to be equal in the first call must not be taken as always equal.
+    compiled = shapes.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined,unused-ignore]
     # The network's own backend may need no C++ compiler. Without one, torch then warns and runs `sums` as it is.
     guarded: Sums = torch._dynamo.config.patch(suppress_errors=True)(compiled)
     return guarded
@@ -44,8 +49,7 @@ def _run(sums: Sums, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _spread_tiles(band: Tensor) -> list[Tensor]:
-    patches = band.unfold(1, 6, 4).unfold(2, 6, 4).movedim((4, 5), (0, 1))
-    return _run(_spread_both_ways, [pixels for row in patches for pixels in row])
+    return _compiled(_spread_both_ways)(band.unfold(1, 6, 4).unfold(2, 6, 4).movedim((4, 5), (0, 1)).detach())
 
 
 def _collect_tiles(products: Iterable[Tensor], tiles: Tensor) -> None:

@@ -18,7 +18,7 @@ from treadle.videotokenizer.kernels.memory import empty, scratch
 from treadle.videotokenizer.kernels.transforms import EAGER, KERNEL_TRANSFORM, Transforms
 
 # The work is cut into blocks of about this many matrix rows, whose temporaries stay in the cache.
-BLOCK_ROWS = 1024
+BLOCK_ROWS = 512
 
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -42,23 +42,23 @@ def _kernels(transform: Tensor, weight: Tensor) -> Tensor:
     """Mix the taps of weight (outputs, inputs, times, taps) into (rows of `transform`, outputs, times, inputs)."""
     outputs, inputs, times, _ = weight.shape
     mixed = scratch("kernels", len(transform), outputs, times, inputs)
-    for time, taps in enumerate(weight.unbind(2)):  # Many small products stay in the cache, and beat a wide one.
-        torch.bmm(transform.expand(outputs, -1, -1), taps.mT, out=mixed[:, :, time].transpose(0, 1))
+    torch.mm(transform, weight.transpose(1, 2).flatten(0, 2).T, out=mixed.flatten(1))
     return mixed
 
 
-def bands(parts: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+def bands(parts: Sequence[Tensor], times: int) -> Iterator[tuple[slice, Tensor]]:
     """Cut pictures into bands of whole 4×4 tiles, with a border of one pixel that is zero outside the picture.
 
     Args:
         parts: Runs of frames (frames, height, width, channels), which follow each other in every band.
+        times: The kernel's taps over time. With several, each product has more overhead, so bands are larger.
 
     Yields:
         The band's rows of tiles, and its pixels, which the next band overwrites.
     """
     frames, (height, width, channels) = sum(map(len, parts)), parts[0].shape[1:]
     down, across = -(-height // 4), -(-width // 4)
-    count = max(1, round(frames * down * across / BLOCK_ROWS))
+    count = max(1, round(frames * down * across / (BLOCK_ROWS * min(times, 2))))
     step = -(-down // count)
     for start in range(0, down, step):
         stop = min(start + step, down)
@@ -101,7 +101,7 @@ def convolve_clips(
     kernels = _kernels(tile_transform(weight), weight.flatten(3))
     y = empty(batch, frames, down, 4, across, 4, len(weight))
     for index in range(batch):
-        for rows, band in bands([part[index] for part in parts]):
+        for rows, band in bands([part[index] for part in parts], weight.shape[2]):
             factors = enumerate(transforms.spread_tiles(band))
             products = (_multiply(factor, kernels[at], bias if at == 7 else None) for at, factor in factors)
             transforms.collect_tiles(products, y[index, :, rows])
@@ -122,13 +122,12 @@ def convolve_time(
     """
     y = empty(*x.shape[:3], len(weight))
     frames = [*((x[:, 0], x[:, 0]) if past is None else past.unbind(1)), *x.unbind(1)]
-    done = 0
-    if past is None and x.shape[1] % 4 in (1, 2):  # All three taps read the first frame, so one product does it.
-        y[:, 0] = linear(x[:, 0], sum(weight.unbind(2)[1:], weight[:, :, 0]), bias)
-        done = 1
+    done = x.shape[1] % 4 if past is None else 0
+    if done:
+        _first_frames(x[:, :done], weight, bias, y[:, :done])
     if x.shape[1] - done >= 3:
         kernels = _kernels(weight.new_tensor(KERNEL_TRANSFORM), weight.unsqueeze(2)).squeeze(2)
-    step = max(1, BLOCK_ROWS // x.shape[0])
+    step = max(1, 2 * BLOCK_ROWS // x.shape[0])
     while x.shape[1] - done >= 3:
         for start in range(0, x.shape[2], step):
             factors = transforms.spread([frame[:, start : start + step] for frame in frames[done : done + 6]])
@@ -140,3 +139,17 @@ def convolve_time(
         rest = torch.stack(frames[done:], dim=1).permute(0, 3, 1, 2)
         y[:, done:] = F.conv2d(rest, weight.unsqueeze(3), bias).permute(0, 2, 3, 1)
     return y
+
+
+def _first_frames(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
+    """Fill y with the outputs for a clip's first one, two or three frames, from 1, 2 or 4 products.
+
+    Copies of the first frame come before it. So each output is the first one, plus taps times differences from it.
+    """
+    taps = weight.permute(2, 0, 1).contiguous()
+    y[:, 0] = first = linear(x[:, 0], taps.sum(0), bias)
+    if x.shape[1] > 1:
+        changes = x[:, 1:] - x[:, :1]
+        torch.add(first[:, None], linear(changes, taps[2]), out=y[:, 1:])
+    if x.shape[1] > 2:
+        y[:, 2] += linear(changes[:, 0], taps[1])

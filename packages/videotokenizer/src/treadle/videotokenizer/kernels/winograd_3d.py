@@ -56,7 +56,7 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     sums = empty(36, outputs, 3, 1, inputs).zero_()
     kernel_grads = sums.permute(0, 1, 4, 2, 3)
     for blank, clip, clip_tiles in zip(two_blank_frames(x), x, tiles, strict=True):
-        for rows, band in bands([blank, clip]):
+        for rows, band in bands([blank, clip], times=3):
             product_grads = _product_gradients(clip_tiles[:, rows])
             for total, factor, product_grad in zip(kernel_grads, spread_tiles(band), product_grads, strict=True):
                 total += torch.nn.grad.conv2d_weight(as_picture(factor), total.shape, as_picture(product_grad))
