@@ -27,7 +27,7 @@ COMMANDS = {
     "reconstruct": "reconstruct {0}.mp4 -o reconstructed.mp4",
 }
 OPTIONS = ["--model=model", "--device=cpu"]
-CASES = {"laptop": (360, 640), "CV8x8x8-720p": (256, 256)}
+CASES = {"laptop": (360, 640), "CV8x8x8-720p": (256, 256), "wan2.1": (256, 256)}
 
 
 def main():

@@ -163,7 +163,8 @@ def test_memory_is_reused_only_once_no_view_needs_it_and_is_not_kept():
     second = memory.empty(100)
     assert second.data_ptr() != address
     del view
-    assert memory.empty(90).data_ptr() == address
+    assert memory.empty(90, lasting=True).data_ptr() != address
+    assert memory.empty(95).data_ptr() == memory.empty(100, lasting=True).data_ptr() == address
     pool = weakref.ref(memory._THREAD.pool())
     del other, second
     assert pool() is None

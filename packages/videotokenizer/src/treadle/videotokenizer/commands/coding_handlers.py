@@ -13,7 +13,6 @@ from treadle.videotokenizer.commands.shared import load_model
 from treadle.videotokenizer.commands.tasks import FileTask, Work, batch_tasks, run_tasks, single_task
 from treadle.videotokenizer.heap import return_large_blocks
 from treadle.videotokenizer.input_files import printable
-from treadle.videotokenizer.kernels.switch import MIN_CHANNELS
 from treadle.videotokenizer.loading.model_folder import MODEL_FOLDER_FILES
 from treadle.videotokenizer.sets.manifest import is_set
 from treadle.videotokenizer.tokens.coding import CodingOptions
@@ -30,6 +29,7 @@ from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, 
 log = logging.getLogger(__name__)
 
 # Ranks meet only at the end of a batch, and their shares can differ by many hours.
+_WIDE_CHANNELS = 96  # The base width of the narrowest published model.
 _RANK_TIMEOUT_S = 14 * 24 * 3600
 
 
@@ -118,7 +118,7 @@ def start(args: Namespace, context_frames: int | None = None, window: int | None
     tokenizer = load_model(args, ranks.device)
     options.check(tokenizer.config)
     # Wide models are left alone: their tuned kernels are fast only while freed memory is reused.
-    if ranks.device.type == "cpu" and tokenizer.config.channels < MIN_CHANNELS:
+    if ranks.device.type == "cpu" and tokenizer.config.channels < _WIDE_CHANNELS:
         return_large_blocks()
     if args.compile:
         tokenizer.compile()

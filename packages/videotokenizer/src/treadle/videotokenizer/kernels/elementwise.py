@@ -18,9 +18,9 @@ def add_skip(x: Tensor, skip: Tensor) -> Tensor:
     return x + skip if torch.is_grad_enabled() or x.dtype != skip.dtype else x.add_(skip)
 
 
-def copied(x: Tensor) -> Tensor:
-    """Return a contiguous copy of x. A view of a few frames would keep their whole chunk alive."""
-    return empty(*x.shape).copy_(x) if reuses_memory(x) else x.clone(memory_format=torch.contiguous_format)
+def kept(x: Tensor) -> Tensor:
+    """Return a copy of a few frames, for a stream to keep. A view would keep their whole chunk alive."""
+    return empty(*x.shape, lasting=True).copy_(x) if reuses_memory(x) else x.clone()
 
 
 def doubled(x: Tensor, *dims: int) -> Tensor:
@@ -30,4 +30,4 @@ def doubled(x: Tensor, *dims: int) -> Tensor:
         x = x.unsqueeze(dim + 1)
         x = x.expand(*x.shape[: dim + 1], 2, *x.shape[dim + 2 :])
         shape[dim] = shape[dim] * 2
-    return copied(x).view(shape)
+    return empty(*x.shape).copy_(x).view(shape) if reuses_memory(x) else x.reshape(shape)

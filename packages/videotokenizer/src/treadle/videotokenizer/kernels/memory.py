@@ -12,7 +12,6 @@ from torch import Tensor
 Buffer = NDArray[np.float32]
 
 _MAX_SCRATCH_VALUES = 36 * 512 * 512  # Cosmos's widest kernel: 38 MB.
-_MAX_WASTE = 1.25  # A spare buffer serves a tensor that is smaller by this factor at most.
 _SCRATCH = threading.local()
 _THREAD = threading.local()
 
@@ -22,13 +21,17 @@ def fresh(*shape: int) -> Tensor:
     return torch.from_numpy(np.empty(shape, dtype=np.float32))
 
 
-def empty(*shape: int) -> Tensor:
-    """Allocate a float32 tensor, in the memory of an earlier one that is no longer used if there is any."""
+def empty(*shape: int, lasting: bool = False) -> Tensor:
+    """Allocate a float32 tensor, in the memory of an earlier one that is no longer used if there is any.
+
+    Args:
+        lasting: The tensor outlives the pass, as a stream's past frames do. It then takes no more than it needs.
+    """
     pool = _THREAD.pool() if hasattr(_THREAD, "pool") else None
     if pool is None:
         pool = _Pool()
         _THREAD.pool = weakref.ref(pool)
-    return torch.from_numpy(pool.lend(math.prod(shape)).reshape(shape))
+    return torch.from_numpy(pool.lend(math.prod(shape), lasting).reshape(shape))
 
 
 def scratch(name: str, *shape: int) -> Tensor:
@@ -47,20 +50,19 @@ class _Pool:
     def __init__(self) -> None:
         self._spare: list[Buffer] = []
 
-    def lend(self, size: int) -> Buffer:
-        buffer = self._take(size)
+    def lend(self, size: int, lasting: bool) -> Buffer:
+        buffer = self._take(size, lasting)
         # Views of a plain slice would refer to `buffer`, and so would not keep the loan alive.
         loan: Buffer = np.frombuffer(buffer.data, np.float32, size)
         weakref.finalize(loan, self._take_back, buffer)
         return loan
 
-    def _take(self, size: int) -> Buffer:
-        for index, buffer in enumerate(self._spare):
-            if size <= len(buffer) <= size * _MAX_WASTE:
-                return self._spare.pop(index)
-        released = 0
-        while self._spare and released < size:  # So the pool grows only when all that it has is in use.
-            released += len(self._spare.pop(0))
+    def _take(self, size: int, lasting: bool) -> Buffer:
+        sizes = [len(buffer) for buffer in self._spare]
+        if fitting := [each for each in sizes if (each == size if lasting else each >= size)]:
+            return self._spare.pop(sizes.index(min(fitting)))
+        if not lasting:  # They are all too small, and the new buffer can do their work later.
+            self._spare.clear()
         return np.empty(size, dtype=np.float32)
 
     def _take_back(self, buffer: Buffer) -> None:

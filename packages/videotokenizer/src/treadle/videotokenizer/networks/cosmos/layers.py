@@ -8,7 +8,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from treadle.videotokenizer.kernels.convolution import convolve
-from treadle.videotokenizer.kernels.elementwise import copied
+from treadle.videotokenizer.kernels.elementwise import kept
 from treadle.videotokenizer.kernels.norms import group_norm
 from treadle.videotokenizer.kernels.plain import with_past
 from treadle.videotokenizer.networks.interface import StreamState
@@ -43,7 +43,7 @@ class TemporalConv(nn.Module):
         stride, past = self.conv3d.stride[0], None
         if stream is not None:
             past, keep = stream.past.get(self), 3 - stride
-            stream.past[self] = copied((x if x.shape[1] >= keep else with_past(x, past))[:, -keep:])
+            stream.past[self] = kept((x if x.shape[1] >= keep else with_past(x, past))[:, -keep:])
         return convolve(x, self.conv3d.weight, self.conv3d.bias, stride, past)
 
 

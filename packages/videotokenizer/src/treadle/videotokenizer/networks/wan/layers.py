@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.videotokenizer.kernels.convolution import convolve, convolve_3d
-from treadle.videotokenizer.kernels.elementwise import copied
+from treadle.videotokenizer.kernels.elementwise import kept
 from treadle.videotokenizer.kernels.norms import rms_norm
 from treadle.videotokenizer.networks.interface import StreamState
 
@@ -16,7 +16,7 @@ def swap_past(layer: nn.Module, x: Tensor, stream: StreamState | None) -> Tensor
         return None
     past = stream.past.get(layer)
     if x.shape[1] >= 2:
-        stream.past[layer] = copied(x[:, -2:])
+        stream.past[layer] = kept(x[:, -2:])
     else:
         stream.past[layer] = F.pad(x, (0, 0, 0, 0, 0, 0, 1, 0)) if past is None else torch.cat([past[:, 1:], x], 1)
     return past
