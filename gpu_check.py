@@ -24,6 +24,7 @@ PYTEST = (
     "-m pytest -v --no-header --tb=short --disable-warnings --continue-on-collection-errors -p no:cacheprovider "
     "-m '{marker} and not hub and not parity and not published'"
 )
+SPEED = "benchmarks/videotokenizer_speed.py --device {device} --rounds 3"
 # Each part's name, its budget in seconds, and its arguments to Python. Time that a part leaves goes to the next.
 PARTS = [
     (MACHINE, 20, "benchmarks/_machine.py {device}"),
@@ -35,7 +36,8 @@ PARTS = [
     ("Tests across packages", 30, f"{PYTEST} tests"),
     ("The loop's speed", 30, "benchmarks/trainloop_overhead.py overhead --device {device} --rounds 21"),
     ("Checkpoints' speed", 70, "benchmarks/checkpointing_speed.py --device {device} --rounds 1"),
-    ("The tokenizer's speed", 45, "benchmarks/videotokenizer_speed.py --device {device} --rounds 3"),
+    ("The tokenizer's speed", 45, SPEED + " --cases coding laptop full"),
+    ("Wan's speed", 30, SPEED + " --cases wan-coding wan-training --side {wan_side}"),
     ("Flowaudio's speed", 35, "benchmarks/flowaudio_speed.py --device {device} --no-graph"),
     ("Flowaudio's speed as a CUDA graph", 80, "benchmarks/flowaudio_speed.py --device {device}"),
 ]
@@ -47,12 +49,13 @@ _SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|CREDENTIALS?|KEY)(_|$)", re.IGNORE
 
 def check(parts, device, report):
     """Run the parts, and return whether all passed. The report is written after each, so an interruption keeps it."""
+    marker, wan_side = ("gpu", 256) if device == "cuda" else ("cpu", 16)  # A CPU takes minutes for Wan at 256.
     title = "GPU check" if device == "cuda" else "Rehearsal of the GPU check on a CPU"
     rows, sections, outcomes = ["| part | result | seconds |", "|---|---|---|"], [], []
     deadline = time.monotonic()
     for name, budget_s, arguments in parts:
         start, deadline = time.monotonic(), deadline + budget_s
-        arguments = arguments.format(device=device, marker="gpu" if device == "cuda" else "cpu")
+        arguments = arguments.format(device=device, marker=marker, wan_side=wan_side)
         outcome, output = run_python(shlex.split(arguments), deadline - start - _GRACE_S)
         outcomes.append(outcome)
         rows.append(f"| {name} | {outcome} | {time.monotonic() - start:.0f} |")

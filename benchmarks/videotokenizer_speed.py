@@ -58,15 +58,15 @@ def race(label, ours, peer, device, rounds):
 
 
 @torch.no_grad()
-def coding(name, device, dtype, rounds, *, compiled):
+def coding(name, side, device, dtype, rounds, *, compiled):
     ours, peer = pair(PRESETS[name], device, dtype)
-    clip = (torch.rand(1, 3, 17, 256, 256) * 2 - 1).to(device, dtype)
+    clip = (torch.rand(1, 3, 17, side, side) * 2 - 1).to(device, dtype)
     models = {"ours": ours}
     if compiled:
         models["compiled"] = copy.deepcopy(ours)
         models["compiled"].compile()
     race(
-        f"encode + decode, {name}, 17x256x256",
+        f"encode + decode, {name}, 17x{side}x{side}",
         {label: lambda model=model: model.decode(model.encode(clip)) for label, model in models.items()},
         lambda: peer.decode(peer.encode(clip).latent_dist.mode()).sample,
         device,
@@ -102,6 +102,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=(*cases, "wan2.2-coding"), default=cases)
     parser.add_argument("--compile", action="store_true", help="time a compiled copy of ours too, in coding")
+    parser.add_argument("--side", type=int, default=256, help="of the clip; full-size models train on half of it")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--rounds", type=int, default=5)
@@ -111,13 +112,14 @@ def main():
     print(f"{device}, {args.precision}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for case, name in (("coding", "CV8x8x8-720p"), ("wan-coding", "wan2.1"), ("wan2.2-coding", "wan2.2")):
         if case in args.cases:
-            coding(name, device, dtype, args.rounds, compiled=args.compile)
+            coding(name, args.side, device, dtype, args.rounds, compiled=args.compile)
+    crop = (1, 3, 9, args.side // 2, args.side // 2)
     if "laptop" in args.cases:
         training("laptop size", Architecture(), (2, 3, 13, 64, 64), device, dtype, 7 * args.rounds)
     if "full" in args.cases:
-        training("CV8x8x8", PRESETS["CV8x8x8-720p"], (1, 3, 9, 128, 128), device, dtype, args.rounds)
+        training("CV8x8x8", PRESETS["CV8x8x8-720p"], crop, device, dtype, args.rounds)
     if "wan-training" in args.cases:
-        training("wan2.1", PRESETS["wan2.1"], (1, 3, 9, 128, 128), device, dtype, args.rounds)
+        training("wan2.1", PRESETS["wan2.1"], crop, device, dtype, args.rounds)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,11 @@ def write_hub_cache(cache):
         vae.latent_stats = videotokenizer.LatentStats([0] * 16, [1] * 16)
         export(vae, snapshot("nvidia/Cosmos-1.0-Diffusion-7B-Text2World") / "vae", formats=["diffusers"])
 
+        sizes = {"channels": 2, "decoder_channels": 2, "num_res_blocks": 1}
+        wan = videotokenizer.Tokenizer(dataclasses.replace(videotokenizer.PRESETS["wan2.1"], **sizes))
+        wan.latent_stats = vae.latent_stats
+        export(wan, snapshot("Wan-AI/Wan2.1-T2V-1.3B-Diffusers") / "vae", formats=["diffusers"])
+
         save_file(VGG16Features().half().state_dict(), snapshot("timm/vgg16.tv_in1k") / "model.safetensors")
 
     mmaudio = snapshot("hkchengrex/MMAudio")

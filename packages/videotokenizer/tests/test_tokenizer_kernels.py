@@ -24,6 +24,13 @@ from treadle.videotokenizer.networks.cosmos import layers
 from treadle.videotokenizer.networks.wan.blocks import WanResBlock
 
 
+def derivatives(y, inputs):
+    """y, its gradients, and the gradients of others that were taken with a graph."""
+    first = torch.autograd.grad(y, inputs, noise("grad", y.shape), retain_graph=True)
+    again = torch.autograd.grad((y.square() * y.detach().cos()).sum(), inputs, create_graph=True)
+    return y, *first, *again, *torch.autograd.grad(sum(grad.square().sum() for grad in again), inputs)
+
+
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.integers(1, 2), st.integers(1, 11), st.integers(1, 11), st.integers(1, 11), st.booleans())
 def test_winograd_equals_the_plain_convolutions(batch, frames, height, width, has_past):
@@ -50,15 +57,11 @@ def test_winograd_for_training_has_the_plain_values_and_two_derivatives(frames, 
     shapes = {"x": (2, frames, height, width, 3), "space": (19, 3, 3, 3), "bias": (19,), "time": (10, 19, 3)}
     x, space, bias, time = inputs = [noise(name, shape).requires_grad_() for name, shape in shapes.items()]
 
-    def derivatives(y):
-        first = torch.autograd.grad((y * y.detach().cos()).sum(), inputs, create_graph=True)
-        return y, *first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
-
     fast = winograd_training.convolve_frames(x.flatten(0, 1), space, bias).view(2, frames, -1, 19)
     fast = winograd_training.convolve_time(fast, time, None).movedim(3, 1)
     reference = F.conv3d(x.movedim(4, 1), space[:, :, None], bias, padding=(0, 1, 1))
     reference = F.conv3d(F.pad(reference, (0, 0, 0, 0, 2, 0), "replicate"), time[..., None, None]).flatten(3)
-    for found, expected in zip(derivatives(fast), derivatives(reference), strict=True):
+    for found, expected in zip(derivatives(fast, inputs), derivatives(reference, inputs), strict=True):
         assert error(found, expected) < 1e-4
 
 
@@ -114,16 +117,11 @@ def test_a_3d_layer_has_the_values_and_gradients_of_conv3d(batch, frames, height
     shapes = {"x": (batch, frames, height, width, 3), "weight": (5, 3, 3, 3, 3), "bias": (5,)}
     x, weight, bias = inputs = [noise(name, shape).requires_grad_() for name, shape in shapes.items()]
 
-    def derivatives(y):
-        first = torch.autograd.grad(y, inputs, noise("grad", y.shape), retain_graph=True)
-        again = torch.autograd.grad(y.square().sum(), inputs, create_graph=True)
-        return y, *first, *torch.autograd.grad(sum(grad.square().sum() for grad in again), inputs)
-
-    expected = derivatives(causal_conv3d(*inputs))
+    expected = derivatives(causal_conv3d(*inputs), inputs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(winograd, "BLOCK_ROWS", 6)
         for y in (winograd_3d.convolve(*inputs), plain.over_both(x, None, weight, bias)):
-            assert max(map(error, derivatives(y), expected)) < 1e-4
+            assert max(map(error, derivatives(y, inputs), expected)) < 1e-4
 
 
 def test_a_3d_layer_goes_on_from_its_past_on_any_device(device):
@@ -153,7 +151,14 @@ def test_the_norms_of_large_frames_keep_their_precision():
     assert switch.reuses_memory(x)
     expected = norms.group_norm(x.double(), 1, weight.double(), bias.double(), 1e-6)
     assert error(norms.group_norm(x, 1, weight, bias, 1e-6), expected) < 1e-5
-    assert error(norms.rms_norm(x, weight), F.normalize(x.double(), dim=4) * 8 * weight) < 1e-5
+    assert error(norms.activated_rms_norm(x, weight), F.silu(F.normalize(x.double(), dim=4) * 8 * weight)) < 1e-5
+
+
+def test_the_tuned_norm_has_the_plain_gradients(monkeypatch):
+    x, gain = inputs = noise("x", (2, 3, 4, 5, 6)).requires_grad_(), noise("gain", [6], mean=1).requires_grad_()
+    expected = derivatives(F.silu(F.normalize(x, dim=4) * 6**0.5 * gain), inputs)
+    monkeypatch.setattr(switch, "MIN_REUSED_VALUES", 1)
+    assert 0 < max(map(error, derivatives(norms.activated_rms_norm(x, gain), inputs), expected)) < 1e-4
 
 
 def test_memory_is_reused_only_once_no_view_needs_it_and_is_not_kept():
@@ -164,7 +169,8 @@ def test_memory_is_reused_only_once_no_view_needs_it_and_is_not_kept():
     assert second.data_ptr() != address
     del view
     assert memory.empty(90, lasting=True).data_ptr() != address
-    assert memory.empty(95).data_ptr() == memory.empty(100, lasting=True).data_ptr() == address
+    assert memory.empty(95).data_ptr() == address
+    assert memory.empty(100, lasting=True).data_ptr() == address
     pool = weakref.ref(memory._THREAD.pool())
     del other, second
     assert pool() is None

@@ -28,8 +28,8 @@ from treadle.videotokenizer.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Video, 
 
 log = logging.getLogger(__name__)
 
-# Ranks meet only at the end of a batch, and their shares can differ by many hours.
 _WIDE_CHANNELS = 96  # The base width of the narrowest published model.
+# Ranks meet only at the end of a batch, and their shares can differ by many hours.
 _RANK_TIMEOUT_S = 14 * 24 * 3600
 
 

@@ -51,7 +51,7 @@ def convolve_3d(x: Tensor, weight: Tensor, bias: Tensor, past: Tensor | None = N
 
 def convolve_doubled(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Repeat each pixel of x 2×2, and convolve the frames with weight (out, in, 3, 3)."""
-    if use_tuned_kernels(x, weight):
+    if use_tuned_kernels(x, weight) and not torch.is_grad_enabled():
         return convolve(doubled(x, 3, 2), weight, bias)
     return plain.over_doubled(x, weight, bias)
 

@@ -3,6 +3,8 @@
 import math
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -27,11 +29,14 @@ def empty(*shape: int, lasting: bool = False) -> Tensor:
     Args:
         lasting: The tensor outlives the pass, as a stream's past frames do. It then takes no more than it needs.
     """
-    pool = _THREAD.pool() if hasattr(_THREAD, "pool") else None
-    if pool is None:
-        pool = _Pool()
-        _THREAD.pool = weakref.ref(pool)
-    return torch.from_numpy(pool.lend(math.prod(shape), lasting).reshape(shape))
+    return torch.from_numpy(_pool().lend(math.prod(shape), lasting).reshape(shape))
+
+
+@contextmanager
+def keeping_spares() -> Iterator[object]:
+    """Keep this thread's spare memory from one call of a network to the next, for a job of many calls."""
+    pool = _pool()  # The name keeps it alive.
+    yield pool
 
 
 def scratch(name: str, *shape: int) -> Tensor:
@@ -67,3 +72,11 @@ class _Pool:
 
     def _take_back(self, buffer: Buffer) -> None:
         self._spare.append(buffer)
+
+
+def _pool() -> _Pool:
+    pool: _Pool | None = _THREAD.pool() if hasattr(_THREAD, "pool") else None
+    if pool is None:
+        pool = _Pool()
+        _THREAD.pool = weakref.ref(pool)
+    return pool

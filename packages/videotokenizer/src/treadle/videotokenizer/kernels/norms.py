@@ -1,23 +1,53 @@
 """Norms over channels-last video (batch, frames, height, width, channels), which leave it channels-last."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.videotokenizer.kernels.elementwise import activate
 from treadle.videotokenizer.kernels.memory import empty
-from treadle.videotokenizer.kernels.switch import reuses_memory
+from treadle.videotokenizer.kernels.switch import is_large, reuses_memory
 
 _RMS_EPSILON = 1e-20  # Next to nothing, as in Wan's own norm, but its gradient stays finite in float32.
 
 
 def rms_norm(x: Tensor, gain: Tensor) -> Tensor:
     """Divide each position's channels by their root mean square, and multiply them by `gain`."""
-    channels = x.shape[4]
-    if not reuses_memory(x):
-        return F.rms_norm(x, (channels,), gain.to(x.dtype), _RMS_EPSILON)
-    # On a CPU, torch's own norm makes three tensors of x's size, and fresh pages cost more than the arithmetic.
-    scale = torch.linalg.vector_norm(x, dim=4, keepdim=True).square_().div_(channels).add_(_RMS_EPSILON).rsqrt_()
-    return torch.mul(x, scale, out=empty(*x.shape)).mul_(gain)
+    return F.rms_norm(x, (x.shape[4],), gain.to(x.dtype), _RMS_EPSILON)
+
+
+def activated_rms_norm(x: Tensor, gain: Tensor) -> Tensor:
+    """Apply `rms_norm`, and then SiLU."""
+    if is_large(x) and gain.dtype == x.dtype:
+        y: Tensor = _ActivatedRMSNorm.apply(x, gain)  # type: ignore[no-untyped-call,unused-ignore]
+        return y
+    return activate(rms_norm(x, gain))
+
+
+class _ActivatedRMSNorm(torch.autograd.Function):
+    """It works in reused memory, and keeps only its input. On a CPU, torch makes a dozen new tensors of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=4, keepdim=True).square_().div_(len(gain)).add_(_RMS_EPSILON).rsqrt_()
+        ctx.save_for_backward(x, gain, scale)
+        return F.silu(torch.mul(x, scale, out=empty(*x.shape)).mul_(gain), inplace=True)
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        x, gain, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative is wanted, which only plain torch can give.
+            _, pull_back = torch.func.vjp(lambda x, gain: F.silu(rms_norm(x, gain)), x, gain)[:2]
+            return tuple(pull_back(grads[0]))
+        normed = torch.mul(x, scale, out=empty(*x.shape))
+        before_silu = torch.mul(normed, gain, out=empty(*x.shape))
+        grad = torch.ops.aten.silu_backward.grad_input(grads[0], before_silu, grad_input=before_silu)
+        products = torch.mul(grad, normed, out=empty(*x.shape))
+        along_x = (products @ gain).unsqueeze(4) / len(gain)  # The norm takes this part of the gradient away.
+        return grad.mul_(gain).addcmul_(normed, along_x, value=-1).mul_(scale), products.sum((0, 1, 2, 3))
 
 
 def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:

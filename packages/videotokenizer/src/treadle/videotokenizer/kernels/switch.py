@@ -26,10 +26,14 @@ def use_tuned_kernels(x: Tensor, weight: Tensor) -> bool:
     return _may_tune(x) and weight.dtype == x.dtype and gains
 
 
+def is_large(x: Tensor) -> bool:
+    """Return whether results of x's size are worth the memory of `memory.empty`. A compiled graph plans its own."""
+    return not torch.compiler.is_compiling() and _may_tune(x) and x.numel() >= MIN_REUSED_VALUES
+
+
 def reuses_memory(x: Tensor) -> bool:
-    """Return whether a result that is as large as x should take its memory from `memory.empty`."""
-    eager = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    return eager and _may_tune(x) and x.numel() >= MIN_REUSED_VALUES
+    """Return `is_large`, for an operation that can write into that memory only without gradients."""
+    return not torch.is_grad_enabled() and is_large(x)
 
 
 def _may_tune(x: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from treadle.videotokenizer.evaluation.metrics import TokenStats
 from treadle.videotokenizer.heap import return_free_pages
 from treadle.videotokenizer.input_files import digest_of
+from treadle.videotokenizer.kernels.memory import keeping_spares
 from treadle.videotokenizer.networks.interface import Network
 from treadle.videotokenizer.sets import shards
 from treadle.videotokenizer.sets.cutting import Cutting
@@ -49,7 +50,7 @@ class ShardEncoder:
         in_batches = (list(batches(shard, self.batch_size, self._pass_pixels)) for shard in planned)
         to_write, to_read = tee(in_batches)
         reading = decode_ahead((batch for shard in to_read for batch in shard), self.cutting, self.workers)
-        with closing(reading):
+        with closing(reading), keeping_spares():
             for shard in to_write:
                 keys = [clip.key for batch in shard for clip in batch]
                 path = folder / shards.FOLDER / f"{digest_of([recipe, *keys])}.safetensors"

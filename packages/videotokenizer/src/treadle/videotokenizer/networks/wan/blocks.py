@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.videotokenizer.kernels.elementwise import activate, add_skip
+from treadle.videotokenizer.kernels.elementwise import add_skip
 from treadle.videotokenizer.networks.interface import StreamState
-from treadle.videotokenizer.networks.wan.layers import CausalConv, FrameConv, Pointwise, RMSNorm
+from treadle.videotokenizer.networks.wan.layers import ActivatedNorm, CausalConv, FrameConv, Pointwise, RMSNorm
 
 
 class WanResBlock(nn.Module):
@@ -13,15 +13,20 @@ class WanResBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        layers = RMSNorm(inputs), CausalConv(inputs, outputs), RMSNorm(outputs), CausalConv(outputs, outputs)
+        layers = (
+            ActivatedNorm(inputs),
+            CausalConv(inputs, outputs),
+            ActivatedNorm(outputs),
+            CausalConv(outputs, outputs),
+        )
         # Wan numbers its activations and its dropout too.
         self.residual = nn.ModuleDict(dict(zip("0236", layers, strict=True)))
         self.shortcut = nn.Identity() if inputs == outputs else Pointwise(inputs, outputs)
 
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         first_norm, first_conv, second_norm, second_conv = self.residual.values()
-        y = first_conv(activate(first_norm(x)), stream)
-        y = activate(second_norm(y))
+        y = first_conv(first_norm(x), stream)
+        y = second_norm(y)
         return add_skip(second_conv(y, stream), self.shortcut(x))
 
 
@@ -30,7 +35,7 @@ class FrameAttention(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.norm = RMSNorm(channels, axes=2)
+        self.norm = RMSNorm(channels)
         self.to_qkv, self.proj = FrameConv(channels, 3 * channels, 1), FrameConv(channels, channels, 1)
 
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
@@ -42,9 +47,9 @@ class Head(nn.ModuleDict):
     """The end of a half: a norm, SiLU and a convolution."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__({"0": RMSNorm(inputs), "2": CausalConv(inputs, outputs)})
+        super().__init__({"0": ActivatedNorm(inputs), "2": CausalConv(inputs, outputs)})
 
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         norm, conv = self.values()
-        y: Tensor = conv(activate(norm(x)), stream)
+        y: Tensor = conv(norm(x), stream)
         return y

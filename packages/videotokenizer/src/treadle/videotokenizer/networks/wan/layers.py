@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from treadle.videotokenizer.kernels.convolution import convolve, convolve_3d
 from treadle.videotokenizer.kernels.elementwise import kept
-from treadle.videotokenizer.kernels.norms import rms_norm
+from treadle.videotokenizer.kernels.norms import activated_rms_norm, rms_norm
 from treadle.videotokenizer.networks.interface import StreamState
 
 
@@ -52,11 +52,22 @@ class FrameConv(nn.Conv2d):
 
 
 class RMSNorm(nn.Module):
-    """A norm over the channels of each position. Its gain is stored with `axes` further axes of length 1."""
+    """A norm over the channels of each position."""
 
-    def __init__(self, channels: int, axes: int = 3) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.gamma = nn.Parameter(torch.ones(channels, *[1] * axes))
+        self.gamma = nn.Parameter(torch.ones(channels, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.gamma.flatten())
+
+
+class ActivatedNorm(nn.Module):
+    """The same norm, and then SiLU."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(channels, 1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return activated_rms_norm(x, self.gamma.flatten())
