@@ -136,7 +136,7 @@ def _effective_flags(coder: FileCoder, clip: Video | TokenFile, task: FileTask, 
     config, shape = coder.tokenizer.config, ClipShape(clip.frames, clip.height, clip.width)
     effects = {
         "chunk_frames": clip.frames > 1,
-        "context_frames": clip.frames > 1 and config.is_video and config.attends_over_time,
+        "context_frames": clip.frames > 1 and config.is_video and coder.tokenizer.network.attends_over_time,
         "lossless": task.output.suffix.lower() not in (".png", ""),
         "rate": task.source.is_dir(),
         "tile": max(clip.height, clip.width) > (coder.options.tile or 0),

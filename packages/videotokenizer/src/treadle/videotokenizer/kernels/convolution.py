@@ -29,7 +29,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, pa
     if weight.shape[-1] == 1:
         return F.linear(x, weight.flatten(1), bias)
     if tuned:
-        return winograd_training.convolve_frames(x.flatten(0, 1), weight, bias).unflatten(0, (x.shape[0], -1))
+        return winograd_training.convolve_frames(x.flatten(0, 1), weight, bias).view(*x.shape[:4], -1)
     return plain.over_space(x, weight, bias, stride)
 
 

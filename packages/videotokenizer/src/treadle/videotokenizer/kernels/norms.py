@@ -30,13 +30,14 @@ class _ActivatedRMSNorm(torch.autograd.Function):
     """It works in reused memory, and keeps only its input. On a CPU, torch makes a dozen new tensors of that size."""
 
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
         scale = torch.linalg.vector_norm(x, dim=4, keepdim=True).square_().div_(len(gain)).add_(_RMS_EPSILON).rsqrt_()
         ctx.save_for_backward(x, gain, scale)
         return F.silu(torch.mul(x, scale, out=empty(*x.shape)).mul_(gain), inplace=True)
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
+    @torch.amp.custom_bwd(device_type="cpu")  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
         x, gain, scale = ctx.saved_tensors
         if torch.is_grad_enabled():  # A second derivative is wanted, which only plain torch can give.

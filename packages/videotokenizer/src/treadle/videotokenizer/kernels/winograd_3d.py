@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from treadle.videotokenizer.kernels import plain
 from treadle.videotokenizer.kernels.memory import empty
@@ -59,7 +60,7 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
         for rows, band in bands([blank, clip], times=3):
             product_grads = _product_gradients(clip_tiles[:, rows])
             for total, factor, product_grad in zip(kernel_grads, spread_tiles(band), product_grads, strict=True):
-                total += torch.nn.grad.conv2d_weight(as_picture(factor), total.shape, as_picture(product_grad))
+                total += conv2d_weight(as_picture(factor), total.shape, as_picture(product_grad))
     taps = tile_transform(x).T @ sums.view(36, -1)
     return taps.view(3, 3, outputs, 3, inputs).permute(2, 4, 3, 0, 1).contiguous()
 

@@ -17,7 +17,6 @@ class NetworkConfig:
     temporal_compression: int
     channels: int
     latent_channels: int
-    attends_over_time = True  # Whether a stream's `context` means anything to the network.
 
     @property
     def is_video(self) -> bool:

@@ -63,6 +63,7 @@ class Network(nn.Module, ABC):
     # The names of the children that each half needs. A quantizer belongs to both, and is not listed.
     halves: ClassVar[Mapping[Half, tuple[str, ...]]]
     block_type: ClassVar[type[nn.Module]]  # The kind of module that FSDP shards one at a time.
+    attends_over_time: ClassVar[bool] = True  # Whether a stream's `context` means anything to it.
     quantizer: Quantizer | None  # The bottleneck of a discrete network.
 
     def __init__(self, config: NetworkConfig) -> None:

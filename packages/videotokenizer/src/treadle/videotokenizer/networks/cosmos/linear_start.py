@@ -17,10 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.videotokenizer.kernels.elementwise import doubled
 from treadle.videotokenizer.kernels.plain import with_past
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.cosmos.attention import SpatialAttention, TemporalAttention, VideoAttention
-from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageResample, VideoDown, VideoUp, doubled
+from treadle.videotokenizer.networks.cosmos.blocks import CosmosResBlock, ImageResample, VideoDown, VideoUp
 from treadle.videotokenizer.networks.cosmos.halves import CosmosDecoder, CosmosEncoder, CosmosHalf
 from treadle.videotokenizer.networks.quantizers import VQ, Quantizer
 

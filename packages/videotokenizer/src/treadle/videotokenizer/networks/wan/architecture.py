@@ -37,7 +37,6 @@ class WanArchitecture(NetworkConfig):
 
     media = "video"
     bottleneck = "vae"
-    attends_over_time = False
 
     if not TYPE_CHECKING:  # To a type checker they are the base's fields.
 

@@ -89,7 +89,7 @@ class WanDecoder(WanHalf):
 
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
         x = self.run([self.conv1, *self.middle, *self.upsamples, self.head], x, stream)
-        patches = x.unflatten(4, (3, self.patch_size, self.patch_size))
+        patches = torch.unflatten(x, 4, (3, self.patch_size, self.patch_size))
         return patches.permute(0, 4, 1, 2, 6, 3, 5).flatten(5).flatten(3, 4).contiguous()
 
 

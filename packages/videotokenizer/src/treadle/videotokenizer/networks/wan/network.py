@@ -18,6 +18,7 @@ class WanNetwork(Network):
 
     halves = {"encoder": ("encoder", "conv1"), "decoder": ("conv2", "decoder")}  # noqa: RUF012
     block_type = WanResBlock
+    attends_over_time = False
     config: WanArchitecture
 
     def __init__(self, config: WanArchitecture) -> None:

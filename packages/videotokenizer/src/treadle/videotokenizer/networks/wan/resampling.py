@@ -18,16 +18,17 @@ class Downsample(nn.Module):
         self.time_conv = nn.Conv3d(channels, channels, (3, 1, 1)) if temporal else None
 
     def forward(self, x: Tensor, stream: StreamState | None = None) -> Tensor:
-        x = self.resample["1"](x)
-        if self.time_conv is None:
-            return x
+        smaller: Tensor = self.resample["1"](x)
+        return smaller if self.time_conv is None else self._halve_time(self.time_conv, smaller, stream)
+
+    def _halve_time(self, conv: nn.Conv3d, x: Tensor, stream: StreamState | None) -> Tensor:
         starts = is_first_chunk(stream)
         past, later = (x[:, :1], x[:, 1:]) if stream is None or starts else (stream.past[self], x)
         if stream is not None:
             stream.past[self] = x[:, -1:].clone()
         if later.shape[1] == 0:
             return x
-        y = convolve(later, self.time_conv.weight, self.time_conv.bias, stride=2, past=past)
+        y = convolve(later, conv.weight, conv.bias, stride=2, past=past)
         return torch.cat([past, y], dim=1) if starts else y
 
 
@@ -70,7 +71,7 @@ class AveragingShortcut:
             x = F.pad(x, (0, 0, 0, 0, 0, 0, self.time - 1, 0))
         cells = x.unflatten(3, (-1, self.space)).unflatten(2, (-1, self.space)).unflatten(1, (-1, self.time))
         folded = cells.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(4)
-        return folded.unflatten(4, (self.outputs, -1)).mean(5)
+        return torch.unflatten(folded, 4, (self.outputs, -1)).mean(5)
 
 
 class RepeatingShortcut:
@@ -82,6 +83,6 @@ class RepeatingShortcut:
         self.repeats, self.time = outputs * time * 4 // inputs, time
 
     def __call__(self, x: Tensor, first_chunk: bool) -> Tensor:
-        cells = x.repeat_interleave(self.repeats, dim=4).unflatten(4, (-1, self.time, 2, 2))
+        cells = torch.unflatten(x.repeat_interleave(self.repeats, dim=4), 4, (-1, self.time, 2, 2))
         y = cells.permute(0, 1, 5, 2, 6, 3, 7, 4).flatten(5, 6).flatten(3, 4).flatten(1, 2)
         return y[:, self.time - 1 :] if first_chunk else y
