@@ -168,12 +168,19 @@ def test_memory_is_reused_only_once_no_view_needs_it_and_is_not_kept():
     second = memory.empty(100)
     assert second.data_ptr() != address
     del view
-    assert memory.empty(90, lasting=True).data_ptr() != address
     assert memory.empty(95).data_ptr() == address
-    assert memory.empty(100, lasting=True).data_ptr() == address
     pool = weakref.ref(memory._THREAD.pool())
     del other, second
     assert pool() is None
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_spare_memory_does_not_add_up_over_clips_of_many_sizes(lasting):
+    with memory.keeping_spares() as pool:
+        for size in [*range(1000, 900, -1), *range(900, 1000)]:
+            in_use = [memory.empty(size, lasting=lasting) for _ in range(3)]
+            del in_use
+            assert 3 * size <= sum(map(len, pool._spare[lasting])) <= 4 * 1000
 
 
 def test_a_compiled_graph_keeps_the_tuned_kernels():

@@ -18,7 +18,7 @@ from treadle.videotokenizer import PRESETS, TokenDataset, TokenFile, Tokenizer
 from treadle.videotokenizer.export import export
 from treadle.videotokenizer.kernels import switch
 from treadle.videotokenizer.loading.wan import PUBLISHED_STATS
-from treadle.videotokenizer.networks.wan import network
+from treadle.videotokenizer.networks.wan.network import WanNetwork
 from treadle.videotokenizer.presets import hub_id
 from treadle.videotokenizer.training import TrainConfig, train
 from treadle.videotokenizer.training.config import TokenizerOptimizer
@@ -43,13 +43,13 @@ def cut(tensor, sizes):
     st.sampled_from(VERSIONS),
     st.tuples(st.integers(1, 2), st.just(3), st.integers(1, 22), st.integers(1, 34), st.integers(1, 34)),
     st.lists(st.integers(0, 7), max_size=5),
-    st.sampled_from([1, network.PASS_PIXELS]),
+    st.sampled_from([1, WanNetwork.pass_pixels]),
 )
 def test_streamed_equals_whole(version, shape, sizes, pass_pixels):
     model, clip = wan(small(version)), noise("clip", shape)
     whole = model(clip)  # With gradients on, no layer keeps frames.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(network, "PASS_PIXELS", pass_pixels)
+        patch.setattr(WanNetwork, "pass_pixels", pass_pixels)
         assert error(model.encode(clip), whole.latents) < 1e-5
         assert error(model.decode(whole.latents, shape=shape), whole.video) < 1e-5
         assert error(torch.cat(list(model.encode_stream(cut(clip, sizes))), 2), whole.latents) < 1e-5
@@ -75,7 +75,7 @@ def test_streams_and_gradients_through_the_tuned_kernels(model, monkeypatch):
 
 def test_a_long_clip_goes_through_in_passes_and_a_stream_keeps_no_more_as_it_goes(model, monkeypatch):
     model, seen = copy.deepcopy(model), []
-    monkeypatch.setattr(network, "PASS_PIXELS", 8 * 16 * 16)
+    monkeypatch.setattr(WanNetwork, "pass_pixels", 8 * 16 * 16)
 
     def note(_, inputs, pixels):
         seen.append((pixels.shape[2], sum(past.untyped_storage().nbytes() for past in inputs[1].past.values())))
@@ -176,7 +176,8 @@ def test_the_commands_code_make_sets_and_evaluate(model, tmp_path, monkeypatch, 
     capsys.readouterr()
     assert command("evaluate", "videos", "--json", *flags) == 0
     psnr = 10 * torch.log10(4 / (pixels - clip).square().mean()).item()
-    assert json.loads(capsys.readouterr().out)["psnr"] == pytest.approx(psnr, abs=0.01)
+    assert json.loads(report := capsys.readouterr().out)["psnr"] == pytest.approx(psnr, abs=0.01)
+    assert "attention" not in report
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -221,11 +222,15 @@ def test_it_trains_resumes_and_keeps_its_architecture(start, tmp_path):
 
 
 def tune_both_ways(folder, *settings):
+    WanNetwork.pass_pixels = 1  # Validation's video and still must make as many calls of each block all the same.
     return [tune(folder / strategy, f"strategy={strategy}", *settings) for strategy in ("ddp", "fsdp")]
 
 
 def test_two_ranks_tune_the_decoder_alike_under_ddp_and_fsdp(start, tmp_path, launch):
     settings = start, "steps=4", "freeze=encoder", "checkpoint_activations=true", "optimizer.name=adamw"
+    write(tmp_path / "val/c.mkv", footage()[::-1, :, :24].copy())
+    write(tmp_path / "val/d.png", footage()[3:4])
+    settings += (f"val_data={tmp_path / 'val'}", "clips.held_out_frames=13")
     ddp, fsdp = launch(tune_both_ways, tmp_path, *settings, ranks=2).results()[0]
     assert ddp["after"]["psnr"] > ddp["before"]["psnr"]
     assert fsdp["after"]["psnr"] == pytest.approx(ddp["after"]["psnr"], abs=1e-3)

@@ -161,6 +161,11 @@ def test_a_config_that_cannot_be_followed_is_refused(changes, words, published, 
         Tokenizer.from_pretrained(tmp_path)
 
 
+def test_diffusers_weights_without_their_config_are_named(published):
+    with pytest.raises(ValueError, match="diffusers' keys"):
+        Tokenizer.from_state_dict(published[0].state_dict())
+
+
 def test_statistics_for_more_channels_are_not_taken_for_frames(diffusers, tmp_path, caplog):
     peer(diffusers, "wan2.1", base_dim=2, z_dim=4).save_pretrained(tmp_path)
     assert Tokenizer.from_pretrained(tmp_path).latent_stats is None
@@ -212,11 +217,19 @@ def test_it_stands_in_for_the_vae_of_a_pipeline(kind, published, diffusers, devi
 
 
 def test_the_stand_in_clamps_as_the_vae_does(published):
-    vae, model = published[0], Tokenizer.from_pretrained(published[1], device="cpu")
+    model = Tokenizer.from_pretrained(published[1], device="cpu")
     with torch.no_grad():
         model.decoder.head["2"].bias += 1
     latents = noise("latents", (1, 4, 2, 2, 2)).requires_grad_()
     pixels = model.as_diffusers().decode(latents).sample
     assert model.decode(latents).max() > pixels.max() == 1
     assert torch.autograd.grad(pixels.sum(), latents)[0].any()
-    assert model.as_diffusers().config.scale_factor_spatial == vae.config.scale_factor_spatial
+
+
+def test_the_stand_in_has_what_other_pipelines_ask_of_the_vae(published):
+    """Sana's denormalise only for this class, and AnyFlow's call `_encode`."""
+    vae, ours = published[0], Tokenizer.from_pretrained(published[1], device="cpu").as_diffusers()
+    assert isinstance(ours, type(vae))
+    assert error(ours._encode(CLIP[:1, :, :5]), vae._encode(CLIP[:1, :, :5])) < 1e-4
+    for name in ("z_dim", "spatial_compression_ratio", "temperal_downsample", "temperal_upsample"):
+        assert getattr(ours, name) == getattr(vae, name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from diffusers import ModelMixin
+from diffusers import AutoencoderKLWan, ModelMixin
 from diffusers.configuration_utils import FrozenDict
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution, IdentityDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
@@ -26,21 +26,22 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
     """What a pipeline asks of its `vae`, done by a `Tokenizer`.
 
     A clip goes through in passes of a few frames. If its gradient is wanted, or in training mode, it goes whole.
-    As `AutoencoderKLWan` does, a Wan model clamps its pixels, and drops last frames that fill no token.
     """
 
     def __init__(self, tokenizer: nn.Module, stats: LatentStats | None, context_frames: int | None) -> None:
-        super().__init__()
+        ModelMixin.__init__(self)  # Not that of diffusers' class, which would build its own network.
         self.tokenizer: Any = tokenizer
         if self._network.config.is_discrete:
             raise ValueError("A pipeline's VAE gives latents, and this model gives indices. Take a continuous one.")
         CodingOptions(context_frames).check(self._network.config)
-        self.config = FrozenDict(pipeline_config(self._network.config, stats))
-        if is_wan(self._network.config):
-            self.temperal_downsample = self.config["temperal_downsample"]  # Pipelines read it here, so spelt.
+        self._config = FrozenDict(pipeline_config(self._network.config, stats))
         self._context_frames = context_frames
         self._tile: int | None = None
         self.use_slicing = False
+
+    @property
+    def config(self) -> FrozenDict:
+        return self._config
 
     @property
     def _network(self) -> Network:
@@ -50,23 +51,14 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
     @apply_forward_hook  # type: ignore[untyped-decorator]
     def encode(self, x: Tensor, return_dict: bool = True) -> Any:
         """Return the distribution over the latents of (batch, 3, frames, height, width) pixels, not normalised."""
-        config = self._network.config
-        x = not_empty(checked_pixels(x))
-        if is_wan(config):  # Its pipelines count on frames that fill no token being dropped.
-            x = x[:, :, : x.shape[FRAMES] - (x.shape[FRAMES] - 1) % config.frames_per_token]
-        moments = self._coded(x, self._encode, config.latent_frames(x.shape[FRAMES]))
-        distribution = (DiagonalGaussianDistribution if config.bottleneck == "vae" else IdentityDistribution)(moments)
+        is_vae = self._network.config.bottleneck == "vae"
+        distribution = (DiagonalGaussianDistribution if is_vae else IdentityDistribution)(self._encode(x))
         return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
 
     @apply_forward_hook  # type: ignore[untyped-decorator]
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:
         """Return the pixels of (batch, channels, frames, height, width) latents."""
-        if z.ndim != 5:
-            raise ValueError(f"Latents must be (batch, channels, frames, height, width), not {tuple(z.shape)}.")
-        frames = 1 + (not_empty(z).shape[FRAMES] - 1) * self._network.config.frames_per_token
-        pixels = self._coded(z, self._decode, frames)
-        if is_wan(self._network.config):
-            pixels.clamp_(-1, 1)
+        pixels = self._pixels(z)
         return DecoderOutput(sample=pixels) if return_dict else (pixels,)
 
     def forward(
@@ -114,6 +106,17 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
             "`videotokenizer export --formats diffusers`, and set the VAE that diffusers opens from that folder."
         )
 
+    def _encode(self, x: Tensor) -> Tensor:
+        """Return the latents, and after them a VAE's log variances. Some pipelines call this, by this name."""
+        x = not_empty(checked_pixels(x))
+        return self._coded(x, self._latent_chunks, self._network.config.latent_frames(x.shape[FRAMES]))
+
+    def _pixels(self, z: Tensor) -> Tensor:
+        if z.ndim != 5:
+            raise ValueError(f"Latents must be (batch, channels, frames, height, width), not {tuple(z.shape)}.")
+        frames = 1 + (not_empty(z).shape[FRAMES] - 1) * self._network.config.frames_per_token
+        return self._coded(z, self._pixel_chunks, frames)
+
     def _coded(self, x: Tensor, code: Callable[[Tensor], Iterator[Tensor]], frames: int) -> Tensor:
         """Return all that `code` yields, which is `frames` long. Joining at the end would need it twice in memory."""
         if any(weight.is_meta for weight in self.parameters()):
@@ -130,7 +133,7 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
         assert result is not None
         return result
 
-    def _encode(self, video: Tensor) -> Iterator[Tensor]:
+    def _latent_chunks(self, video: Tensor) -> Iterator[Tensor]:
         network, options = self._network, CodingOptions(self._context_frames, tile=self._tile)
         if not hasattr(network, "encoder"):
             raise ValueError("This pipeline encodes, but the tokenizer was loaded without its encoder.")
@@ -140,7 +143,7 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
         chunks = (chunk.to(weight) for chunk in passes(video, self._latent_step * network.config.frames_per_token))
         return encode_chunks(network, chunks, options, moments=True)
 
-    def _decode(self, latents: Tensor) -> Iterator[Tensor]:
+    def _pixel_chunks(self, latents: Tensor) -> Iterator[Tensor]:
         if self._wants_gradients(latents):
             return iter([self.tokenizer.decode(latents, tile=self._tile, grad=True)])
         options = {"context_frames": self._context_frames, "tile": self._tile}
@@ -153,3 +156,26 @@ class DiffusersVAE(ModelMixin):  # type: ignore[misc]
 
     def _wants_gradients(self, x: Tensor) -> bool:
         return torch.is_grad_enabled() and (x.requires_grad or self.training)
+
+
+class DiffusersWanVAE(DiffusersVAE, AutoencoderKLWan):  # type: ignore[misc]
+    """A Wan model in that place. It is an `AutoencoderKLWan`, since some pipelines normalise only for that class."""
+
+    def __init__(self, tokenizer: nn.Module, stats: LatentStats | None, context_frames: int | None) -> None:
+        super().__init__(tokenizer, stats, context_frames)
+        self.z_dim, self.spatial_compression_ratio = self.config["z_dim"], self.config["scale_factor_spatial"]
+        self.temperal_downsample = self.config["temperal_downsample"]
+        self.temperal_upsample = self.temperal_downsample[::-1]
+
+    def _encode(self, x: Tensor) -> Tensor:
+        """Drop last frames that fill no token. Pipelines count on that."""
+        frames = not_empty(checked_pixels(x)).shape[FRAMES]
+        return super()._encode(x[:, :, : frames - (frames - 1) % self._network.config.frames_per_token])
+
+    def _pixels(self, z: Tensor) -> Tensor:
+        return super()._pixels(z).clamp_(-1, 1)
+
+
+def stand_in(tokenizer: Any, stats: LatentStats | None, context_frames: int | None) -> DiffusersVAE:
+    """Return the stand-in for the VAE of this tokenizer's pipelines."""
+    return (DiffusersWanVAE if is_wan(tokenizer.config) else DiffusersVAE)(tokenizer, stats, context_frames)

@@ -177,12 +177,12 @@ class Tokenizer(nn.Module):
             context_frames: As in `encode_stream`. diffusers' own VAE has no limit.
         """
         try:
-            from treadle.videotokenizer.diffusers_vae import DiffusersVAE
+            from treadle.videotokenizer.diffusers_vae import stand_in
         except ModuleNotFoundError as error:
             raise ImportError(
                 f"{error}. as_diffusers needs it: pip install 'treadle-videotokenizer[diffusers]'."
             ) from None
-        vae: nn.Module = DiffusersVAE(self, self._stats_of(self.state_dict()), context_frames)
+        vae: nn.Module = stand_in(self, self._stats_of(self.state_dict()), context_frames)
         vae.training = self.training
         return vae
 

@@ -80,7 +80,9 @@ def _score(tokenizer: Tokenizer, video: Video, tally: FileTally, window: int | N
 
 
 def _protocol(tokenizer: Tokenizer, framing: Framing, window: int | None) -> dict[str, str]:
-    streamed = f"none: one stream per file, with attention over the last {CONTEXT_FRAMES} frames"
+    streamed = "none: one stream per file"
+    if tokenizer.network.attends_over_time:
+        streamed += f", with attention over the last {CONTEXT_FRAMES} frames"
     no_window = streamed if tokenizer.config.is_video else "1 frame"
     return {
         "pixel_range": "RGB in [0, 1] (peak 1); reconstructions are clamped, and not rounded to 8 bits",

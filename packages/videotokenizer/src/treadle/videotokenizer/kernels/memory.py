@@ -53,25 +53,27 @@ class _Pool:
     """Spare buffers. Only the tensors on loan refer to the pool, so it is gone when a network's last activation is."""
 
     def __init__(self) -> None:
-        self._spare: list[Buffer] = []
+        self._spare: dict[bool, list[Buffer]] = {False: [], True: []}  # By whether they serve lasting tensors.
 
     def lend(self, size: int, lasting: bool) -> Buffer:
         buffer = self._take(size, lasting)
         # Views of a plain slice would refer to `buffer`, and so would not keep the loan alive.
         loan: Buffer = np.frombuffer(buffer.data, np.float32, size)
-        weakref.finalize(loan, self._take_back, buffer)
+        weakref.finalize(loan, self._take_back, buffer, lasting)
         return loan
 
     def _take(self, size: int, lasting: bool) -> Buffer:
-        sizes = [len(buffer) for buffer in self._spare]
+        spare = self._spare[lasting]
+        sizes = [len(buffer) for buffer in spare]
         if fitting := [each for each in sizes if (each == size if lasting else each >= size)]:
-            return self._spare.pop(sizes.index(min(fitting)))
-        if not lasting:  # They are all too small, and the new buffer can do their work later.
-            self._spare.clear()
+            return spare.pop(sizes.index(min(fitting)))
+        released = 0
+        while spare and (released < size or not lasting):  # So the pool grows only when all of it is in use.
+            released += len(spare.pop(0))
         return np.empty(size, dtype=np.float32)
 
-    def _take_back(self, buffer: Buffer) -> None:
-        self._spare.append(buffer)
+    def _take_back(self, buffer: Buffer, lasting: bool) -> None:
+        self._spare[lasting].append(buffer)
 
 
 def _pool() -> _Pool:

@@ -92,6 +92,8 @@ def _files_on_hub(repo: str, half: Half | None, *, ema: bool, revision: str | No
         api = HfApi()
         listed = api.list_repo_files(repo, revision=revision)
         names = _pick_files(lambda name: name in listed and not name.endswith(".txt"), half, ema=ema)
+        if "model_index.json" in listed:  # So that the cache, too, shows that this is a pipeline.
+            api.hf_hub_download(repo, "model_index.json", revision=revision)
         return [Path(api.hf_hub_download(repo, name, revision=revision)) for name in names or ()]
 
     if not (files := fetch_from_hub(repo, get)):

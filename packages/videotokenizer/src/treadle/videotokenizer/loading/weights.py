@@ -67,6 +67,8 @@ def _recognise(weights: Mapping[str, Tensor], half: Half | None) -> Architecture
     if not any(key.startswith(CosmosNetwork.key_prefixes()) for key in weights):
         keys = _first_few(list(weights))
         raise ValueError(f"These are not a Cosmos tokenizer's weights, nor a Wan VAE's. The keys are {keys}.")
+    if any(".mid_block." in key for key in weights):
+        raise ValueError("These weights have diffusers' keys. Load them from their folder, with its config.json.")
     video = any(".conv3d." in key for key in weights)
     misfits = {}
     # Building a network to compare with takes a moment, so those of the right width go first.

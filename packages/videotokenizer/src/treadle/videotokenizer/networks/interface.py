@@ -64,6 +64,8 @@ class Network(nn.Module, ABC):
     halves: ClassVar[Mapping[Half, tuple[str, ...]]]
     block_type: ClassVar[type[nn.Module]]  # The kind of module that FSDP shards one at a time.
     attends_over_time: ClassVar[bool] = True  # Whether a stream's `context` means anything to it.
+    # Coding without gradients takes this many pixels at a time, or one latent frame. None is each chunk as it comes.
+    pass_pixels: ClassVar[int | None] = None
     quantizer: Quantizer | None  # The bottleneck of a discrete network.
 
     def __init__(self, config: NetworkConfig) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from treadle.videotokenizer.networks.config import NetworkConfig
-from treadle.videotokenizer.networks.interface import Network, StreamState
+from treadle.videotokenizer.networks.interface import Half, Network, StreamState, is_first_chunk
 from treadle.videotokenizer.tokens import padding
 from treadle.videotokenizer.tokens.chunks import FRAMES, join, regroup
 from treadle.videotokenizer.tokens.padding import ClipShape
@@ -80,8 +81,7 @@ def decode_chunks(
     if window is not None:
         size = config.latent_frames(padding.padded_window(config, ClipShape(window, 1, 1)).frames)
         chunks = regroup(chunks, first=size, step=size)
-    scales = (1, config.spatial_compression)
-    decoder = _coder(config, network.decode, scales, options, streamed=streamed and window is None)
+    decoder = _coder(network, "decoder", network.decode, options, streamed=streamed and window is None)
     done = 0
 
     def decode(tokens: Tensor) -> Tensor:
@@ -101,16 +101,36 @@ def decode_chunks(
 
 
 def _encoder(network: Network, options: CodingOptions, *, streamed: bool, moments: bool) -> TiledCoder:
-    run = network.encode if moments else network.to_latents
-    return _coder(network.config, run, (network.config.spatial_compression, 1), options, streamed=streamed)
+    return _coder(network, "encoder", network.encode if moments else network.to_latents, options, streamed=streamed)
 
 
-def _coder(
-    config: NetworkConfig, run: RunHalf, scales: tuple[int, int], options: CodingOptions, *, streamed: bool
-) -> TiledCoder:
+def _coder(network: Network, half: Half, run: RunHalf, options: CodingOptions, *, streamed: bool) -> TiledCoder:
+    config, cell = network.config, network.config.spatial_compression
     context = None if options.context_frames is None else config.latent_frames(options.context_frames)
-    tile = None if options.tile is None else options.tile // config.spatial_compression
+    tile = None if options.tile is None else options.tile // cell
+    scales = (cell, 1) if half == "encoder" else (1, cell)
+    run = partial(_in_passes, network, half, run)
     return TiledCoder(run, tile, scales, lambda: StreamState(context) if streamed and config.is_video else None)
+
+
+def _in_passes(network: Network, half: Half, run: RunHalf, x: Tensor, stream: StreamState | None) -> Tensor:
+    """Run a chunk through a half, as a stream of its own if it has more pixels than the network takes at a time.
+
+    The model's `forward` never does this: under FSDP, all ranks must call each block equally often.
+    """
+    if network.pass_pixels is None or torch.is_grad_enabled():
+        return run(x, stream)
+    time, cell = network.config.frames_per_token, network.config.spatial_compression
+    frame_pixels = x[:, 0, 0].numel() * (1 if half == "encoder" else cell**2)
+    step = max(1, network.pass_pixels // (time * frame_pixels)) * (time if half == "encoder" else 1)
+    first = step + is_first_chunk(stream)
+    if x.shape[FRAMES] <= first:
+        return run(x, stream)
+    stream, outputs = stream or StreamState(), []
+    for part in (x[:, :, :first], *x[:, :, first:].split(step, FRAMES)):
+        outputs.append(run(part, stream))
+        stream.started = True
+    return join(outputs)
 
 
 def _checked_against(shape: ClipShape, expected: tuple[int, ...], chunks: Iterable[Tensor]) -> Iterator[Tensor]:
