@@ -103,6 +103,8 @@ def test_a_still_is_a_clips_first_frame(model):
     latents = model.encode(clip)
     assert error(model.encode(clip[:, :, 0]), latents[:, :, 0]) < 1e-5
     assert error(model.decode(latents[:, :, 0]), model.decode(latents)[:, :, 0]) < 1e-5
+    gradients = torch.autograd.grad(model(clip[:, :, 0]).video.sum(), model.parameters(), allow_unused=True)
+    assert all(gradient is not None for gradient in gradients)
 
 
 def test_bfloat16_and_autocast_stay_close(model):

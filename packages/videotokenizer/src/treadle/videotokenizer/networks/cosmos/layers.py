@@ -8,7 +8,6 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from treadle.videotokenizer.kernels.convolution import convolve
-from treadle.videotokenizer.kernels.elementwise import kept
 from treadle.videotokenizer.kernels.norms import group_norm
 from treadle.videotokenizer.kernels.plain import with_past
 from treadle.videotokenizer.networks.interface import StreamState
@@ -43,7 +42,8 @@ class TemporalConv(nn.Module):
         stride, past = self.conv3d.stride[0], None
         if stream is not None:
             past, keep = stream.past.get(self), 3 - stride
-            stream.past[self] = kept((x if x.shape[1] >= keep else with_past(x, past))[:, -keep:])
+            # A copy, as a view would keep the whole chunk alive.
+            stream.past[self] = (x if x.shape[1] >= keep else with_past(x, past))[:, -keep:].clone()
         return convolve(x, self.conv3d.weight, self.conv3d.bias, stride, past)
 
 

@@ -9,6 +9,12 @@ from treadle.videotokenizer.networks.interface import StreamState, is_first_chun
 from treadle.videotokenizer.networks.wan.layers import FrameConv, swap_past
 
 
+def _passed_by(conv: nn.Module, x: Tensor) -> Tensor:
+    """Return x, a first frame that `conv` does not touch. Its weights still get zero gradients, as plain DDP needs."""
+    nothing = torch.cat([weight.flatten()[:0] for weight in conv.parameters()]).sum()
+    return x + nothing if nothing.requires_grad else x
+
+
 class Downsample(nn.Module):
     """Halves space, then time if asked, each by a strided convolution."""
 
@@ -27,7 +33,7 @@ class Downsample(nn.Module):
         if stream is not None:
             stream.past[self] = x[:, -1:].clone()
         if later.shape[1] == 0:
-            return x
+            return _passed_by(conv, x)
         y = convolve(later, conv.weight, conv.bias, stride=2, past=past)
         return torch.cat([past, y], dim=1) if starts else y
 
@@ -54,6 +60,8 @@ class Upsample(nn.Module):
             pairs = convolve(later, self.time_conv.weight, self.time_conv.bias, past=past)
             later = pairs.unflatten(4, (2, -1)).movedim(4, 2).flatten(1, 2)
             x = torch.cat([x[:, :1], later], dim=1) if alone else later
+        elif self.time_conv is not None:
+            x = _passed_by(self.time_conv, x)
         y: Tensor = self.resample["1"](x)
         return y
 
