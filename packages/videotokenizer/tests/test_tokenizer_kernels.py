@@ -183,7 +183,8 @@ def test_spare_memory_does_not_add_up_over_clips_of_many_sizes(lasting):
             assert 3 * size <= sum(map(len, pool._spare[lasting])) <= 4 * 1000
 
 
-def test_a_compiled_graph_keeps_the_tuned_kernels():
+def test_a_compiled_graph_keeps_the_tuned_kernels(monkeypatch):
+    monkeypatch.setattr(switch, "MIN_REUSED_VALUES", 1)
     torch.manual_seed(0)
     stages = torch.nn.Sequential(layers.ConvPair(128, 128), layers.SpatialConv(128, 48, 1), WanResBlock(48, 48))
     x, graphs = noise("x", (1, 5, 15, 18, 128)), []
@@ -194,3 +195,4 @@ def test_a_compiled_graph_keeps_the_tuned_kernels():
     with torch.no_grad(), mock.patch("torch._TorchCompileInductorWrapper.__call__", lambda _, graph, *a, **k: graph):
         assert 0 < error(compiled(x), expected) < 1e-4
     assert graphs[0].count("treadle.convolve") == 4
+    assert graphs[0].count("treadle.activated_norm") == 2

@@ -3,8 +3,9 @@
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Buffer = NDArray[np.float32]
+P = ParamSpec("P")
 
 _MAX_SCRATCH_VALUES = 36 * 512 * 512  # Cosmos's widest kernel: 38 MB.
 _SCRATCH = threading.local()
@@ -37,6 +39,21 @@ def keeping_spares() -> Iterator[object]:
     """Keep this thread's spare memory from one call of a network to the next, for a job of many calls."""
     pool = _pool()  # The name keeps it alive.
     yield pool
+
+
+def also_in_graphs(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Let a function that fills `empty` with a result shaped as its first argument do so under `torch.compile` too.
+
+    It becomes one operation of the graph. The compiler's own buffers would be fresh pages at every call.
+    """
+    operation = torch.library.custom_op(f"treadle::{function.__name__.strip('_')}", function, mutates_args=())
+    operation.register_fake(lambda x, *_: x.new_empty(x.shape))
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        y: Tensor = (operation if torch.compiler.is_compiling() else function)(*args, **kwargs)
+        return y
+
+    return call
 
 
 def scratch(name: str, *shape: int) -> Tensor:

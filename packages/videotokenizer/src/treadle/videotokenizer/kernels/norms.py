@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.videotokenizer.kernels.elementwise import activate
-from treadle.videotokenizer.kernels.memory import empty
+from treadle.videotokenizer.kernels.memory import also_in_graphs, empty
 from treadle.videotokenizer.kernels.switch import is_large, reuses_memory
 
 _RMS_EPSILON = 1e-20  # Next to nothing, as in Wan's own norm, but its gradient stays finite in float32.
@@ -20,10 +20,22 @@ def rms_norm(x: Tensor, gain: Tensor) -> Tensor:
 
 def activated_rms_norm(x: Tensor, gain: Tensor) -> Tensor:
     """Apply `rms_norm`, and then SiLU."""
-    if is_large(x) and gain.dtype == x.dtype:
-        y: Tensor = _ActivatedRMSNorm.apply(x, gain)  # type: ignore[no-untyped-call,unused-ignore]
-        return y
-    return activate(rms_norm(x, gain))
+    if not is_large(x) or gain.dtype != x.dtype:
+        return activate(rms_norm(x, gain))
+    if not torch.is_grad_enabled():
+        return _activated_norm(x, gain)
+    y: Tensor = _ActivatedRMSNorm.apply(x, gain)  # type: ignore[no-untyped-call,unused-ignore]
+    return y
+
+
+@also_in_graphs
+def _activated_norm(x: Tensor, gain: Tensor) -> Tensor:
+    return F.silu(torch.mul(x, _inverse_rms(x), out=empty(*x.shape)).mul_(gain), inplace=True)
+
+
+def _inverse_rms(x: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(x, dim=4, keepdim=True)
+    return norms.square_().div_(x.shape[4]).add_(_RMS_EPSILON).rsqrt_()
 
 
 class _ActivatedRMSNorm(torch.autograd.Function):
@@ -32,17 +44,17 @@ class _ActivatedRMSNorm(torch.autograd.Function):
     @staticmethod
     @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=4, keepdim=True).square_().div_(len(gain)).add_(_RMS_EPSILON).rsqrt_()
-        ctx.save_for_backward(x, gain, scale)
-        return F.silu(torch.mul(x, scale, out=empty(*x.shape)).mul_(gain), inplace=True)
+        ctx.save_for_backward(x, gain)
+        return _activated_norm(x, gain)
 
     @staticmethod
     @torch.amp.custom_bwd(device_type="cpu")  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        x, gain, scale = ctx.saved_tensors
+        x, gain = ctx.saved_tensors
         if torch.is_grad_enabled():  # A second derivative is wanted, which only plain torch can give.
             _, pull_back = torch.func.vjp(lambda x, gain: F.silu(rms_norm(x, gain)), x, gain)[:2]
             return tuple(pull_back(grads[0]))
+        scale = _inverse_rms(x)
         normed = torch.mul(x, scale, out=empty(*x.shape))
         before_silu = torch.mul(normed, gain, out=empty(*x.shape))
         grad = torch.ops.aten.silu_backward.grad_input(grads[0], before_silu, grad_input=before_silu)
@@ -55,7 +67,7 @@ def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, epsilon: fl
     """Normalise each group of channels in each frame alone."""
     if not x.is_cpu:
         return group_norm_by_moments(x, groups, weight, bias, epsilon)
-    if groups == 1 and reuses_memory(x):
+    if groups == 1 and not torch.compiler.is_compiling() and reuses_memory(x):  # A graph fuses it with SiLU.
         return _frame_norm(x, weight, bias, epsilon)
     frames = x.flatten(0, 1).permute(0, 3, 1, 2)
     if torch.is_grad_enabled() and not x.requires_grad and (weight.requires_grad or bias.requires_grad):

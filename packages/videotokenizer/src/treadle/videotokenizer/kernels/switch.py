@@ -27,8 +27,8 @@ def use_tuned_kernels(x: Tensor, weight: Tensor) -> bool:
 
 
 def is_large(x: Tensor) -> bool:
-    """Return whether results of x's size are worth the memory of `memory.empty`. A compiled graph plans its own."""
-    return not torch.compiler.is_compiling() and _may_tune(x) and x.numel() >= MIN_REUSED_VALUES
+    """Return whether results of x's size are worth the memory of `memory.empty`."""
+    return _may_tune(x) and x.numel() >= MIN_REUSED_VALUES
 
 
 def reuses_memory(x: Tensor) -> bool:
