@@ -85,7 +85,7 @@ def _command(
     parser.add_argument("--tile", action=Noted, type=count_argument, metavar="PIXELS", help=text)
     text = "frames per pass: fewer take less memory, for the same result (default: %(default)s; in a set, by size)"
     parser.add_argument("--chunk-frames", action=Noted, type=count_argument, default=8, metavar="N", help=text)
-    parser.add_argument("--compile", action="store_true", help="use torch.compile; meant for long jobs")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile; meant for long jobs on a GPU")
     parser.set_defaults(handler=lambda args: getattr(import_module(".coding_handlers", __package__), name)(args))
     return parser
 
