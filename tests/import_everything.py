@@ -4,7 +4,8 @@ import importlib
 import pkgutil
 import sys
 
-OF_AN_EXTRA = {"treadle.trainloop.data.shards.parquet"}  # Such a module is imported only when it is needed.
+# Such a module is imported only when it is needed.
+OF_AN_EXTRA = {"treadle.trainloop.data.shards.parquet", "treadle.videotokenizer.diffusers_vae"}
 
 package = importlib.import_module(sys.argv[1])
 for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
