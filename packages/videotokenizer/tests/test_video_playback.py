@@ -312,7 +312,8 @@ def test_a_copied_picture_keeps_its_tag_colours_and_rotation(tmp_path, codec, pi
         stream.codec_tag, stream.colorspace, stream.color_primaries, stream.color_trc = tag, 9, 9, 18  # HLG.
         stream.set_display_rotation(90)
 
-    source = encode(tmp_path / "a.mov", numbered(3), codec=codec, pixels=pixels, options=options, prepare=prepare)
+    frames = numbered(3, 64, 128)  # Given pictures smaller than its blocks, x265 writes past a buffer.
+    source = encode(tmp_path / "a.mov", frames, codec=codec, pixels=pixels, options=options, prepare=prepare)
     add_sound(probe(source), tmp_path / name, tone_from(0, 1), 16000)
     with av.open(str(tmp_path / name)) as container:
         copy = container.streams.video[0]
