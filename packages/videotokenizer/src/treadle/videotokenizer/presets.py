@@ -32,7 +32,13 @@ def _tiny(family: str, time: int, space: int, *, patch: int, **changes: Any) -> 
     return _cosmos(family, time, space, patch=patch, **(small | changes))
 
 
-COSMOS_PRESETS = {
+WAN_PRESETS = {
+    "wan2.1": WanArchitecture(),
+    "wan2.2": WanArchitecture(
+        channels=160, decoder_channels=256, latent_channels=48, patch_size=2, level_shortcuts=True
+    ),
+}
+PRESETS: dict[str, Architecture | WanArchitecture] = {
     "CV8x8x8-720p": _cosmos("CV", 8, 8, patch=4),
     "CV4x8x8-360p": _cosmos("CV", 4, 8, patch=2),
     "DV8x16x16-720p": _cosmos("DV", 8, 16, patch=4),
@@ -56,14 +62,8 @@ COSMOS_PRESETS = {
     "tiny-DV-legacy": _tiny("DV", 8, 16, patch=4, legacy_mode=True),
     "tiny-CI": _tiny("CI", 1, 8, patch=4, num_groups=2),
     "tiny-DI": _tiny("DI", 1, 16, patch=2),
+    **WAN_PRESETS,
 }
-WAN_PRESETS = {
-    "wan2.1": WanArchitecture(),
-    "wan2.2": WanArchitecture(
-        channels=160, decoder_channels=256, latent_channels=48, patch_size=2, level_shortcuts=True
-    ),
-}
-PRESETS: dict[str, Architecture | WanArchitecture] = {**COSMOS_PRESETS, **WAN_PRESETS}
 _WAN_REPOS = {"wan2.1": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "wan2.2": "Wan-AI/Wan2.2-TI2V-5B-Diffusers"}
 
 

@@ -31,10 +31,11 @@ def regroup(chunks: Iterable[Tensor], *, first: int, step: int, greedy: bool = F
         yield join(waiting)
 
 
-def passes(clip: Tensor, step: int) -> Iterator[Tensor]:
-    """Yield views of `step` frames at a time. The first also has the frame that is coded alone."""
-    yield clip[..., : 1 + step, :, :]
-    for start in range(1 + step, clip.shape[FRAMES], step):
+def passes(clip: Tensor, step: int, *, first_chunk: bool = True) -> Iterator[Tensor]:
+    """Yield views of `step` frames at a time. At a clip's start, the first also has the frame that is coded alone."""
+    first = step + first_chunk
+    yield clip[..., :first, :, :]
+    for start in range(first, clip.shape[FRAMES], step):
         yield clip[..., start : start + step, :, :]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.interface import Half, Network, StreamState, is_first_chunk
 from treadle.videotokenizer.tokens import padding
-from treadle.videotokenizer.tokens.chunks import FRAMES, join, regroup
+from treadle.videotokenizer.tokens.chunks import FRAMES, join, passes, regroup
 from treadle.videotokenizer.tokens.padding import ClipShape
 from treadle.videotokenizer.tokens.tiles import RunHalf, TiledCoder
 
@@ -123,11 +123,11 @@ def _in_passes(network: Network, half: Half, run: RunHalf, x: Tensor, stream: St
     time, cell = network.config.frames_per_token, network.config.spatial_compression
     frame_pixels = x[:, 0, 0].numel() * (1 if half == "encoder" else cell**2)
     step = max(1, network.pass_pixels // (time * frame_pixels)) * (time if half == "encoder" else 1)
-    first = step + is_first_chunk(stream)
-    if x.shape[FRAMES] <= first:
+    parts = list(passes(x, step, first_chunk=is_first_chunk(stream)))
+    if len(parts) == 1:
         return run(x, stream)
     stream, outputs = stream or StreamState(), []
-    for part in (x[:, :, :first], *x[:, :, first:].split(step, FRAMES)):
+    for part in parts:
         outputs.append(run(part, stream))
         stream.started = True
     return join(outputs)

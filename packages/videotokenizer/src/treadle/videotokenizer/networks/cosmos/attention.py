@@ -48,9 +48,8 @@ class TemporalAttention(nn.Module):
         key = self.k.conv3d
         # The key's bias shifts a whole row of scores, which the softmax undoes. It stays in so that every parameter
         # gets a gradient, as DDP requires.
-        scores = convolve(q, key.weight.squeeze(2).transpose(0, 1), None) @ seen.mT + (q * key.bias).sum(
-            4, keepdim=True
-        )
+        scores = convolve(q, key.weight.squeeze(2).transpose(0, 1), None) @ seen.mT
+        scores = scores + (q * key.bias).sum(4, keepdim=True)
         times = torch.arange(seen.shape[3], device=x.device)
         age = times[-x.shape[1] :, None] - times
         hidden = age < 0 if context is None else (age < 0) | (age >= context)
