@@ -126,6 +126,17 @@ def ffmpeg(session: nox.Session) -> None:
 
 
 @nox.session
+def browser(session: nox.Session) -> None:
+    """Use `flowaudio app` in headless Chromium. Screenshots are left in the session's temporary folder."""
+    if not (os.environ.get("CHROMIUM") or shutil.which("chromium")):
+        session.error("This needs `chromium` on PATH, or the path of a Chromium or Chrome in CHROMIUM.")
+    extra = PACKAGES["flowaudio"]["project"]["optional-dependencies"]["app"]
+    install(session, ["flowaudio"], [*extra, "playwright>=1.50", *group(TOOLS, "test")])
+    tests, folder = "packages/flowaudio/tests/test_flowaudio_app.py", session.create_tmp()
+    session.run("pytest", "-m", "browser", tests, f"--basetemp={folder}/pages", *session.posargs)
+
+
+@nox.session
 @nox.parametrize("package", list(PACKAGES), ids=list(PACKAGES))
 def lowest(session: nox.Session, package: str) -> None:
     """Test one package with the lowest version of everything that it declares, extras and torch included."""

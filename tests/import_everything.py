@@ -5,7 +5,7 @@ import pkgutil
 import sys
 
 # Such a module is imported only when it is needed.
-OF_AN_EXTRA = {"treadle.trainloop.data.shards.parquet", "treadle.videotokenizer.diffusers_vae"}
+OF_AN_EXTRA = {"treadle.flowaudio.app", "treadle.trainloop.data.shards.parquet", "treadle.videotokenizer.diffusers_vae"}
 
 package = importlib.import_module(sys.argv[1])
 for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):

@@ -21,10 +21,11 @@ from omegaconf import OmegaConf
 from PIL import Image, ImageSequence
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.text.text_plugin import text_array_to_html
 
 from treadle.callbacks import JSONLines, Logger, TensorBoard
-from treadle.trainloop import Media, Run
+from treadle.trainloop import Binned, Media, Run
 
 ROWS = torch.zeros(10, 1)
 
@@ -148,6 +149,24 @@ def test_a_write_that_fails_names_the_file_and_hides_no_later_record(tmp_path, k
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         run.log({"x": 3})
     assert (curve(kind, tmp_path, "before"), curve(kind, tmp_path)) == ([(0, 1)], [(0, 3)])
+
+
+def test_the_bins_of_a_metric_share_a_chart(tmp_path):
+    with Run(network(), callbacks=[TensorBoard(tmp_path)]) as run:
+        run.start()
+        for name, low in (("loss (by t)", 0.0), ("tiny", -1e-6)):
+            run.metrics.add(name, Binned(torch.ones(2), torch.tensor([low, 1.0]), bins=2, low=low, high=low + 2e-6))
+            run.log({**run.metrics.compute(), "loss (by t)/mean": 1.0})
+    found = events(tmp_path)
+    layout = Layout.FromString(found.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0])
+    lines = {
+        chart.title: {tag for tag in found.Tags()["scalars"] if re.search(chart.multiline.tag[0], tag)}
+        for chart in layout.category[0].chart
+    }
+    assert lines == {
+        "loss (by t)": {"loss (by t)/0-1e-06", "loss (by t)/1e-06-2e-06"},
+        "tiny": {"tiny/-1e-06-0", "tiny/0-1e-06"},
+    }
 
 
 def test_a_name_that_is_not_utf8_is_logged(tmp_path):

@@ -16,7 +16,7 @@ from flowaudio_standins import noise, write_steady_video, write_video
 
 from treadle.flowaudio import Audio, save_video
 from treadle.flowaudio.sound.audio import stream_audio
-from treadle.flowaudio.sound.mel import spectrogram
+from treadle.flowaudio.sound.pictures import spectrogram
 from treadle.videotokenizer.video import VideoWriter, probe
 
 

@@ -243,3 +243,10 @@ def test_the_mel_codec_keeps_pitch_level_and_timing(rate, device):
 
 def test_lengths_are_those_of_the_specification():
     assert [MelCodec(CodecConfig(sample_rate=rate)).latent_count(8) for rate in (16_000, 44_100)] == [250, 345]
+
+
+def test_a_network_that_predicts_the_data_returns_the_velocity_towards_it():
+    as_velocity, as_data = (small_model(predicts=each).network for each in ("velocity", "data"))
+    x, t = noise("x", (2, 9, 40)), torch.tensor([0.2, 0.9])
+    assert distance(x + (1 - t[:, None, None]) * as_data(x, t), as_velocity(x, t)) < 1e-5
+    assert as_data(x, torch.ones(2)).isfinite().all()

@@ -80,7 +80,7 @@ def test_the_data_key_and_the_cache_of_real_sounds(folder):
     key = read(manifest)["key"]
     results = read_checkpoint(folder / "run/checkpoints", entries=["results"]).state["results"]
     assert results["data_key"] == digest([[[key, 1], [key, 1]], [5.0, 1.0]])
-    assert results.keys() == {"losses", "data_key", "held_out_key", "began_in_first_release"}
+    assert results.keys() == {"losses", "data_key", "scores", "held_out_key", "began_in_first_release"}
     [cached] = folder.glob("run/cache/real/*/*.safetensors")
     assert safe_open(cached, "pt").keys() == ["features", "logits", "samples"]
 
@@ -88,7 +88,7 @@ def test_the_data_key_and_the_cache_of_real_sounds(folder):
 def test_an_adapter_s_keys(folder):
     adapter = safe_open(folder / "run/adapter.safetensors", "pt")
     assert adapter.keys() == ["final_layer.conv.down", "final_layer.conv.scale", "final_layer.conv.up"]
-    assert adapter.metadata().keys() == {"treadle.flowaudio.adapter", "base"}
+    assert adapter.metadata().keys() == {"treadle.flowaudio.adapter", "base", "base_model"}
     trained = read_checkpoint(folder / "run/checkpoints", entries=["model"]).state["model"]
     prefix = "final_layer.conv.parametrizations.weight."
     names = {key.removeprefix(prefix) for key in trained if key.startswith(prefix)}
@@ -103,7 +103,7 @@ def test_the_identities_and_saved_names_of_the_published_parts(tmp_path):
     model.save_pretrained(tmp_path / "saved")
     assert {path.name for path in (tmp_path / "saved").iterdir()} == {
         *("config.json", "model.safetensors", "vae.safetensors", "vocoder.safetensors", "synchformer.safetensors"),
-        *("clip-vision", "clip-text"),
+        *("clip-vision", "clip-text", "README.md"),
     }
 
 

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 
 from treadle.flowaudio import ModelConfig
 from treadle.flowaudio.data import groups
-from treadle.flowaudio.data.encoding import ExtractSettings
+from treadle.flowaudio.data.decoding import ExtractSettings
 from treadle.flowaudio.data.groups import StoredClip
 from treadle.flowaudio.data.store import item_shapes, open_store
 from treadle.flowaudio.model_config import PRESETS

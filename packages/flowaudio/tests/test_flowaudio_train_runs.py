@@ -88,7 +88,7 @@ def test_tensorboard_has_curves_sound_and_spectrograms(run):
     } <= set(tags["scalars"])
     assert set(tags["audio"]) == {f"{part}_0/{kind}" for part in ("train", "val") for kind in ("real", "generated")}
     assert set(tags["images"]) == {f"{tag}_spectrogram" for tag in tags["audio"]}
-    assert [event.step for event in events.Audio("val_0/generated")] == [8, 12]
+    assert [event.step for event in events.Audio("val_0/generated")] == [0, 8, 12]
 
 
 def test_periodic_inference_is_kept_per_step_and_muxed(run):

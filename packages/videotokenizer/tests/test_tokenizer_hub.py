@@ -1,6 +1,7 @@
 """Loading by hub id, through the real `huggingface_hub`, from a hub served on the loopback interface."""
 
 import hashlib
+import io
 import json
 import socket
 import threading
@@ -9,10 +10,11 @@ from urllib.parse import urlparse
 
 import pytest
 import torch
-from huggingface_hub import constants, file_download, utils
+from huggingface_hub import ModelCard, constants, file_download, utils
 from tokenizer_fixtures import assert_same_model, tiny, write_archive
+from training_fixtures import SMALL, two_videos
 
-from treadle.videotokenizer import Tokenizer
+from treadle.videotokenizer import Tokenizer, cli
 from treadle.videotokenizer.losses.perceptual import load_perceptual
 
 GATED = "nvidia/Cosmos-Tokenize1-CI8x8-360p"
@@ -132,3 +134,25 @@ def test_offline_says_what_to_do(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(OSError, match=r"not in the cache.*hf download lab/tiny"):
         Tokenizer.from_pretrained("lab/tiny")
+
+
+@pytest.mark.parametrize(
+    ("repo", "licence"), [("nvidia/Cosmos-Tokenize1-CI16x16-360p", "nvidia-open-model-license"), ("lab/other", None)]
+)
+def test_a_fine_tuned_model_s_card_has_its_base_licence_data_and_scores(hub, tmp_path, repo, licence):
+    hub.repos[repo] = {"model.pt": saved_bytes(tiny("tiny-CI").state_dict())}
+    settings = [each for each in SMALL if not each.startswith("model.")]
+    command = ["train", *settings, f"init_from={repo}", f"data={two_videos(tmp_path)}", f"run_dir={tmp_path / 'run'}"]
+    assert cli.main([*command, "steps=1"]) == cli.main([*command, "steps=2"]) == 0
+    export = ["export", "--model", str(tmp_path / "run"), "-o", str(tmp_path / "out"), "--formats", "folder"]
+    assert cli.main(export) == cli.main(export) == 0
+    psnr = json.loads((tmp_path / "run/summary.json").read_text())["after"]["psnr"]
+    for folder in ("run/model", "out"):
+        card = ModelCard.load(tmp_path / folder / "README.md")
+        assert (card.data.base_model, card.data.license_name) == (repo, licence)
+        assert card.text.count("frames of 2 files") == 1 and f"| psnr | {psnr:.4g} |" in card.text
+
+
+def saved_bytes(state):
+    torch.save(state, file := io.BytesIO())
+    return file.getvalue()

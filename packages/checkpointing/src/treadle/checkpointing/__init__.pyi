@@ -6,7 +6,9 @@ from .errors import DamagedCheckpointError as DamagedCheckpointError
 from .errors import FolderInUseError as FolderInUseError
 from .errors import NewerFormatError as NewerFormatError
 from .interop.hub import fetch_from_hub as fetch_from_hub
+from .interop.model_card import ModelCard as ModelCard
 from .interop.model_folder import is_model_folder as is_model_folder
+from .interop.model_folder import read_model_card as read_model_card
 from .interop.model_folder import read_model_config as read_model_config
 from .interop.model_folder import read_model_weights as read_model_weights
 from .interop.model_folder import save_model_folder as save_model_folder

@@ -13,6 +13,7 @@ loading/          from a name or a path to weights; lora.py merges adapters into
 data/             from a folder of media to stored features.
 evaluation/       scores generated sound against real sound.
 training/         trains and fine-tunes. Generating never imports it.
+app.py            a web page on which to try a model.
 cli.py            the command; commands/ has its subcommands.
 """
 

@@ -1,4 +1,5 @@
 from . import flow_matching as flow_matching
+from .data.media import sample_sounds as sample_sounds
 from .model import FlowAudio as FlowAudio
 from .model_config import PRESETS as PRESETS
 from .model_config import CodecConfig as CodecConfig
@@ -10,4 +11,5 @@ from .networks.synchformer import Synchformer as Synchformer
 from .networks.vae import AudioVAE as AudioVAE
 from .networks.vocoder import Vocoder as Vocoder
 from .sound.audio import Audio as Audio
+from .sound.pictures import draw_spectrogram as draw_spectrogram
 from .sound.soundtrack import save_video as save_video

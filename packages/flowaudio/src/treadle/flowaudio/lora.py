@@ -3,6 +3,7 @@
 import fnmatch
 import hashlib
 import math
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,8 +12,9 @@ import safetensors.torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from treadle.checkpointing import atomic_output, read_weights
+from treadle.checkpointing import ModelCard, atomic_output, read_weights
 
+ADAPTER_FILE = "adapter.safetensors"  # In a run folder.
 _FORMAT_KEY = "treadle.flowaudio.adapter"
 _VERSION = 1
 _WRAPPED = ".parametrizations.weight."  # In the keys that torch gives an adapted layer.
@@ -66,8 +68,8 @@ def split_adapter(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[
     return base, adapter
 
 
-def merge_adapter(base: Mapping[str, Tensor], adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return `base` with the adapter's updates added in."""
+def merge_adapter(base: Mapping[str, Tensor], adapter: Mapping[str, Tensor], scale: float = 1.0) -> dict[str, Tensor]:
+    """Return `base` with `scale` times the adapter's updates added in."""
     merged = dict(base)
     for layer in sorted({key.rpartition(".")[0] for key in adapter}):
         if any(f"{layer}.{name}" not in adapter for name in ("scale", "up", "down")):
@@ -76,7 +78,7 @@ def merge_adapter(base: Mapping[str, Tensor], adapter: Mapping[str, Tensor]) -> 
         weight = base.get(f"{layer}.weight")
         if weight is None or weight.flatten(1).shape != update.shape:
             raise ValueError(f"The adapter's {layer} does not fit this model. Use the model that it was trained from.")
-        merged[f"{layer}.weight"] = weight + update.view(weight.shape).to(weight)
+        merged[f"{layer}.weight"] = weight + scale * update.view(weight.shape).to(weight)
     return merged
 
 
@@ -85,9 +87,10 @@ def merged_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return merge_adapter(*split_adapter(state))
 
 
-def save_adapter(adapter: Mapping[str, Tensor], base: Mapping[str, Tensor], path: Path) -> None:
-    """Write an adapter as one safetensors file, with a digest of the weights that it was trained on."""
-    metadata = {_FORMAT_KEY: str(_VERSION), "base": _base_digest(adapter, base)}
+def save_adapter(adapter: Mapping[str, Tensor], base: Mapping[str, Tensor], path: Path, *, base_name: str) -> None:
+    """Write an adapter as one safetensors file, with the name and a digest of the model that it was trained on."""
+    name = base_name.encode(errors="backslashreplace").decode()
+    metadata = {_FORMAT_KEY: str(_VERSION), "base": _base_digest(adapter, base), "base_model": name}
     with atomic_output(path) as temporary:
         safetensors.torch.save_file(dict(adapter), temporary, metadata=metadata)
 
@@ -100,14 +103,34 @@ def _base_digest(adapter: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> s
     return digest.hexdigest()[:32]
 
 
-def load_adapter(path: Path, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Read a file that `save_adapter` wrote, and warn if it was trained on other weights than `base`."""
-    weights = read_weights(path)
-    version = weights.metadata.get(_FORMAT_KEY)
+def with_adapter(
+    base: Mapping[str, Tensor], card: ModelCard, source: str | os.PathLike[str] | None, scale: float
+) -> tuple[Mapping[str, Tensor], ModelCard]:
+    """Return the weights and the card of a model to which an adapter, if there is one, has been added.
+
+    Args:
+        source: A file that `save_adapter` wrote, or the run folder that holds it. If it was trained on other weights
+            than `base`, there is a warning.
+    """
+    if not math.isfinite(scale):
+        raise ValueError(f"The adapter's scale must be a finite number, not {scale}.")
+    if source is None:
+        if scale != 1:
+            raise ValueError(f"There is an adapter scale of {scale:g}, but no adapter. Name one, or leave it out.")
+        return base, card
+    path = Path(source).expanduser()
+    path = path / ADAPTER_FILE if path.is_dir() else path
+    adapter = read_weights(path)
+    version = adapter.metadata.get(_FORMAT_KEY)
     if version is None:
-        raise ValueError(f"{path} is not a flowaudio adapter. Give the adapter.safetensors of a LoRA run.")
+        raise ValueError(f"{path} is not a flowaudio adapter. Give the {ADAPTER_FILE} of a LoRA run.")
     if version != str(_VERSION):
         raise ValueError(f"{path} is a version {version} adapter; this release reads version {_VERSION}. Upgrade.")
-    if weights.metadata.get("base") != _base_digest(weights.tensors, base):
-        warnings.warn(f"{path} was trained on another model's weights, and may not suit these.", stacklevel=2)
-    return dict(weights.tensors)
+    advice = f" Its base model is {adapter.metadata['base_model']}." if "base_model" in adapter.metadata else ""
+    try:
+        merged = merge_adapter(base, adapter.tensors, scale)
+    except ValueError as error:
+        raise ValueError(f"{error}{advice}") from None
+    if adapter.metadata.get("base") != _base_digest(adapter.tensors, base):
+        warnings.warn(f"{path} was trained on another model's weights, and may not suit these.{advice}", stacklevel=3)
+    return merged, card.after(f"Merged with a LoRA adapter, at a strength of {scale:g}.")

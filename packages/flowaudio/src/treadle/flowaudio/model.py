@@ -1,16 +1,18 @@
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import torch
 
-from treadle.checkpointing import atomic_output, is_model_folder, save_model_folder
+from treadle.checkpointing import ModelCard, atomic_output, is_model_folder, save_model_folder
 from treadle.flowaudio.generation.generate import Generation
-from treadle.flowaudio.generation.request import GenerationRequest
-from treadle.flowaudio.loading.sources import KIND, read_model
+from treadle.flowaudio.generation.request import GenerationRequest, VideoSource
+from treadle.flowaudio.loading.cards import described
+from treadle.flowaudio.loading.sources import KIND, network_of, read_model
+from treadle.flowaudio.lora import with_adapter
 from treadle.flowaudio.model_config import ModelConfig, absolute_if_local, with_paths
 from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, compiled_velocity
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
@@ -29,6 +31,7 @@ class FlowAudio:
         config: What the model is made of.
         network: The flow network. The codec and the encoders work on its device and in its dtype.
         parts: The codec and the encoders, each of which reads its weights when a request first needs them.
+        card: Where the weights came from, and their licence. `save_pretrained` writes it as the model card.
     """
 
     def __init__(self, config: ModelConfig, *, network: FlowNetwork | None = None) -> None:
@@ -41,6 +44,7 @@ class FlowAudio:
             self.parts = FrozenParts.from_config(config, device=weight.device, dtype=weight.dtype)
         self.config = config
         self.network = network
+        self.card = ModelCard()
         self._velocity: Velocity | None = None
 
     @classmethod
@@ -52,6 +56,8 @@ class FlowAudio:
         device: torch.device | str = "auto",
         dtype: torch.dtype = torch.float32,
         revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        adapter_scale: float = 1.0,
     ) -> Self:
         """Load a model. No code in its files is run, and what is in the hub's cache loads with no connection.
 
@@ -63,17 +69,25 @@ class FlowAudio:
             dtype: torch.float32, or torch.bfloat16 or torch.float16 for half the memory. Times, positions,
                 latent statistics and the solver stay in float32.
             revision: A branch, tag or commit of the hub repository that holds the network.
+            adapter: A LoRA run's `adapter.safetensors`, or that run's folder. It is merged into the network. One that
+                was trained on other weights gets a warning, which names its base model.
+            adapter_scale: Its strength. 0 is the model without it, and 1 is as it was trained.
         """
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
         device = choose_device(device)
-        config, network = read_model(os.fspath(source), ema=ema, revision=revision)
+        config, weights, card = read_model(os.fspath(source), ema=ema, revision=revision)
+        weights, card = with_adapter(weights, card, adapter, adapter_scale)
+        network = network_of(config, weights, os.fspath(source))
+        del weights
         for parameter in network.parameters():  # The buffers are left as they are.
             parameter.data = parameter.data.to(dtype)
-        return cls(config, network=network.to(device))
+        model = cls(config, network=network.to(device))
+        model.card = card
+        return model
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, with_parts: bool = True) -> None:
-        """Write a model folder. It holds the weights of the codec and the encoders too, so that it loads offline.
+        """Write a model folder, with a model card. It holds the codec and the encoders too, so it loads offline.
 
         With `with_parts=False` it only says where those are, which for MMAudio's saves about 6 GB.
         """
@@ -97,13 +111,16 @@ class FlowAudio:
         else:
             config = with_paths(self.config, absolute_if_local)
         values = {key: value for key, value in asdict(config).items() if value != {}}
-        save_model_folder(folder, kind=KIND, config=values, weights=self.network.state_dict())
+        card = described(self.card, config)
+        save_model_folder(folder, kind=KIND, config=values, weights=self.network.state_dict(), card=card)
 
     def _replace_model_in(self, folder: Path) -> None:
         """Write everything aside first, so that a failure cannot leave the old network with some of the new parts."""
         aside = folder / _ASIDE
         with atomic_output(aside, replace_folder=True) as temporary:
             temporary.mkdir()
+            if (folder / "README.md").is_file():  # It stays, if it is the user's own.
+                shutil.copy(folder / "README.md", temporary)
             self._write_into(temporary, with_parts=True)
         (folder / "config.json").unlink(missing_ok=True)  # The folder does not load until the new one, the last, is in.
         for new in sorted(aside.iterdir(), key=lambda path: path.name == "config.json"):
@@ -116,68 +133,96 @@ class FlowAudio:
         """Compile the network's step; on CUDA, also replay it as a graph. Each new length compiles again."""
         self._velocity = compiled_velocity(self.network)
 
-    def generate(
+    @overload
+    def generate(self, video: VideoSource = None, prompt: str | Mapping[float, str] = "", **options: Any) -> Audio: ...
+
+    @overload
+    def generate(self, video: VideoSource = None, prompt: list[str] = ..., **options: Any) -> list[Audio]: ...
+
+    def generate(  # type: ignore[misc]
         self,
-        video: str | os.PathLike[str] | None = None,
-        prompt: str | Mapping[float, str] = "",
+        video: VideoSource = None,
+        prompt: str | Mapping[float, str] | list[str] = "",
         *,
+        frame_rate: float | None = None,
         seed: int = 0,
         negative_prompt: str = "",
         duration_s: float | None = None,
         guidance: float | None = None,
         steps: int = GenerationRequest.steps,
         solver: str = GenerationRequest.solver,
+        fast: bool = False,
         window_s: float | None = None,
         overlap_s: float | None = None,
         frame_batch: int = GenerationRequest.frame_batch,
-        progress: bool = False,
-    ) -> Audio:
+        progress: bool | Callable[[float], object] = False,
+    ) -> Audio | list[Audio]:
         """Make mono sound for a video, a prompt or both.
 
         Args:
-            video: A video file, a folder of frames or a still image.
+            video: A video file, a folder of frames, a still image or a `Video`. Or frames as a tensor or an array:
+                uint8 (frames, height, width, 3), or floats as a `Tokenizer` decodes them.
             prompt: Text, or texts by the second at which each starts: `{0: "rain", 12.5: "thunder"}`.
+                A list of texts gives a list of sounds, each as its text alone would, from one pass over the video.
+            frame_rate: Frames a second, for a tensor or an array.
             seed: The same seed gives the same sound.
             negative_prompt: What guidance steers away from.
             duration_s: By default the video's length, or without one the model's training length.
                 The sound of a video is never longer than the video.
-            guidance: How strongly to follow the conditions. 1 is no guidance, and halves the work. By default 4.5
-                for MMAudio's codec, and 1.5 for the log-mel one, where more mostly raises the level.
+            guidance: How strongly to follow the conditions. 1 is no guidance, and halves the work. The default
+                goes by the codec: 4.5 for MMAudio's, 3 for "bands", and 1.5 for "mel".
             steps: Steps of the solver.
             solver: "euler", "midpoint", "multistep" or "adaptive"; see `flow_matching.solve`.
+            fast: Choose the solver and its steps so as to be as accurate as the default, with under half the work.
             window_s: Longer sounds are made in windows of this length; by default the training length,
                 or up to a tenth more if one window then suffices.
             overlap_s: How much of the sound so far each window continues; by default a quarter of a window.
             frame_batch: How many frames go through an encoder at once. Lower it to save memory.
-            progress: Show a bar on stderr.
+            progress: True shows a bar on stderr. A function is called with the share that is sampled, from 0 to 1.
         """
-        [audio] = self.variations(
-            [seed],
+        request = GenerationRequest(
             video=video,
             prompt=prompt,
+            frame_rate=frame_rate,
             negative_prompt=negative_prompt,
             duration_s=duration_s,
             guidance=guidance,
             steps=steps,
             solver=solver,
+            fast=fast,
             window_s=window_s,
             overlap_s=overlap_s,
             frame_batch=frame_batch,
             progress=progress,
         )
-        return audio
+        sounds = list(self._generation(request).generate([seed]))
+        return sounds if request.has_several_prompts else sounds[0]
 
     def variations(self, seeds: Sequence[int], **options: Any) -> list[Audio]:
         """Return what `generate` gives for each seed, from one pass over the video. `options` are its arguments."""
-        return list(self._generation(options).generate(seeds))
+        return list(self._generation(_with_one_prompt(options)).generate(seeds))
 
     def regenerate(self, audio: Audio, start_s: float, end_s: float, *, seed: int = 0, **options: Any) -> Audio:
         """Replace a span of `audio` with new sound that fits what is around it. `options` are those of `generate`.
 
         The result has the same rate and channels, and outside the span the very same samples.
         """
-        [result] = self._generation(options).regenerate(audio, start_s, end_s, [seed])
+        [result] = self._generation(_with_one_prompt(options)).regenerate(audio, start_s, end_s, [seed])
         return result
 
-    def _generation(self, options: Mapping[str, Any]) -> Generation:
-        return Generation(self.config, self.network, self.parts, self._velocity, GenerationRequest(**options))
+    def reconstruct(self, audio: Audio) -> Audio:
+        """Send a sound through the codec and back: the best that this model could make of it.
+
+        The result is mono, at the model's sample rate, and as long as `audio`.
+        """
+        self.parts.warn_if_changed(self.config, ["codec"])
+        return self.parts.codec.round_trip(audio)
+
+    def _generation(self, request: GenerationRequest) -> Generation:
+        return Generation(self.config, self.network, self.parts, self._velocity, request)
+
+
+def _with_one_prompt(options: Mapping[str, Any]) -> GenerationRequest:
+    if (request := GenerationRequest(**options)).has_several_prompts:
+        raise TypeError("Only generate takes a list of prompts. Give one text, or texts by the second.")
+    return request

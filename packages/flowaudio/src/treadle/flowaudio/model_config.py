@@ -15,9 +15,10 @@ class CodecConfig:
     """The settings of the codec, which turns sound into latents and back.
 
     Attributes:
-        kind: "mel" (log-mel frames, no weights) or "vae" (MMAudio's VAE and vocoder).
+        kind: "bands" (keeps level and pitch), "mel" (smoothed log-mel frames) or "vae" (MMAudio's VAE and vocoder).
+            Only "vae" has weights.
         sample_rate: 16000 or 44100.
-        channels: Width of the "mel" codec's latents. Keep it well under the network's, which must carry the noise.
+        channels: Width of the latents, but for "vae". More keep more detail, and take a wider network to learn.
         vae: Weights file of the "vae" codec's VAE; by default the published one.
         vocoder: Weights file of its vocoder; by default the published one.
     """
@@ -32,8 +33,8 @@ class CodecConfig:
         if self.sample_rate not in (16_000, 44_100):
             raise ValueError(f"The codec's sample_rate must be 16000 or 44100, not {self.sample_rate}.")
         most = 160 if self.sample_rate == 16_000 else 256
-        if not 1 <= self.channels <= most:
-            raise ValueError(f"The codec's channels must be from 1 to {most}, two mel frames, not {self.channels}.")
+        if not (least := 2 if self.kind == "bands" else 1) <= self.channels <= most:
+            raise ValueError(f"The codec's channels must be from {least} to {most}, not {self.channels}.")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class ModelConfig:
 
     Attributes:
         version: 1 or 2, as MMAudio's networks.
+        predicts: What the network's last layer gives: the "velocity", as MMAudio's, or the clean "data", from which
+            the velocity follows. A narrow network then need not carry the noise, and leaves less of it in the sound.
         duration_s: Length of the training clips, and so the default length of a generated window.
         min_sigma: Noise left at the data end of the flow-matching path.
         clip: Encoder of what the video shows, named after MMAudio's, which is CLIP. Its tokens are attended to.
@@ -75,10 +78,13 @@ class ModelConfig:
     sync: EncoderConfig = field(default_factory=EncoderConfig)
     text: EncoderConfig = field(default_factory=EncoderConfig)
     trained_with: dict[str, str] = field(default_factory=dict, compare=False)
+    predicts: str = "velocity"
 
     def __post_init__(self) -> None:
         if self.version not in (1, 2):
             raise ValueError(f"The model's version must be 1 or 2, not {self.version}.")
+        if self.predicts not in ("velocity", "data"):
+            raise ValueError(f"The model predicts velocity or data, not {self.predicts!r}.")
         if min(self.heads, self.width) < 1 or self.width % (2 * self.heads):
             raise ValueError(f"The model's width ({self.width}) must be a multiple of twice its heads ({self.heads}).")
         if self.width > _MAX_WIDTH:
@@ -94,9 +100,15 @@ class ModelConfig:
             raise ValueError(f"The model's min_sigma must be at least 0 and below 1, not {self.min_sigma}.")
 
 
-def network_sizes(config: ModelConfig) -> dict[str, int]:
-    """Return the keys of `config` that size the flow network, under the names that `NetworkShape` has too."""
-    return {key: getattr(config, key) for key in ("version", "width", "heads", "joint_blocks", "fused_blocks")}
+def network_settings(config: ModelConfig) -> dict[str, Any]:
+    """Return the keys of `config` that describe the flow network, under the names that `NetworkShape` has too."""
+    keys = ("version", "width", "heads", "joint_blocks", "fused_blocks", "predicts")
+    return {key: getattr(config, key) for key in keys}
+
+
+def has_weights(config: ModelConfig) -> bool:
+    """Return whether the codec or any of the encoders is a network."""
+    return config.codec.kind == "vae" or any(each.kind != "small" for each in (config.clip, config.sync, config.text))
 
 
 def with_paths(config: ModelConfig, change: Callable[[str], str]) -> ModelConfig:

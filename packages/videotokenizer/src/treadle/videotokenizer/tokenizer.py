@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from treadle.checkpointing import ModelCard
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.loading import model_folder, nvidia, sources
 from treadle.videotokenizer.loading.encoder_sample import encoder_changed, sample_encoder
@@ -44,10 +45,12 @@ class Tokenizer(nn.Module):
     Attributes:
         config: The architecture.
         latent_stats: The latents' statistics for these weights, or None. Only `normalize` and `denormalize` apply them.
+        card: Where the weights came from, and their licence. `save_pretrained` writes it as the model card.
     """
 
     config: Architecture | WanArchitecture
     latent_stats: LatentStats | None = None
+    card = ModelCard()
     # The statistics that the model was loaded with, and a sample of the encoder's weights at that time.
     _loaded_with: tuple[LatentStats, Tensor] | None = None
 
@@ -142,18 +145,19 @@ class Tokenizer(nn.Module):
             raise ValueError(f"The weights do not fit the architecture: {describe(mismatched)}.")
         weights = {key: value.detach().to("cpu", dtype, copy=copy).contiguous() for key, value in weights.items()}
         model.load_state_dict(weights, assign=True)
+        model.card = found.card or ModelCard()
         if found.latent_stats is not None:
             model.latent_stats = found.latent_stats
             model._loaded_with = found.latent_stats, sample_encoder(model.network, weights)
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write `config.json` and `model.safetensors`, in the model's dtype.
+        """Write `config.json`, `model.safetensors` in the model's dtype, and a model card.
 
         Statistics that the model was loaded with are left out, with a warning, if its encoder has changed since.
         """
         weights = self.state_dict()
-        model_folder.write(folder, self.config, weights, self._stats_of(weights))
+        model_folder.write(folder, self.config, weights, self._stats_of(weights), self.card)
 
     def _stats_of(self, weights: Mapping[str, Tensor]) -> LatentStats | None:
         """Return `latent_stats`, unless they belong to another encoder than the one in `weights`."""

@@ -7,8 +7,10 @@ has no gaps and refuses an alpha channel.
 
 import io
 import math
+import re
 import textwrap
 import wave
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -16,6 +18,8 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata  # type: ignore[import-untyped]
 from tensorboard.compat.proto.tensor_pb2 import TensorProto  # type: ignore[import-untyped]
 from tensorboard.compat.proto.types_pb2 import DT_STRING  # type: ignore[import-untyped]
+from tensorboard.plugins.custom_scalar import layout_pb2  # type: ignore[import-untyped]
+from tensorboard.plugins.custom_scalar.metadata import CONFIG_SUMMARY_TAG, create_summary_metadata  # type: ignore[import-untyped]
 from torch import Tensor
 
 from treadle.callbacks.sharding import is_dtensor
@@ -54,6 +58,17 @@ def summarize(name: str, media: Media) -> Summary.Value:
         case "histogram":
             return _histogram(name, data)
     raise ValueError(f"{media.kind!r} is not a kind of Media.")
+
+
+def charts_of_bins(metrics: Iterable[str]) -> Summary.Value:
+    """Return a layout for the Custom Scalars page, in which each of these metrics is a chart with a line per bin."""
+    charts = [
+        layout_pb2.Chart(title=name, multiline=layout_pb2.MultilineChartContent(tag=[rf"^{re.escape(name)}/-?\d"]))
+        for name in sorted(metrics)
+    ]
+    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="Binned metrics", chart=charts)])
+    tensor = TensorProto(dtype=DT_STRING, string_val=[layout.SerializeToString()])
+    return Summary.Value(tag=CONFIG_SUMMARY_TAG, metadata=create_summary_metadata(), tensor=tensor)
 
 
 def valid_text(text: str) -> str:

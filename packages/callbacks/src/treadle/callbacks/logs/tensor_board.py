@@ -1,4 +1,5 @@
 import os
+import re
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,17 +11,19 @@ from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-
 from treadle.callbacks.logs import event_file
 from treadle.callbacks.logs.config import as_text
 from treadle.callbacks.logs.logger import FileLogger, move_tail
-from treadle.callbacks.logs.summaries import summarize, valid_text
+from treadle.callbacks.logs.summaries import charts_of_bins, summarize, valid_text
 from treadle.trainloop import Media
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".treadle"
+_NUMBER = r"-?\d[\d.]*(?:e[+-]\d+)?"
+_BIN = re.compile(rf"(.+)/{_NUMBER}-{_NUMBER}")  # How a bin of a `Binned` metric is named.
 
 
 class TensorBoard(FileLogger, stored_as="tensor_board"):
     """Writes scalars and every kind of `Media` to event files in `folder`.
 
     On a resume or a rollback, the events of later steps move to files called `abandoned.*`, which TensorBoard ignores.
-    It shows one run with one value per step.
+    It shows one run with one value per step. Under Custom Scalars, the bins of each `Binned` metric share one chart.
 
     Args:
         config: The run's settings, as a mapping, a dataclass or text. They show under Text.
@@ -35,6 +38,7 @@ class TensorBoard(FileLogger, stored_as="tensor_board"):
             raise ValueError(f"TensorBoard writes to a local folder, not to {folder}.")
         self._folder = Path(folder).expanduser()
         self._config = None if config is None else as_text(config)
+        self._binned: set[str] = set()  # The metrics whose bins have been logged.
 
     def open(self, step: int | None) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -54,6 +58,8 @@ class TensorBoard(FileLogger, stored_as="tensor_board"):
         self._write(step=last + 1, session_log=SessionLog(status=SessionLog.START))
         if self._config is not None:
             self.write_media(step or 0, "config", Media("text", self._config))
+        if self._binned:
+            self._write(step=step or 0, summary=Summary(value=[charts_of_bins(self._binned)]))
 
     def _cut_after(self, path: Path, step: int) -> bool:
         """Move the events after `step` aside, note the tags that it has, and return whether older steps remain."""
@@ -64,6 +70,7 @@ class TensorBoard(FileLogger, stored_as="tensor_board"):
                     break
                 if event.step == step:
                     self._already_logged.update((step, value.tag) for value in event.summary.value)
+                self._binned |= _binned_metrics(value.tag for value in event.summary.value)
                 has_older = has_older or event.step < step
             offset = end
         move_tail(path, offset, path.with_name(path.name.replace(_PREFIX, "abandoned.")))
@@ -72,6 +79,9 @@ class TensorBoard(FileLogger, stored_as="tensor_board"):
     def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         values = (Summary.Value(tag=valid_text(name), simple_value=value) for name, value in scalars.items())
         self._write_values(step, values)
+        if new := _binned_metrics(scalars) - self._binned:
+            self._binned |= new
+            self._write(step=step, summary=Summary(value=[charts_of_bins(self._binned)]))
 
     def write_media(self, step: int, name: str, media: Media) -> None:
         self._write_values(step, [summarize(valid_text(name), media)])
@@ -82,3 +92,7 @@ class TensorBoard(FileLogger, stored_as="tensor_board"):
 
     def _write(self, **fields: Any) -> None:
         self._append(event_file.encode(Event(wall_time=time.time(), **fields)))
+
+
+def _binned_metrics(names: Iterable[str]) -> set[str]:
+    return {valid_text(match[1]) for name in names if (match := _BIN.fullmatch(name))}

@@ -1,6 +1,7 @@
 """Weights outside a folder of checkpoints: finished models, run folders, and other tools' files.
 
 model_folder.py       a finished model, as `config.json` and `model.safetensors`.
+model_card.py         `ModelCard`: where its weights came from, as its `README.md`.
 run_folder.py         finds the weights in the folder that a `train` command leaves.
 hub.py                downloads from the Hugging Face hub, trying its cache first.
 weights.py            `read_weights`, for any single file of weights, and the writer of safetensors files.

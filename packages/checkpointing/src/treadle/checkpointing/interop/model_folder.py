@@ -1,5 +1,6 @@
 """Model folders: `config.json` beside `model.safetensors`. See docs/formats/model-folder.md."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from treadle.checkpointing.errors import NewerFormatError
+from treadle.checkpointing.interop.model_card import ModelCard, parse_card
 from treadle.checkpointing.storage.atomic import atomic_output, fsync
 
 if TYPE_CHECKING:
@@ -18,11 +20,17 @@ FORMAT = "treadle-model"
 VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+RUN_CARD = "card.json"
 _MOST_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 
 
 def save_model_folder(
-    folder: str | os.PathLike[str], *, kind: str, config: Mapping[str, Any], weights: Mapping[str, "Tensor"]
+    folder: str | os.PathLike[str],
+    *,
+    kind: str,
+    config: Mapping[str, Any],
+    weights: Mapping[str, "Tensor"],
+    card: ModelCard | None = None,
 ) -> None:
     """Write a model folder. A new folder appears whole; in an existing one, other files are left alone.
 
@@ -31,6 +39,7 @@ def save_model_folder(
         kind: Which model this is, such as "videotokenizer". Readers name the kind that they expect.
         config: JSON values. Tuples come back as lists.
         weights: A state dict, on any device. Tied and non-contiguous tensors are fine.
+        card: Where the weights came from. It is kept in the config's file, and written out as `README.md`.
     """
     from treadle.checkpointing.interop.weights import write_safetensors
 
@@ -43,6 +52,9 @@ def save_model_folder(
     # Both files carry the id, so that weights from another model are found out.
     pair_id = xxhash.xxh3_64_hexdigest(json.dumps([kind, dict(config)]).encode())
     record = {"format": FORMAT, "version": VERSION, "kind": kind, "id": pair_id, "config": dict(config)}
+    if card is not None:
+        card = card.for_weights(weights)
+        record["card"] = dataclasses.asdict(card)
 
     text = json.dumps(record, indent=2) + "\n"
     if folder.is_dir():
@@ -54,11 +66,15 @@ def save_model_folder(
             fsync(config_path)  # A full disk must show before the weights are replaced.
             with atomic_output(folder / WEIGHTS) as weights_path:
                 write_safetensors(weights_path, weights, {"id": pair_id, **carried})
+        if card is not None:
+            card.write_readme(folder)
     else:
         with atomic_output(folder) as temporary:
             temporary.mkdir()
             (temporary / CONFIG).write_text(text, encoding="utf-8")
             write_safetensors(temporary / WEIGHTS, weights, {"id": pair_id})
+            if card is not None:
+                card.write_readme(temporary)
 
 
 def is_model_folder(folder: str | os.PathLike[str]) -> bool:
@@ -77,6 +93,20 @@ def is_model_folder(folder: str | os.PathLike[str]) -> bool:
 def read_model_config(folder: str | os.PathLike[str], *, kind: str) -> dict[str, Any]:
     """Return the config that `save_model_folder` was given. This reads no weights and does not import torch."""
     return dict(_read_record(Path(folder).expanduser(), kind)["config"])
+
+
+def read_model_card(folder: str | os.PathLike[str], *, kind: str) -> ModelCard:
+    """Return the card of a model folder, or the one that a run folder keeps as `card.json`."""
+    folder = Path(folder).expanduser()
+    if is_model_folder(folder):
+        origin, record = folder / CONFIG, _read_record(folder, kind).get("card")
+    else:
+        origin = folder / RUN_CARD
+        try:
+            record = json.loads(origin.read_bytes()) if origin.is_file() else None
+        except ValueError as error:
+            raise ValueError(f"{origin} is not valid JSON: {error}") from None
+    return ModelCard.of_unknown_weights(folder) if record is None else parse_card(record, origin)
 
 
 def read_model_weights(

@@ -69,7 +69,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     model = load_model(args)
     config, parts = model.config, model.parts
     guidance = parts.codec.default_guidance if args.guidance is None else args.guidance
-    sampler = Sampler(guidance, args.steps, args.solver, config.min_sigma)
+    sampler = Sampler(guidance, args.steps, args.solver, config.min_sigma, args.fast)
     sounds = ClipSounds(parts.codec, sampler, config.duration_s, args.seed)
     embedder = load_embedder(args.embedder, ranks.device)
 

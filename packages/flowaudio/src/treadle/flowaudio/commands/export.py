@@ -18,7 +18,6 @@ def add_command(commands: Subcommands) -> None:
     add = parser.add_argument
     add("-o", "--output", type=path_argument, required=True, metavar="FOLDER")
     add("--sigma-rel", type=float, metavar="X", help="make this average of the weights from a run's EMA snapshots")
-    add("--adapter", type=path_argument, metavar="FILE", help="merge this LoRA adapter into the model")
 
 
 def _check_output(source: Path, output: Path) -> None:
@@ -39,7 +38,7 @@ def _export(args: argparse.Namespace) -> None:
 
     from treadle.callbacks import PostHocEMA
     from treadle.checkpointing import read_run_weights
-    from treadle.flowaudio.lora import load_adapter, merge_adapter, merged_weights
+    from treadle.flowaudio.lora import merged_weights, with_adapter
     from treadle.flowaudio.model import FlowAudio
     from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER
 
@@ -53,7 +52,7 @@ def _export(args: argparse.Namespace) -> None:
         trained = read_run_weights(run, ema=False)
         assert trained is not None  # Raw weights come from a checkpoint or not at all.
         weights = merged_weights({**trained, **PostHocEMA(run / SNAPSHOTS_FOLDER).synthesize(args.sigma_rel)})
-    update = {} if args.adapter is None else load_adapter(args.adapter, weights)
-    model.network.load_state_dict(merge_adapter(weights, update))
+    weights, model.card = with_adapter(weights, model.card, args.adapter, args.adapter_scale)
+    model.network.load_state_dict(weights)
     model.save_pretrained(args.output)
     print(args.output)

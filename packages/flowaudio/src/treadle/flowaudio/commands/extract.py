@@ -2,7 +2,8 @@ import argparse
 import logging
 from functools import partial
 
-from treadle.flowaudio.commands.options import Subcommands, add_frame_batch
+from treadle.flowaudio.commands.options import Subcommands, add_frame_batch, add_precision, dtype_of
+from treadle.flowaudio.model_config import has_weights
 from treadle.trainloop.cli import count_argument, path_argument
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,10 @@ def add_command(commands: Subcommands) -> None:
     add("--config", nargs="+", default=[], metavar="ARG", help="or set them as for train: CONFIG.yaml, key=value")
     add("--max-clips", type=count_argument, metavar="N", help="take only the first N clips of each file")
     add("--no-normalize", action="store_true", help="keep each file's level, as for a validation or test set")
+    add("--workers", type=count_argument, metavar="N", help="files decoded at once (default: one a core, 8 at most)")
+    add("--batch-size", type=count_argument, metavar="N", help="clips encoded at once (default: 8, but 1 on a CPU)")
     add_frame_batch(parser)
+    add_precision(parser)
     add("--device", help="auto (the default), cpu, cuda, cuda:N or mps")
     parser.set_defaults(frame_batch=None)  # An option that is not given leaves the config's key as it is.
 
@@ -37,7 +41,8 @@ def _extract(args: argparse.Namespace) -> None:
     keys = {"init_from": args.model, "captions": args.captions, "device": args.device, "frame_batch": args.frame_batch}
     config = TrainConfig.from_arguments(*args.config, *(f"{key}={value}" for key, value in keys.items() if value))
 
-    from treadle.flowaudio.data.encoding import ExtractSettings
+    from treadle.flowaudio.data.decoding import ExtractSettings
+    from treadle.flowaudio.data.encoding import Batching
     from treadle.flowaudio.data.extract import GONE, Extraction
     from treadle.flowaudio.data.shards import list_source
     from treadle.flowaudio.data.store import by_reason, open_store
@@ -48,12 +53,16 @@ def _extract(args: argparse.Namespace) -> None:
     ranks = Ranks(config.device)
     media = list_source(args.media, path_argument(config.captions) if config.captions else None, config.shards, ranks)
     settings = ExtractSettings(config.model.duration_s, normalize=not args.no_normalize, max_clips=args.max_clips)
-    parts = FrozenParts.from_config(config.model, device=ranks.device)
+    if args.precision != "fp32" and not has_weights(config.model):
+        log.warning("--precision does nothing, as the codec and the encoders have no weights.")
+        args.precision = "fp32"
+    parts = FrozenParts.from_config(config.model, device=ranks.device, dtype=dtype_of(args))
     if ranks.is_main:
         for key, line in unused_keys(config, without_shards(media.files)).items():
             if key.startswith(("model.", "shards.")):  # The other keys are there for train.
                 log.warning("%s", line)
-    gone = Extraction(media, parts, settings, ranks, config.frame_batch).into_store(args.output)
+    batching = Batching(config.frame_batch, args.batch_size, args.workers)
+    gone = Extraction(media, parts, settings, ranks, batching).into_store(args.output)
     if not ranks.is_main:
         return
     store = open_store(args.output)

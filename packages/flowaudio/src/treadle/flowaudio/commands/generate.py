@@ -117,19 +117,16 @@ def _unused_options(args: argparse.Namespace, requested: list[RequestedSound], v
 
 def _old_sound(args: argparse.Namespace) -> "flowaudio.Audio":
     """Read the sound for --span, padded to the video's length: a shorter sound would cut the picture off."""
-    import torch
+    import torch.nn.functional as F
 
-    from treadle.flowaudio.sound.audio import stream_audio
+    from treadle.flowaudio.sound.audio import load_at_most
     from treadle.videotokenizer.video import probe
 
-    path, pieces, length = args.audio or args.video, [], 0
+    path = args.audio or args.video
     with naming_out_of_memory(path, "its length"):
-        for samples, rate in stream_audio(path, mono=False):
-            pieces.append(samples)
-            if (length := length + samples.shape[-1]) > MAX_DURATION_S * rate:
-                raise ValueError(f"{path} is past the limit of {MAX_DURATION_S} s. Cut out the part to remake.")
-        short = round(probe(args.video).duration_s * rate) - length if args.video else 0
-        return flowaudio.Audio(torch.cat([*pieces, torch.zeros(*samples.shape[:-1], max(0, short))], dim=-1), rate)
+        samples, rate = load_at_most(path, MAX_DURATION_S, mono=False)
+        short = round(probe(args.video).duration_s * rate) - samples.shape[-1] if args.video else 0
+        return flowaudio.Audio(F.pad(samples, (0, max(0, short))), rate)
 
 
 def _requested_sounds(args: argparse.Namespace) -> list[RequestedSound]:
@@ -161,6 +158,7 @@ def _requested_sounds(args: argparse.Namespace) -> list[RequestedSound]:
         guidance=args.guidance,
         steps=args.steps,
         solver=args.solver,
+        fast=args.fast,
         window_s=args.window,
         overlap_s=args.overlap,
         frame_batch=args.frame_batch,
@@ -225,7 +223,7 @@ def _check_writable(path: Path) -> None:
 
 
 def _write(audio: "flowaudio.Audio", path: Path, wanted: RequestedSound, args: argparse.Namespace) -> None:
-    from treadle.flowaudio.sound.mel import spectrogram
+    from treadle.flowaudio.sound.pictures import spectrogram
     from treadle.flowaudio.sound.soundtrack import mixed_with, save_video
     from treadle.videotokenizer.video import VideoWriter, probe
 

@@ -4,11 +4,14 @@ import argparse
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle import flowaudio
 from treadle.flowaudio.generation.request import GenerationRequest
-from treadle.trainloop.cli import count_argument
+from treadle.trainloop.cli import count_argument, path_argument
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger(__name__)
 Subcommands: TypeAlias = "argparse._SubParsersAction[Any]"
@@ -19,24 +22,41 @@ def add_source_options(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="M", help="a preset, hub id, model folder, run folder or file")
     add("--no-ema", dest="ema", action="store_false", help="take the raw weights, not their average")
+    add("--adapter", type=path_argument, metavar="FILE", help="add this LoRA adapter to the model")
+    add("--adapter-scale", type=float, default=1.0, metavar="X", help="its strength: 0 is none, and 1 as trained")
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """Add the options that `load_model` reads, and return their group."""
     group = parser.add_argument_group("model")
     add_source_options(group)
-    group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
-    group.add_argument("--precision", choices=_DTYPES, default="fp32", help="default: %(default)s")
+    add_device_options(group)
     return group
+
+
+def add_device_options(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
+    add_precision(parser)
+
+
+def add_precision(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--precision", choices=_DTYPES, default="fp32", help="default: %(default)s")
+
+
+def add_fast(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--fast", action="store_true", help="as accurate as the default solver, with under half the work"
+    )
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("sampling")
     add = group.add_argument
     add("--seed", type=int, default=0, help="default: %(default)s")
-    add("--guidance", type=float, metavar="W", help="1 is none (default: 4.5 for MMAudio, 1.5 for the mel codec)")
+    add("--guidance", type=float, metavar="W", help="1 is none (default: 4.5 for MMAudio, 3 for foley, 1.5 for laptop)")
     add("--solver", default=GenerationRequest.solver, help="euler (the default), midpoint, multistep or adaptive")
     add("--steps", type=count_argument, default=GenerationRequest.steps, metavar="N", help="default: %(default)s")
+    add_fast(group)
     add_frame_batch(group)
     parser.set_defaults(default_of=parser.get_default)  # For `warn_of_unused`.
     return group
@@ -48,11 +68,18 @@ def add_frame_batch(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--frame-batch", type=count_argument, default=default, metavar="N", help=summary)
 
 
-def load_model(args: argparse.Namespace) -> "flowaudio.FlowAudio":
+def dtype_of(args: argparse.Namespace) -> "torch.dtype":
     import torch
 
-    dtype = getattr(torch, _DTYPES[args.precision])
-    return flowaudio.FlowAudio.from_pretrained(args.model, ema=args.ema, device=args.device, dtype=dtype)
+    dtype: torch.dtype = getattr(torch, _DTYPES[args.precision])
+    return dtype
+
+
+def load_model(args: argparse.Namespace) -> "flowaudio.FlowAudio":
+    adapter = {"adapter": args.adapter, "adapter_scale": args.adapter_scale}
+    return flowaudio.FlowAudio.from_pretrained(
+        args.model, ema=args.ema, device=args.device, dtype=dtype_of(args), **adapter
+    )
 
 
 def warn_of_unused(args: argparse.Namespace, reasons: Mapping[str, str]) -> None:

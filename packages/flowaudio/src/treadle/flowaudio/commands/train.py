@@ -9,11 +9,11 @@ def add_command(commands: Subcommands) -> None:
     add_train_command(
         commands,
         training,
-        details="ready configs: laptop (the default), finetune, small_16k, small_44k, medium_44k, large_44k, "
-        "large_44k_v2\n"
+        details="ready configs: foley (start here), laptop (the defaults), finetune, small_16k, small_44k,\n"
+        "  medium_44k, large_44k, large_44k_v2\n"
         "main keys: data (a store or a media folder; by default the samples), val_data, run_dir, steps,\n"
         "  global_batch, init_from, freeze, workers, precision, strategy, debug",
-        example="flowaudio train run_dir=runs/samples steps=400\n"
+        example="flowaudio train foley run_dir=runs/samples\n"
         "flowaudio train finetune init_from=large_44k_v2 data=media run_dir=runs/tuned",
         report=_report,
     )
@@ -24,8 +24,12 @@ def _report(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
     from treadle.flowaudio.data.store import by_reason
     from treadle.videotokenizer.video import note_lines
 
-    losses = (summary["before"]["loss"], summary["after"]["raw_loss"], summary["after"]["loss"])
-    before, raw, averaged = ("not finite" if loss is None else f"{loss:.4f}" for loss in losses)
-    print(f"Validation loss: {before} before, {raw} after {summary['step']} steps ({averaged} with averaged weights)")
+    if summary["after"] is None:
+        print(f"Trained for {summary['step']} steps, without validation")
+    else:
+        step, after = summary["step"], summary["after"]
+        losses = (summary["before"]["loss"], after["raw_loss"], after["loss"])
+        before, raw, averaged = ("not finite" if loss is None else f"{loss:.4f}" for loss in losses)
+        print(f"Validation loss: {before} before, {raw} after {step} steps ({averaged} with averaged weights)")
     for line in note_lines(by_reason(SkippedInput(**skip) for skip in summary["skipped"])):
         print(line)

@@ -3,7 +3,9 @@
 media.py      lists a folder's videos and sounds, each with its captions.
 shards.py     lists those of tar shards.
 recording.py  reads stretches of a sound file in bounded memory.
-encoding.py   cuts one file into clips, and encodes them.
+decoding.py   cuts one file into clips.
+workers.py    does that in threads, for several files at once.
+encoding.py   runs the codec and the encoders on batches of clips.
 extract.py    brings a feature store up to date, resumably and on any number of ranks.
 plan.py       works out which files of a store stay, which are copied, and which are encoded.
 groups.py     reads and writes a group: the shards and the index of a few files.

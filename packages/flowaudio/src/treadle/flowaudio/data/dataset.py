@@ -11,7 +11,8 @@ from torch import Tensor
 
 from treadle.flowaudio.data import locks
 from treadle.flowaudio.data import store as stores
-from treadle.flowaudio.data.encoding import ExtractSettings
+from treadle.flowaudio.data.decoding import ExtractSettings
+from treadle.flowaudio.data.encoding import Batching
 from treadle.flowaudio.data.extract import Extraction
 from treadle.flowaudio.data.groups import VIDEO_ARRAYS, StoredClip, digest
 from treadle.flowaudio.data.media import MediaFile, sample_media
@@ -109,7 +110,7 @@ class DatasetOpener:
             settings = ExtractSettings(self.config.duration_s, normalize)
             places = [each and str(each.resolve()) for each in (path, table)]
             path = self.cache / f"store_{digest([places, normalize, made_by(self.parts, settings.duration_s)])}"
-            path = Extraction(listed, self.parts, settings, self.ranks, self.frame_batch).into_cache(path)
+            path = Extraction(listed, self.parts, settings, self.ranks, Batching(self.frame_batch)).into_cache(path)
             files = listed.files
         if (path / stores.MANIFEST).is_file():
             self.in_use.enter_context(locks.reading(path))

@@ -1,137 +1,112 @@
-import errno
-import math
-import os
-from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+"""Running the codec and the encoders on decoded clips, a batch at a time."""
 
-import av
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from treadle.flowaudio.data.decoding import DecodedClip, ExtractSettings, decode_file
 from treadle.flowaudio.data.groups import MORE_TEXT, EncodedClip, SkippedInput, StoredClip
 from treadle.flowaudio.data.media import MediaFile
-from treadle.flowaudio.data.recording import Recording
+from treadle.flowaudio.data.workers import decode_ahead
 from treadle.flowaudio.memory import naming_out_of_memory
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
-from treadle.flowaudio.parts.interfaces import Codec
-from treadle.flowaudio.parts.video_features import video_features
-from treadle.videotokenizer.video import VIDEO_SUFFIXES, probe
 
-SILENT, NO_SOUND, UNREADABLE = "silent", "no sound", "unreadable"  # Stored, as the reasons for skipping.
-_PEAK = 0.95
-_SILENT_FILE = 1e-6
-_SILENT_CLIP = 1e-3  # Of the file's own peak: 60 dB under it.
-# These say nothing about a file. Stored as a reason to skip it, they would outlast the trouble.
-_MACHINE_FAILURES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ESTALE)
+Results = Generator[EncodedClip | SkippedInput | None, None, None]  # None ends each file.
 
 
 @dataclass(frozen=True)
-class ExtractSettings:
-    """The settings that say how a media file is cut into clips."""
+class Batching:
+    """How much is done at once. None chooses for the machine.
 
-    duration_s: float
-    normalize: bool = True  # Scale each file to a peak of 0.95. MMAudio leaves validation and test sets as they are.
-    max_clips: int | None = None  # Take at most this many from the start of each file.
-
-    def starts_s(self, length_s: float) -> list[float]:
-        """Return where a file's clips start, end to end. A short last one is kept if over half full, or alone."""
-        count = max(1, math.ceil(length_s / self.duration_s - 0.5))
-        return [index * self.duration_s for index in range(min(count, self.max_clips or count))]
-
-
-def clip_samples(recording: Recording, start_s: float, duration_s: float, codec: Codec, *, normalize: bool) -> Tensor:
-    """Return a recording's clip from `start_s`: a whole number of latents long, padded with zeros.
-
-    With `normalize`, it is scaled by what brings the whole recording to the common peak.
+    Attributes:
+        frames: Frames that go through a video encoder.
+        clips: Clips that are encoded together. The last bits of a clip's features may depend on the others in its
+            batch. So on a CPU, which gains little from batches, the default is 1.
+        workers: Threads that decode files.
     """
-    gain = _PEAK / recording.measure()[0] if normalize else 1
-    length = codec.latent_count(duration_s) * codec.samples_per_latent
-    return recording.read(round(start_s * codec.sample_rate), length) * gain
+
+    frames: int = 16
+    clips: int | None = None
+    workers: int | None = None
 
 
-@torch.no_grad()
+def encode_files(
+    files: Sequence[MediaFile], parts: FrozenParts, settings: ExtractSettings, batching: Batching
+) -> Results:
+    """Yield each clip of the files with its arrays, or why it was left out, in order. Batches run across files."""
+    batch_size = batching.clips or (1 if parts.codec.device.type == "cpu" else 8)
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers = batching.workers or min(8, max(1, cores))
+    waiting: list[DecodedClip | SkippedInput | None] = []
+    texts: dict[str, Tensor] = {}
+
+    def encode_waiting() -> Results:
+        nonlocal texts
+        clips = [each for each in waiting if isinstance(each, DecodedClip)]
+        if clips:
+            with naming_out_of_memory(clips[-1].file, "the frame batch or the batch size"):
+                texts = _encode_texts([clip.file for clip in clips], parts, batch_size, known=texts)
+                arrays = _encode_clips(clips, parts, batching.frames)
+        for each in waiting:
+            if isinstance(each, DecodedClip):
+                file = each.file
+                clip = StoredClip(file.name, each.start_s, file.caption, bool(each.frames), file.more_captions)
+                yield clip, arrays.pop(0) | _text_arrays(file, texts)
+            else:
+                yield each
+        waiting.clear()
+
+    with closing(decode_ahead(files, partial(decode_file, parts=parts, settings=settings), workers)) as decoded:
+        for result in decoded:
+            waiting.append(result)
+            if sum(isinstance(each, DecodedClip) for each in waiting) in (0, batch_size):
+                yield from encode_waiting()
+    yield from encode_waiting()
+
+
+def encode_file(file: MediaFile, results: Results) -> Iterator[EncodedClip | SkippedInput]:
+    """Yield those `results` of `encode_files` that belong to `file`, which must be the next."""
+    while (result := next(results)) is not None:
+        assert (result if isinstance(result, SkippedInput) else result[0]).source == file.name
+        yield result
+
+
 def encode_captions(file: MediaFile, parts: FrozenParts) -> dict[str, Tensor]:
     """Return the arrays of a file's captions, which all its clips share."""
-    # One caption and one clip at a time: in a batch, the last bits of a result depend on its neighbours.
-    first, *more = (parts.text.encode([caption])[0].cpu() for caption in (file.caption, *file.more_captions))
-    return {"text": first, MORE_TEXT: torch.stack(more)} if more else {"text": first}
+    return _text_arrays(file, _encode_texts([file], parts, 1, known={}))
 
 
 @torch.no_grad()
-def encode_file(
-    file: MediaFile, parts: FrozenParts, settings: ExtractSettings, frame_batch: int
-) -> Iterator[EncodedClip | SkippedInput]:
-    """Yield each clip of a file with its arrays, or why it was left out. A faulty file never raises."""
-    texts = encode_captions(file, parts)
-    # A shard that cannot be fetched is no fault of the file, so that error passes.
-    with file.opened() as path, file.sound.opened() if file.sound else nullcontext(path) as sound:
-        try:
-            with naming_out_of_memory(file, "the frame batch"):
-                yield from _encode_clips(file, path, sound, texts, parts, settings, frame_batch)
-        except (ValueError, OSError, av.FFmpegError) as error:
-            if number := _machine_failure(error):
-                raise OSError(number, os.strerror(number), str(file)) from error
-            # The store must not depend on where the media lie.
-            message = getattr(error, "strerror", None) or str(error)
-            message = message.replace(str(path.absolute()), file.name).replace(str(path), file.name)
-            if file.sound:
-                message = message.replace(str(sound), f"the sound member of {file.name}")
-            yield SkippedInput(UNREADABLE, message if file.name in message else f"{file.name}: {message}", file.name)
+def _encode_texts(
+    files: Sequence[MediaFile], parts: FrozenParts, batch_size: int, *, known: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return the tokens of each caption of the files."""
+    captions = dict.fromkeys(caption for file in files for caption in (file.caption, *file.more_captions))
+    texts = {caption: known[caption] for caption in captions if caption in known}
+    new = [caption for caption in captions if caption not in known]
+    for first in range(0, len(new), batch_size):
+        batch = new[first : first + batch_size]
+        texts |= zip(batch, parts.text.encode(batch).cpu(), strict=True)
+    return texts
 
 
-def _machine_failure(error: BaseException | None) -> int | None:
-    """Return the errno if an error or one behind it means that the machine is short of something."""
-    while error is not None and getattr(error, "errno", None) not in _MACHINE_FAILURES:
-        error = error.__cause__ or error.__context__
-    return getattr(error, "errno", None)
+def _text_arrays(file: MediaFile, texts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    more = {MORE_TEXT: torch.stack([texts[caption] for caption in file.more_captions])} if file.more_captions else {}
+    return {"text": texts[file.caption], **more}
 
 
-def _has_video_and_sound(path: Path) -> tuple[bool, bool]:
-    """Return whether a file has a picture, and whether it has sound. An .mp4 or .webm may hold sound alone."""
-    with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container:
-        moving = any(not each.disposition & av.stream.Disposition.attached_pic for each in container.streams.video)
-        return moving and path.suffix.lower() in VIDEO_SUFFIXES, bool(container.streams.audio)
-
-
-def _encode_clips(
-    file: MediaFile,
-    path: Path,
-    sound: Path,
-    texts: dict[str, Tensor],
-    parts: FrozenParts,
-    settings: ExtractSettings,
-    frame_batch: int,
-) -> Iterator[EncodedClip | SkippedInput]:
-    has_video, has_sound = _has_video_and_sound(path)
-    if not (has_sound or file.sound):
-        yield SkippedInput(NO_SOUND, file.name, file.name)
-        return
-    codec, duration_s = parts.codec, settings.duration_s
-    recording = Recording(sound, codec.sample_rate)
-    peak, length = recording.measure()
-    if not peak.isfinite():
-        raise ValueError("it has samples that are not finite.")
-    if peak < _SILENT_FILE:
-        yield SkippedInput(SILENT, file.name, file.name)
-        return
-    length_s = length / codec.sample_rate
-    video, starts_s = probe(path) if has_video else None, []
-    for start_s in settings.starts_s(length_s if video is None else min(length_s, video.duration_s)):
-        samples = clip_samples(recording, start_s, duration_s, codec, normalize=False)
-        if samples.abs().max() < _SILENT_CLIP * float(peak):
-            yield SkippedInput(SILENT, f"{file.name} at {start_s:g} s", file.name)
-        else:
-            starts_s.append(start_s)
-
-    spans = [(start_s, duration_s) for start_s in starts_s]
-    videos = None if video is None else video_features(video, parts, spans, batch_size=frame_batch)
-    for start_s in starts_s:
-        samples = clip_samples(recording, start_s, duration_s, codec, normalize=settings.normalize)
-        mean, std = codec.encode(samples[None])
-        arrays = {"mean": mean[0], "std": std[0]}
-        if videos is not None:
-            arrays["clip"], arrays["sync"] = next(videos)
-        clip = StoredClip(file.name, start_s, file.caption, has_video, file.more_captions)
-        yield clip, {name: x.cpu() for name, x in arrays.items()} | texts
+@torch.no_grad()
+def _encode_clips(clips: Sequence[DecodedClip], parts: FrozenParts, frame_batch: int) -> list[dict[str, Tensor]]:
+    means, stds = (x.cpu() for x in parts.codec.encode(torch.stack([clip.samples for clip in clips])))
+    arrays = [{"mean": mean, "std": std} for mean, std in zip(means, stds, strict=True)]
+    if videos := [index for index, clip in enumerate(clips) if clip.frames]:
+        for view, (name, encoder) in enumerate({"clip": parts.clip, "sync": parts.sync}.items()):
+            encoded = encoder.encode_clips([clips[index].frames[view] for index in videos], batch_size=frame_batch)
+            for index, tokens in zip(videos, encoded, strict=True):
+                arrays[index][name] = tokens.cpu()
+    return arrays

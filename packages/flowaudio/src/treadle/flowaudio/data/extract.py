@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,8 @@ import torch
 from treadle.callbacks import progress_bar
 from treadle.flowaudio.data import locks
 from treadle.flowaudio.data import store as stores
-from treadle.flowaudio.data.encoding import ExtractSettings, encode_captions, encode_file
+from treadle.flowaudio.data.decoding import ExtractSettings
+from treadle.flowaudio.data.encoding import Batching, encode_captions, encode_file, encode_files
 from treadle.flowaudio.data.groups import (
     MORE_TEXT,
     VIDEO_ARRAYS,
@@ -45,7 +46,7 @@ class Extraction:
     parts: FrozenParts
     cutting: ExtractSettings
     ranks: Ranks
-    frame_batch: int
+    batching: Batching
 
     def __post_init__(self) -> None:
         self._sources = SourceFiles(self.media.files, self.ranks)
@@ -61,6 +62,8 @@ class Extraction:
             },
             "groups": None,
         }
+        if (dtype := self.parts.codec.dtype) != torch.float32:  # So that a store never mixes two precisions.
+            self._settings["cutting"]["precision"] = str(dtype).removeprefix("torch.")
 
     def into_store(self, path: Path) -> list[str]:
         """Bring the store at `path` up to date, and return the files that it had and the folder has not."""
@@ -120,7 +123,9 @@ class Extraction:
             with locks.without_readers(path):
                 write_json(path / stores.MANIFEST, self._settings)
             if old["cutting"] != self._settings["cutting"]:
-                log.warning("%s was cut with other settings, %s, so all of it is made again.", path, old["cutting"])
+                log.warning(
+                    "%s was extracted with other settings, %s, so all of it is made again.", path, old["cutting"]
+                )
 
     def _make_groups(self, path: Path, plan: Plan) -> None:
         ranks = self.ranks
@@ -141,15 +146,18 @@ class Extraction:
         self, writer: GroupWriter, names: Sequence[str], plan: Plan, advance: Callable[[int], None]
     ) -> None:
         done: list[SourceFile] = []
+        new = [self._sources.media[name] for name in names if content_of(self._sources[name]) not in plan.encoded]
         try:
-            for name in names:
-                source, file = self._sources[name], self._sources.media[name]
-                if content_of(source) in plan.encoded:
-                    writer.add(self._copied(*plan.encoded[content_of(source)], file))
-                else:
-                    writer.add(encode_file(file, self.parts, self.cutting, self.frame_batch))
-                done.append(source)
-                advance(1)
+            with closing(encode_files(new, self.parts, self.cutting, self.batching)) as results:
+                for name in names:
+                    source, file = self._sources[name], self._sources.media[name]
+                    if content_of(source) in plan.encoded:
+                        writer.add(self._copied(*plan.encoded[content_of(source)], file))
+                    else:
+                        writer.add(encode_file(file, results))
+                    done.append(source)
+                    advance(1)
+                next(results, None)  # Lets the threads end.
         except BaseException:
             # A job that is preempted keeps its finished files, or it might never get through a group of long ones.
             with suppress(OSError):

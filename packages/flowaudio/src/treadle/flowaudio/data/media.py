@@ -86,6 +86,11 @@ def has_media(source: Path) -> bool:
     return any(path.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES for path in paths)
 
 
+def sample_sounds() -> Path:
+    """Return the folder of the embedded sounds: 98 FLAC files, most of them percussion, and `captions.csv`."""
+    return SAMPLE_SOUNDS
+
+
 def sample_media() -> MediaListing:
     """List the embedded samples: 98 short sounds and one video with a soundtrack. Their captions are model-written."""
     caption = "a large cartoon rabbit climbs out of its burrow and stretches"

@@ -20,7 +20,7 @@ from torch.utils.data import default_collate
 from treadle.callbacks import progress_bar
 from treadle.checkpointing import atomic_output
 from treadle.flowaudio.data.dataset import FeatureDataset
-from treadle.flowaudio.data.encoding import clip_samples
+from treadle.flowaudio.data.decoding import clip_samples
 from treadle.flowaudio.data.groups import digest
 from treadle.flowaudio.data.media import MediaFile, file_hash
 from treadle.flowaudio.data.recording import Recording

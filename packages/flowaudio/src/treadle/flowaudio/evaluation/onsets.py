@@ -53,26 +53,29 @@ def envelope_offset_s(real: Tensor, generated: Tensor) -> float | None:
     return (int(scores.argmax()) - _MAX_OFFSET_FRAMES) * HOP_S if scores.max() > 0 else None
 
 
-def _match(real: Sequence[Onset], generated: Sequence[Onset]) -> list[tuple[float, bool]]:
+def _match(real: Sequence[Onset], generated: Sequence[Onset], tolerance_s: float) -> list[tuple[float, bool]]:
     """Give each generated onset, strongest first, the nearest free real one. Return (strength, whether it got one)."""
     free = [onset.time_s for onset in real]
     results = []
     for onset in sorted(generated, key=lambda onset: -onset.strength):
         distance, nearest = min(((abs(time - onset.time_s), time) for time in free), default=(float("inf"), 0.0))
-        hit = distance <= TOLERANCE_S + 1e-9
+        hit = distance <= tolerance_s + 1e-9
         if hit:
             free.remove(nearest)
         results.append((onset.strength, hit))
     return results
 
 
-def score_onsets(clips: Sequence[tuple[Sequence[Onset], Sequence[Onset]]]) -> dict[str, float | None]:
-    """Score each clip's (real, generated) onsets. One counts as right within 100 ms of a real one not yet taken.
+def score_onsets(
+    clips: Sequence[tuple[Sequence[Onset], Sequence[Onset]]], tolerance_s: float = TOLERANCE_S
+) -> dict[str, float | None]:
+    """Score each clip's (real, generated) onsets. One counts as right within `tolerance_s` of a free real one.
 
     `onset_accuracy` is the share of clips with the right number of onsets. `onset_f1` and `onset_ap` (average
     precision, ranked by strength) pool all the clips, and are None when there is no real onset.
     """
-    ranked = sorted((result for clip in clips for result in _match(*clip)), key=lambda result: (-result[0], result[1]))
+    matches = (result for clip in clips for result in _match(*clip, tolerance_s))
+    ranked = sorted(matches, key=lambda result: (-result[0], result[1]))
     real_count = sum(len(real) for real, _ in clips)
     hits, precisions = 0, 0.0
     for rank, (_, hit) in enumerate(ranked, 1):

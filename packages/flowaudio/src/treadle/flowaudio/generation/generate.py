@@ -1,11 +1,13 @@
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import repeat
+from itertools import product, repeat
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +18,7 @@ from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.generation.windows import plan_windows
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.networks.flow import FlowNetwork, Velocity, fast_velocity
+from treadle.flowaudio.parts.frames import Frames
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.video_features import span_frames, video_features
 from treadle.flowaudio.sound.audio import Audio, without_clipping
@@ -42,16 +45,16 @@ class Generation:
         self.latents_per_s = self.codec.sample_rate / self.codec.samples_per_latent
         self.device = self.network.latent_mean.device
         guidance = self.codec.default_guidance if request.guidance is None else request.guidance
-        self.sampler = Sampler(guidance, request.steps, request.solver, self.config.min_sigma)
+        self.sampler = Sampler(guidance, request.steps, request.solver, self.config.min_sigma, request.fast)
         self.window_s = request.window_s or self.config.duration_s
         self.overlap_s = self.window_s / 4 if request.overlap_s is None else request.overlap_s
         if self.overlap_s > 0.9 * self.window_s:
             raise ValueError(
                 f"The overlap ({self.overlap_s:g} s) must be at most 0.9 of the window ({self.window_s:g} s)."
             )
-        self.video: Video | None = None if request.video is None else probe(request.video)
+        self.video = _open_video(request)
         roles = ["codec"]  # Only those that this request uses, so that no other's weights are read.
-        if any(request.prompts.values()) or request.negative_prompt:
+        if any(text for timeline in request.timelines for text in timeline.values()) or request.negative_prompt:
             roles.append("text")
         if self.video is not None:
             roles += ["clip", "sync"] if self.video.frames > 1 else ["clip"]
@@ -59,10 +62,10 @@ class Generation:
 
     @torch.no_grad()
     def generate(self, seeds: Sequence[int]) -> Iterator[Audio]:
-        """Yield a new sound for each seed. Only one of them is decoded at a time."""
+        """Yield a new sound for each prompt and seed. Only one of them is decoded at a time."""
         duration_s, rate = self._duration_s(), self.codec.sample_rate
         total = self._latent_count(duration_s)
-        latents = torch.zeros(len(seeds), total, self.codec.latent_dim)
+        latents = torch.zeros(len(self.request.timelines) * len(seeds), total, self.codec.latent_dim)
         self._fill(latents, range(total), duration_s, seeds)
         samples = max(1, round(duration_s * rate))
         for item in latents:
@@ -117,30 +120,31 @@ class Generation:
         return self.codec.latent_count(max(duration_s, self._window_length_s(duration_s)))
 
     def _fill(self, latents: Tensor, new: range, duration_s: float, seeds: Sequence[int]) -> None:
-        """Sample `latents[:, new]` in place, one row per seed, so that they fit the latents before and after."""
+        """Sample `latents[:, new]` in place, a row for each prompt and seed, to fit the latents around them."""
         if not seeds:
             raise ValueError("Give at least one seed.")
         for seed in seeds:
             check_seed(seed)
         window_s = self._window_length_s(duration_s)
         length = self.codec.latent_count(window_s)
-        prompts = {round(time_s * self.latents_per_s): text for time_s, text in self.request.prompts.items()}
-        if (late_s := max(self.request.prompts)) >= duration_s:
+        timelines, row_seeds = zip(*product(self.request.timelines, seeds), strict=True)
+        prompts = {round(time_s * self.latents_per_s): time_s for time_s in timelines[0]}  # By their first latents.
+        if (late_s := max(timelines[0])) >= duration_s:
             log.warning("A prompt starts at %g s, after the sound has ended at %.2f s.", late_s, duration_s)
         overlap = min(length - 1, round(self.overlap_s * self.latents_per_s))
         blend = min(overlap // 2, round(_BLEND_S * self.latents_per_s))
         windows = plan_windows(latents.shape[1], new, length=length, overlap=overlap, cuts=prompts)
         features = self._video_features([(window.start / self.latents_per_s, window_s) for window in windows])
         encode_text = lru_cache(maxsize=8)(self._text_features)
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        # Seeds are not batched on a CPU, where that changes the last bits for little gain, nor with the adaptive
+        generators = [torch.Generator().manual_seed(seed) for seed in row_seeds]
+        # Rows are not batched on a CPU, where that changes the last bits for little gain, nor with the adaptive
         # solver, which would choose one step size for them all.
         group = 1 if self.device.type == "cpu" or self.request.solver == "adaptive" else 8
-        groups = [slice(first, first + group) for first in range(0, len(seeds), group)]
+        groups = [slice(first, first + group) for first in range(0, len(latents), group)]
         self.codec.preload()
         velocity = self.compiled or fast_velocity(self.network)
 
-        with _progress(len(windows) * len(groups), self.request.steps, show=self.request.progress) as report:
+        with _progress(len(windows) * len(groups), self.sampler.step_count, self.request.progress) as report:
             for number, (window, (clip, sync)) in enumerate(zip(windows, features, strict=False)):
                 index = torch.arange(window.start, window.start + length, device=self.device)
                 prompt_start = max(start for start in prompts if start <= window.new_start)
@@ -152,12 +156,13 @@ class Generation:
                 for done, items in enumerate(groups, number * len(groups)):
                     seen = latents[items, window.start : window.start + length]
                     noise = torch.stack([torch.randn(seen.shape[1:], generator=g) for g in generators[items]])
+                    texts = [timeline[prompts[prompt_start]] for timeline in timelines[items]]
                     sampled = self.sampler.sample(
                         self.network,
                         noise.to(self.device),
                         clip=clip[None],
                         sync=sync[None],
-                        text=encode_text(prompts[prompt_start]),
+                        text=torch.cat([encode_text(text) for text in (texts if len(set(texts)) > 1 else texts[:1])]),
                         negative=encode_text(self.request.negative_prompt),
                         known=(seen.to(self.device), hold),
                         velocity=velocity,
@@ -182,6 +187,19 @@ class Generation:
         return self.parts.text.encode([text]) if text.strip() else self.network.empty_string_feat[None]
 
 
+def _open_video(request: GenerationRequest) -> Video | Frames | None:
+    video = request.video
+    if isinstance(video, Tensor | np.ndarray):
+        return Frames.from_array(video, request.frame_rate)
+    if request.frame_rate is not None:
+        raise ValueError("frame_rate is only for frames in a tensor or an array. A file has its own times.")
+    if isinstance(video, str | os.PathLike):
+        return probe(video)
+    if video is None or isinstance(video, Video):
+        return video
+    raise TypeError(f"The video must be a path, a Video, or frames in one tensor or array, not a {type(video)}.")
+
+
 def _spliced(audio: Audio, patch: Tensor, first: int) -> Audio:
     """Return `audio` with `patch` in its front channels from sample `first` on. The fades lie inside the patch."""
     samples = audio.samples.clone()
@@ -198,14 +216,18 @@ def _spliced(audio: Audio, patch: Tensor, first: int) -> Audio:
 
 
 @contextmanager
-def _progress(solves: int, steps: int, *, show: bool) -> Iterator[Callable[[int, float], None]]:
-    """Show a bar, and yield a function that takes how many solves are done and the current one's time, 0 to 1."""
-    counted = 0
-    with progress_bar("Generating", solves * steps, show=show) as advance:
+def _progress(
+    solves: int, steps: int, progress: bool | Callable[[float], object]
+) -> Iterator[Callable[[int, float], None]]:
+    """Show progress, and yield a function that takes how many solves are done and the current one's time, 0 to 1."""
+    counted, tell = 0, progress if callable(progress) else lambda share: None
+    with progress_bar("Generating", solves * steps, show=bool(progress) and not callable(progress)) as advance:
 
         def report(done: int, t: float) -> None:
             nonlocal counted
             advance(gain := max(0, round((done + t) * steps) - counted))
             counted += gain
+            tell(counted / (solves * steps))
 
         yield report
+    tell(1.0)

@@ -2,8 +2,17 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from treadle.videotokenizer.video import Video
+
+VideoSource: TypeAlias = "str | os.PathLike[str] | Video | Tensor | NDArray[Any] | None"
 
 MAX_DURATION_S = 4 * 3600
 MAX_WINDOW_S = 120
@@ -17,17 +26,19 @@ MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits.
 class GenerationRequest:
     """The arguments of one call to `FlowAudio.generate`, which describes them."""
 
-    video: str | os.PathLike[str] | None = None
-    prompt: str | Mapping[float, str] = ""
+    video: VideoSource = None
+    prompt: str | Mapping[float, str] | list[str] = ""
+    frame_rate: float | None = None
     negative_prompt: str = ""
     duration_s: float | None = None
     guidance: float | None = None
     steps: int = 25
     solver: str = "euler"
+    fast: bool = False
     window_s: float | None = None
     overlap_s: float | None = None
     frame_batch: int = 16
-    progress: bool = False
+    progress: bool | Callable[[float], object] = False
 
     def __post_init__(self) -> None:
         if self.duration_s is not None and not 0 < self.duration_s <= MAX_DURATION_S:
@@ -40,17 +51,32 @@ class GenerationRequest:
             check_guidance(self.guidance)
         if not 1 <= self.frame_batch < 2**63:
             raise ValueError(f"The frame batch must be at least 1 and under 2**63, not {self.frame_batch}.")
-        if not isinstance(self.prompt, str | Mapping):
-            raise TypeError(f"The prompt must be text, or a mapping from seconds to text, not {self.prompt!r}.")
-        for time_s in self.prompts:
+        check_fast(self.fast, self.solver, self.steps)
+        is_list = self.has_several_prompts and self.prompt and all(isinstance(text, str) for text in self.prompt)
+        if not (is_list or isinstance(self.prompt, str | Mapping)):
+            raise TypeError(
+                f"The prompt must be text, a list of texts, or a mapping from seconds to text, not {self.prompt!r}."
+            )
+        for time_s in self.timelines[0]:
             if not 0 <= time_s <= 1e9:
                 raise ValueError(f"A prompt must start at 0 s or later, and by 1e9 s, not at {time_s}.")
 
     @property
-    def prompts(self) -> dict[float, str]:
-        """The prompts by the second at which each starts, in order. Without one at 0, the first is empty."""
-        timed = {0.0: self.prompt} if isinstance(self.prompt, str) else self.prompt
-        return dict(sorted({0.0: "", **timed}.items()))
+    def has_several_prompts(self) -> bool:
+        """Whether `prompt` is a list, which asks for a sound for each of its texts."""
+        return isinstance(self.prompt, list | tuple)
+
+    @property
+    def timelines(self) -> list[dict[float, str]]:
+        """For each sound, its texts by the second at which each starts. All have the same seconds, from 0 upwards."""
+        if isinstance(self.prompt, Mapping):
+            return [dict(sorted({0.0: "", **self.prompt}.items()))]
+        return [{0.0: text} for text in ([self.prompt] if isinstance(self.prompt, str) else self.prompt)]
+
+
+def check_fast(fast: bool, solver: str, steps: int) -> None:
+    if fast and (solver, steps) != (GenerationRequest.solver, GenerationRequest.steps):
+        raise ValueError("Fast sampling chooses the solver and its steps. Leave those out, or leave out fast.")
 
 
 def check_seed(seed: int) -> None:

@@ -20,10 +20,15 @@ class Sampler:
     steps: int = 25
     solver: str = "euler"
     min_sigma: float = 0.0
+    fast: bool = False
 
     def __post_init__(self) -> None:
         check_guidance(self.guidance)
         check_solver(self.solver, self.steps)
+
+    @property
+    def step_count(self) -> int:
+        return self.steps
 
     @torch.no_grad()
     def sample(

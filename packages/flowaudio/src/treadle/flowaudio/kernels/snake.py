@@ -27,11 +27,11 @@ def antialiased_snake(x: Tensor, log_alpha: Tensor, log_beta: Tensor, taps: Tens
             return u.addcmul(u.sin().square(), gain)
         return u.addcmul_(u.sin().square_(), gain)
 
-    padded, out = F.pad(x, (5, 5, 0, 0), mode="replicate"), torch.empty_like(x)
+    out = torch.empty_like(x)
     step = max(16, _CACHED_VALUES // (batch * channels)) if use_tuned_kernels("snake", x) else length
     for start in range(0, length, step):
         # From the start of the chunk, position p holds doubled sample 2p − 5 in `odd`, and 2p − 4 in `even`.
-        chunk = padded[..., start : start + step + 10]
+        chunk = _with_ends_held(x, start - 5, min(start + step, length) + 5)
         odd, even = snake(chunk, up[1]), snake(chunk, up[0])
         if start == 0:
             odd[..., :3] = even[..., :2] = even[..., 2:3].clone()
@@ -40,3 +40,9 @@ def antialiased_snake(x: Tensor, log_alpha: Tensor, log_beta: Tensor, taps: Tens
         filtered = F.conv2d(odd, down[0], groups=channels).add_(F.conv2d(even, down[1], groups=channels))
         out[..., start : start + step] = filtered
     return out
+
+
+def _with_ends_held(x: Tensor, start: int, stop: int) -> Tensor:
+    """Return `x[..., start:stop]`, with the first and the last sample repeated where that reaches outside `x`."""
+    inside, before, after = x[..., max(0, start) : stop], max(0, -start), max(0, stop - x.shape[3])
+    return F.pad(inside, (before, after, 0, 0), mode="replicate") if before or after else inside

@@ -6,48 +6,12 @@ Between the two small transforms, what is left is therefore one grouped convolut
 point. The result differs from the plain one by about 2e-6 of its largest value.
 """
 
-import copy
-from collections.abc import Iterable
-from itertools import accumulate
-from typing import TypeVar
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.flowaudio.kernels.switch import use_tuned_kernels
-
 _TILE = 4
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, 0.5)  # And infinity. Small and reciprocal ones keep the rounding low.
-_MAX_BYTES = 2 << 30  # Of transformed weights. Convolutions past this budget stay plain.
-
-Network = TypeVar("Network", bound=nn.Module)
-
-
-def with_winograd(network: Network, convs: Iterable[nn.Conv1d]) -> Network:
-    """Return a copy of `network` in which those of `convs` that gain from it are `WinogradConv`s.
-
-    The copy shares the network's tensors. If no convolution gains, the network itself is returned.
-    """
-    convs = [conv for conv in convs if use_tuned_kernels("winograd", conv.weight)]
-    if not convs or not _operators_work():
-        return network
-    sizes = accumulate(2 * conv.weight.nbytes for conv in convs)
-    swapped = {id(conv): WinogradConv(conv) for conv, size in zip(convs, sizes, strict=True) if size <= _MAX_BYTES}
-    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
-    return copy.deepcopy(network, {**shared, **swapped})
-
-
-def _operators_work() -> bool:
-    """Return whether a `WinogradConv` is correct here. A torch build may lack or change its private operators."""
-    generator = torch.Generator().manual_seed(0)
-    conv = nn.Conv1d(16, 16, 7, padding=3, bias=False, device="meta")
-    weight, x = torch.randn(2, 16, 16, 7, generator=generator, dtype=torch.float32, device="cpu")
-    conv.weight = nn.Parameter(weight, requires_grad=False)
-    try:
-        return torch.allclose(WinogradConv(conv)(x.mT), conv(x).mT, rtol=0, atol=1e-3)
-    except (AttributeError, RuntimeError, TypeError):
-        return False
 
 
 def _evaluation_matrix(points: int, terms: int) -> Tensor:
@@ -59,23 +23,26 @@ def _evaluation_matrix(points: int, terms: int) -> Tensor:
 class WinogradConv(nn.Module):
     """A faster stand-in for an undilated `nn.Conv1d` that keeps the length. It takes (batch, length, channels).
 
-    It holds a transformed copy of the weights as they are now, about twice their size, in oneDNN's layout.
+    Its first call makes a transformed copy of the weights, about twice their size, in oneDNN's layout.
     """
 
     def __init__(self, conv: nn.Conv1d):
         super().__init__()
-        outputs, inputs, self.kernel = conv.weight.shape
-        taps = min(self.kernel, _TILE)
-        self.sections = -(-self.kernel // taps)
-        self.points = _TILE + taps - 1
+        self.weight, self.kernel = conv.weight.detach(), conv.weight.shape[2]
+        self.taps = min(self.kernel, _TILE)
+        self.sections = -(-self.kernel // self.taps)
+        self.points = _TILE + self.taps - 1
         self.bias = None if conv.bias is None else conv.bias.detach()
         self.to_points = torch.linalg.inv(_evaluation_matrix(self.points, self.points)).T.float().contiguous()
         self.from_points = _evaluation_matrix(self.points, _TILE).T.float().contiguous()
-        weight = conv.weight.detach()
-        if short := self.sections * taps - self.kernel:
+        self.filters: Tensor | None = None
+
+    def _transformed_weight(self) -> Tensor:
+        weight = self.weight
+        if short := self.sections * self.taps - self.kernel:
             weight = F.pad(weight, (0, short))
-        weight = _evaluation_matrix(self.points, taps).float() @ weight.reshape(-1, taps).T
-        self.filters = weight.view(self.points * outputs, inputs, 1, self.sections)
+        weight = _evaluation_matrix(self.points, self.taps).float() @ weight.reshape(-1, self.taps).T
+        return weight.view(-1, self.weight.shape[1], 1, self.sections)
 
     def forward(self, x: Tensor) -> Tensor:
         batch, length, channels = x.shape
@@ -91,8 +58,9 @@ class WinogradConv(nn.Module):
         # torch's public convolution lays the filters out anew on every call, which costs as much as is saved here.
         # These are the two operators that its compiler uses instead. The best layout depends on the input's shape.
         settings = ([0, 0], [1, 1], [1, 1], self.points)  # Padding, stride, dilation and groups.
-        if not self.filters.is_mkldnn:
-            self.filters = torch.ops.mkldnn._reorder_convolution_weight(self.filters, *settings, list(values.shape))
+        if self.filters is None:
+            weight = self._transformed_weight()
+            self.filters = torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, list(values.shape))
         out: Tensor = torch.ops.mkldnn._convolution_pointwise(values, self.filters, None, *settings, "none", [], "")
         return out
 

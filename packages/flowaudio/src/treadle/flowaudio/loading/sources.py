@@ -6,31 +6,51 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from treadle import checkpointing
+from treadle.checkpointing import ModelCard
 from treadle.flowaudio.loading import weight_files
+from treadle.flowaudio.loading.cards import with_licence
 from treadle.flowaudio.lora import merged_weights
-from treadle.flowaudio.model_config import PRESETS, CodecConfig, EncoderConfig, ModelConfig, network_sizes, with_paths
+from treadle.flowaudio.model_config import (
+    PRESETS,
+    CodecConfig,
+    EncoderConfig,
+    ModelConfig,
+    network_settings,
+    with_paths,
+)
 from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
 from treadle.trainloop.config import from_mapping, read_config
 
 KIND = "flowaudio"  # What a model folder's config.json calls our models.
 DEFAULT_PRESET = "large_44k_v2"
 
-StateDict = Mapping[str, Tensor]
+
+class FoundModel(NamedTuple):
+    """What a source holds: a config, the flow network's weights, and where those came from."""
+
+    config: ModelConfig
+    weights: Mapping[str, Tensor]
+    card: ModelCard
 
 
-def read_model(source: str, *, ema: bool, revision: str | None) -> tuple[ModelConfig, FlowNetwork]:
+def read_model(source: str, *, ema: bool, revision: str | None) -> FoundModel:
     """Read a model from a path if there is one, and otherwise from the hub."""
-    config, state = _find(source, ema, revision)
+    config, weights, card = _find(source, ema, revision)
     if not ema and not checkpointing.find_run(source):
         warnings.warn(f"{source} has only one set of weights. Only a run folder has raw ones too.", stacklevel=3)
+    return FoundModel(config, weights, with_licence(card, config))
+
+
+def network_of(config: ModelConfig, state: Mapping[str, Tensor], source: str) -> FlowNetwork:
+    """Return the flow network that holds these weights. Its inputs are as wide as they say."""
     try:
         shape = NetworkShape(
-            **network_sizes(config),
+            **network_settings(config),
             sample_rate=config.codec.sample_rate,
             latent_dim=state["latent_mean"].shape[-1],
             clip_dim=state["empty_clip_feat"].shape[-1],
@@ -40,16 +60,16 @@ def read_model(source: str, *, ema: bool, revision: str | None) -> tuple[ModelCo
         )
     except KeyError as error:
         raise ValueError(f"The weights of {source} lack the key {error}.") from None
-    return config, FlowNetwork.from_state_dict(state, preset=shape)
+    return FlowNetwork.from_state_dict(state, preset=shape)
 
 
 def find_model_config(source: str) -> ModelConfig:
     """Return the config of the model that `source` names. For a preset, nothing is downloaded."""
     name = None if Path(source).expanduser().exists() else _preset_name(source)
-    return PRESETS[name] if name else _find(source, ema=True, revision=None)[0]
+    return PRESETS[name] if name else _find(source, ema=True, revision=None).config
 
 
-def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, StateDict]:
+def _find(source: str, ema: bool, revision: str | None) -> FoundModel:
     path = Path(source).expanduser()
     if revision is not None and source and path.exists():
         raise ValueError(f"{source} is a path here, and only a model on the hub has a revision. Leave it out.")
@@ -60,20 +80,25 @@ def _find(source: str, ema: bool, revision: str | None) -> tuple[ModelConfig, St
         return _from_model_folder(path.parent) if in_folder else _from_mmaudio_file(path)
     if name := _preset_name(source):
         file = weight_files.download_file(weight_files.MMAUDIO, f"weights/mmaudio_{name}.pth", revision)
-        return PRESETS[name], checkpointing.read_weights(file).tensors
+        return FoundModel(PRESETS[name], checkpointing.read_weights(file).tensors, _published_card(name))
     # A mistyped path inside a folder that exists is not sent to the hub.
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists():
-        return _from_model_folder(_download_folder(source, revision))
+        found = _from_model_folder(_download_folder(source, revision))
+        return found._replace(card=dataclasses.replace(found.card, base_model=source))
     nearest = difflib.get_close_matches(source, PRESETS, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(PRESETS)}."
     raise FileNotFoundError(f"There is no model {source!r}: it is not a file, a folder, a preset or a hub id. {hint}")
+
+
+def _published_card(name: str) -> ModelCard:
+    return ModelCard(base_model=weight_files.MMAUDIO, history=(f"MMAudio's published model {name}.",))
 
 
 def _preset_name(source: str) -> str | None:
     return DEFAULT_PRESET if source == weight_files.MMAUDIO else source.lower() if source.lower() in PRESETS else None
 
 
-def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
+def _from_folder(folder: Path, ema: bool) -> FoundModel:
     if checkpointing.is_model_folder(folder):
         return _from_model_folder(folder)
     if run := checkpointing.find_run(folder):
@@ -87,8 +112,9 @@ def _from_folder(folder: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
     raise FileNotFoundError(f"{folder} is not a model folder, a run folder or a folder of MMAudio's weights.")
 
 
-def _from_model_folder(folder: Path) -> tuple[ModelConfig, StateDict]:
-    return _folder_config(folder), checkpointing.read_model_weights(folder, kind=KIND)
+def _from_model_folder(folder: Path) -> FoundModel:
+    config, weights = _folder_config(folder), checkpointing.read_model_weights(folder, kind=KIND)
+    return FoundModel(config, weights, checkpointing.read_model_card(folder, kind=KIND))
 
 
 def _folder_config(folder: Path) -> ModelConfig:
@@ -120,16 +146,17 @@ def _download_folder(repository: str, revision: str | None) -> Path:
     return checkpointing.fetch_from_hub(repository, fetch)
 
 
-def _from_run(run: Path, source: Path, ema: bool) -> tuple[ModelConfig, StateDict]:
+def _from_run(run: Path, source: Path, ema: bool) -> FoundModel:
     if (weights := checkpointing.read_run_weights(source, ema=ema)) is None:
         return _from_model_folder(run / "model")
     settings = read_config(run / "config.yaml").get("model")
     if not isinstance(settings, dict) or "codec" not in settings:
         raise ValueError(f"{run} is not a flowaudio run.")
-    return from_mapping(ModelConfig, settings), merged_weights(weights)
+    card = checkpointing.read_model_card(run, kind=KIND)
+    return FoundModel(from_mapping(ModelConfig, settings), merged_weights(weights), card)
 
 
-def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, StateDict]:
+def _from_mmaudio_file(file: Path) -> FoundModel:
     """Read a published network, or a final state, checkpoint or EMA snapshot of MMAudio's training."""
     keys = checkpointing.read_weights(file, meta=True).tensors
     prefix = next((start for start in ("", "weights.", "ema_model.") if f"{start}latent_mean" in keys), None)
@@ -170,4 +197,5 @@ def _from_mmaudio_file(file: Path) -> tuple[ModelConfig, StateDict]:
         sync=EncoderConfig("synchformer", beside(weight_files.SYNCHFORMER_FILE[1])),
         text=towers,
     )
-    return config, state
+    name = file.stem.removeprefix("mmaudio_")
+    return FoundModel(config, state, _published_card(name) if name in PRESETS else ModelCard.of_unknown_weights(file))

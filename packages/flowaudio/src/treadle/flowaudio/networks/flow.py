@@ -9,16 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.flowaudio.kernels.winograd import with_winograd
+from treadle.flowaudio.kernels.prepared import with_prepared_layers
 from treadle.flowaudio.networks import flow_layers as layers
 from treadle.flowaudio.networks.weights import build_with_weights, preset_named
 
 _CONSTANTS = ("latent_rot", "clip_rot", "t_embed.freqs")  # In MMAudio's checkpoints, but computed here.
+_LEAST_TIME_LEFT = 0.05  # Bounds the velocity of a network that predicts the data, at the end of the path.
 
 
 @dataclass(frozen=True)
 class NetworkShape:
-    """The sizes of a flow network. `sample_rate` is used only to count the tokens that stand for an absent video."""
+    """The sizes of a flow network. `sample_rate` is used only to count the tokens that stand for an absent video.
+
+    Its last layer `predicts` the "velocity" or the "data". Either way, the network returns a velocity.
+    """
 
     version: int
     sample_rate: int
@@ -31,10 +35,13 @@ class NetworkShape:
     sync_dim: int = 768
     text_dim: int = 1024
     text_len: int = 77
+    predicts: str = "velocity"
 
     def __post_init__(self) -> None:
+        if self.predicts not in ("velocity", "data"):
+            raise ValueError(f"A network predicts velocity or data, not {self.predicts!r}.")
         for name, size in vars(self).items():
-            if not (low := 0 if name == "fused_blocks" else 1) <= size < 2**31:
+            if name != "predicts" and not (low := 0 if name == "fused_blocks" else 1) <= size < 2**31:
                 raise ValueError(f"A network's {name} must be at least {low} and under 2**31, not {size}.")
 
 
@@ -221,6 +228,8 @@ class FlowNetwork(nn.Module):
             x = block(x, timed, rows, conditions.latent_rotation)
         # `overall` rather than `timed`: the published weights were trained so.
         out: Tensor = self.final_layer(x, overall)
+        if self.shape.predicts == "data":  # Li and He, arXiv 2511.13720.
+            return (out.float() - latent) / (1 - t.float()).clamp(min=_LEAST_TIME_LEFT)[:, None, None]
         return out
 
 
@@ -230,7 +239,8 @@ def fast_velocity(network: FlowNetwork) -> Velocity:
     The network itself is not changed. The kernels' own weights, 2 GiB at most, live as long as the result.
     """
     blocks = nn.ModuleList([network.fused_blocks, network.joint_blocks, network.audio_input_proj])
-    return with_winograd(network, (each for each in blocks.modules() if type(each) is layers.SequenceConv)).velocity
+    plain = [each for each in blocks.modules() if type(each) is layers.SequenceConv or type(each) is nn.Linear]
+    return with_prepared_layers(network, plain).velocity
 
 
 def compiled_velocity(network: FlowNetwork) -> Velocity:

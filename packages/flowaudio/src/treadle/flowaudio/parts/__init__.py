@@ -3,7 +3,8 @@
 interfaces.py         what a `Codec`, a `VideoEncoder` and a `TextEncoder` offer.
 frozen_parts.py       `FrozenParts`: builds the four that a config names.
 video_features.py     reads a video's frames and gives them to the two video encoders.
-codecs.py             the default codec, which has no weights, and MMAudio's.
+frames.py             `Frames`: a video that is in memory.
+codecs.py             two codecs without weights, and MMAudio's.
 small_encoders.py     the default encoders, which have no weights.
 mmaudio_encoders.py   MMAudio's encoders: CLIP for text and for what a video shows, Synchformer for timing.
 hub_encoders.py       any text or image model of `transformers` as an encoder.

@@ -1,4 +1,4 @@
-"""The two codecs, which turn sound into latents and back: the default one, which has no weights, and MMAudio's."""
+"""The codecs, which turn sound into latents and back: two that have no weights, and MMAudio's."""
 
 import math
 from functools import cached_property
@@ -13,6 +13,7 @@ from treadle.flowaudio.loading.weight_files import VAE_FILES, VOCODER_FILES, wei
 from treadle.flowaudio.networks import vae, vocoder
 from treadle.flowaudio.networks.weights import build_with_weights, preset_with, size_of
 from treadle.flowaudio.parts.interfaces import Codec, Posterior, weights_digest
+from treadle.flowaudio.sound.bands import BandPowers
 
 # About 70 dB under full-scale noise. With the front end's own floor, digital silence would be an outlier.
 _MEL_FLOOR = 2e-4
@@ -56,6 +57,36 @@ class MelCodec(Codec):
     def decode(self, latents: Tensor) -> Tensor:
         pairs = (latents.cpu().double() @ self._basis).float().to(self.device)
         return self._mel.invert(pairs.reshape(len(latents), -1, self._mel.bands).transpose(1, 2))
+
+
+class BandCodec(Codec):
+    """A codec that keeps level and pitch. Its channels are the amplitudes of frequency bands.
+
+    They are compressed by a power law. Unlike a logarithm, that puts silence at 0, where a small error is not heard.
+    """
+
+    default_guidance = 3.0
+    exponent = 0.4  # A latent is a band's root mean square to this power.
+
+    @property
+    def identity(self) -> str:
+        return f"bands:{self.sample_rate}:{self.config.channels}"
+
+    @property
+    def latent_dim(self) -> int:
+        return self.config.channels
+
+    @cached_property
+    def _bands(self) -> BandPowers:
+        return BandPowers(self.sample_rate, self.latent_dim).to(self.device)
+
+    def encode(self, wave: Tensor) -> Posterior:
+        mean = self._bands(wave.to(self.device)).mT ** (self.exponent / 2)
+        return Posterior(mean, torch.zeros_like(mean))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        # No sound in [-1, 1] has a latent over 1, or under 0; a model's output may.
+        return self._bands.invert(latents.to(self.device).clamp(0, 1).mT ** (2 / self.exponent))
 
 
 class VAECodec(Codec):

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from treadle.flowaudio.model_config import ModelConfig, network_sizes
+from treadle.flowaudio.model_config import ModelConfig, network_settings
 from treadle.flowaudio.networks.flow import NetworkShape
-from treadle.flowaudio.parts.codecs import MelCodec, VAECodec
+from treadle.flowaudio.parts.codecs import BandCodec, MelCodec, VAECodec
 from treadle.flowaudio.parts.hub_encoders import HubImageEncoder, HubTextEncoder
 from treadle.flowaudio.parts.interfaces import Codec, TextEncoder, VideoEncoder
 from treadle.flowaudio.parts.mmaudio_encoders import ClipFrameEncoder, ClipTextEncoder, SynchformerEncoder
@@ -17,7 +17,7 @@ from treadle.flowaudio.parts.tokenizer_encoder import TokenizerEncoder
 
 # The class for each `kind` of each role. Roles and kinds are stored, in configs and in feature stores.
 _CLASSES: dict[str, dict[str, Any]] = {
-    "codec": {"mel": MelCodec, "vae": VAECodec},
+    "codec": {"mel": MelCodec, "bands": BandCodec, "vae": VAECodec},
     "clip": {
         "small": SmallClipEncoder,
         "clip": ClipFrameEncoder,
@@ -56,7 +56,7 @@ class FrozenParts:
     def network_shape(self, config: ModelConfig) -> NetworkShape:
         """Return the shape of a new network of the config's size that fits these parts."""
         return NetworkShape(
-            **network_sizes(config),
+            **network_settings(config),
             sample_rate=self.codec.sample_rate,
             latent_dim=self.codec.latent_dim,
             clip_dim=self.clip.dim,
@@ -67,7 +67,7 @@ class FrozenParts:
 
     def identities(self) -> dict[str, str]:
         """Return each part's `identity`, by role. This reads the weights of those that have some."""
-        return {role: getattr(self, role).identity for role in _CLASSES}
+        return {role: getattr(self, role).exact().identity for role in _CLASSES}
 
     def local_digests(self) -> dict[str, str]:
         """Return what `ModelConfig.trained_with` records of these parts."""

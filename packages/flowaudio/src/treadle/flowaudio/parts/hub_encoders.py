@@ -63,6 +63,8 @@ class HubTextEncoder(_HubEncoder, TextEncoder):
 class HubImageEncoder(_HubEncoder, VideoEncoder):
     """Encodes 8 frames a second, each as the mean of an image model's last hidden states, at unit RMS."""
 
+    encodes_frames_alone = True
+
     @property
     def identity(self) -> str:
         return f"hub-image:{self.frame_format.size}:{weights_digest(self._model)}"

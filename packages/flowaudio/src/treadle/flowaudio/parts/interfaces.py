@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.flowaudio.model_config import CodecConfig, EncoderConfig
+from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.flowaudio.sound.mel import LogMel
 
 Config = TypeVar("Config", CodecConfig, EncoderConfig)
@@ -43,8 +45,11 @@ class FrozenPart(ABC, Generic[Config]):
     @cached_property
     def features_digest(self) -> str:
         """A hash of the weights that make the features. It is the same in every dtype."""
-        exact = type(self)(self.config) if self.dtype == torch.float16 else self
-        return exact._features_digest()
+        return self.exact()._features_digest()
+
+    def exact(self) -> Self:
+        """Return a part whose `identity` is that of the stored weights. In float16 this one's would be rounded."""
+        return type(self)(self.config) if self.dtype == torch.float16 else self
 
     def _weights_source(self) -> str | None:
         return self.config.source if isinstance(self.config, EncoderConfig) and self.config.kind != "small" else None
@@ -101,6 +106,15 @@ class Codec(FrozenPart[CodecConfig]):
     def decode(self, latents: Tensor) -> Tensor:
         """Turn (batch, latents, channels), not normalised, into (batch, latents · samples_per_latent) samples."""
 
+    def round_trip(self, audio: Audio) -> Audio:
+        """Encode a sound and decode it. The result is mono, at the codec's rate, and as long as the sound."""
+        if not audio.samples.numel():
+            raise ValueError("The sound has no samples.")
+        wave = without_clipping(audio.mono().resample(self.sample_rate)).samples.detach().float()
+        whole_latents = max(2, math.ceil(len(wave) / self.samples_per_latent)) * self.samples_per_latent
+        latents = self.encode(F.pad(wave, (0, whole_latents - len(wave)))[None]).mean
+        return without_clipping(Audio(self.decode(latents)[0, : len(wave)].cpu(), self.sample_rate))
+
     @cached_property
     def _mel(self) -> LogMel:
         return LogMel(self.sample_rate).to(self.device)
@@ -121,6 +135,8 @@ class FrameFormat:
 class VideoEncoder(FrozenPart[EncoderConfig]):
     """Turns a clip's frames into tokens that are spread over the clip in time order."""
 
+    encodes_frames_alone = False  # Whether each frame gives one token, whatever the others show.
+
     @property
     @abstractmethod
     def frame_format(self) -> FrameFormat: ...
@@ -140,6 +156,12 @@ class VideoEncoder(FrozenPart[EncoderConfig]):
     @abstractmethod
     def encode(self, frames: Tensor, *, batch_size: int = 16) -> Tensor:
         """Turn one clip's uint8 RGB (frames, 3, size, size) into (tokens, dim), about `batch_size` frames at a time."""
+
+    def encode_clips(self, clips: Sequence[Tensor], *, batch_size: int = 16) -> Sequence[Tensor]:
+        """Return what `encode` gives for each of several clips of one length. A batch may run across them."""
+        if self.encodes_frames_alone and len(clips) > 1:
+            return self.encode(torch.cat(list(clips)), batch_size=batch_size).split(len(clips[0]))
+        return [self.encode(frames, batch_size=batch_size) for frames in clips]
 
 
 class TextEncoder(FrozenPart[EncoderConfig]):

@@ -60,6 +60,7 @@ class ClipFrameEncoder(_ClipTower, VideoEncoder):
 
     _side = "vision"
     _class_name = "CLIPVisionModelWithProjection"
+    encodes_frames_alone = True
 
     @property
     def frame_format(self) -> FrameFormat:
@@ -146,6 +147,14 @@ class SynchformerEncoder(VideoEncoder):
         starts = range(0, len(frames) - SEGMENT_FRAMES + 1, step)
         batches = (frames[None, start : start + step + SEGMENT_STRIDE].to(self.device) for start in starts)
         return torch.cat([self._network(batch / 127.5 - 1)[0] for batch in batches]).float()
+
+    @torch.no_grad()
+    def encode_clips(self, clips: Sequence[Tensor], *, batch_size: int = 16) -> Sequence[Tensor]:
+        # Segments overlap, so the network sees each frame twice.
+        if (together := min(len(clips), batch_size // (2 * len(clips[0])))) < 2:
+            return super().encode_clips(clips, batch_size=batch_size)
+        batches = torch.stack(list(clips)).split(together)
+        return torch.cat([self._network(batch.to(self.device) / 127.5 - 1) for batch in batches]).float().unbind()
 
     def save(self, folder: Path) -> dict[str, str]:
         return {"source": write_weights(folder, "synchformer", self._network.state_dict())}

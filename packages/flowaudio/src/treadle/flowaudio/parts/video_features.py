@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.flowaudio.parts.frames import Frames
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.interfaces import VideoEncoder
 from treadle.videotokenizer.video import Video
 
 
 def video_features(
-    video: Video, parts: FrozenParts, spans: Sequence[tuple[float, float]], *, batch_size: int = 16
+    video: Video | Frames, parts: FrozenParts, spans: Sequence[tuple[float, float]], *, batch_size: int = 16
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the clip and the sync tokens of each (start_s, duration_s). Spans are sorted by start, and may overlap."""
 
@@ -26,7 +27,7 @@ def video_features(
 
 
 def span_frames(
-    video: Video, encoders: Sequence[VideoEncoder], spans: Sequence[tuple[float, float]]
+    video: Video | Frames, encoders: Sequence[VideoEncoder], spans: Sequence[tuple[float, float]]
 ) -> Iterator[list[Tensor]]:
     """Yield, for each span, the uint8 (frames, 3, size, size) that each encoder reads.
 

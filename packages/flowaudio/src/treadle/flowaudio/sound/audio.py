@@ -1,3 +1,4 @@
+import base64
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -5,6 +6,7 @@ from contextlib import suppress
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import av
@@ -29,11 +31,15 @@ FORMATS = {
 _BLOCK_SAMPLES = 1 << 16
 _CANCELLED = 0.1  # An average has cancelled if it has less than this share of the power of unrelated channels' average.
 _QUIET_POWER = 1e-7  # 70 dB under full scale. Below it, what cancels is hiss or an offset.
+_MAX_PLAYER_SAMPLES = 30_000_000  # A notebook stores what it plays: 80 MB for these.
 _MAX_SAMPLE_RATE = 768_000  # The highest in use. The resampler's filter grows with the rate.
 
 
 class Audio(NamedTuple):
-    """A sound: float32 samples on the CPU, full scale at ±1. They are (samples,) if mono, else (channels, samples)."""
+    """A sound: float32 samples on the CPU, full scale at ±1. They are (samples,) if mono, else (channels, samples).
+
+    As the result of a notebook's cell, it shows as a player.
+    """
 
     samples: Tensor
     sample_rate: int
@@ -53,6 +59,10 @@ class Audio(NamedTuple):
         chunks = list(stream_audio(path, sample_rate=sample_rate, mono=mono))
         return cls(torch.cat([chunk.samples for chunk in chunks], dim=-1), chunks[0].sample_rate)
 
+    def mono(self) -> "Audio":
+        """Average the channels."""
+        return Audio(torch.atleast_2d(self.samples).mean(0), self.sample_rate)
+
     def resample(self, sample_rate: int) -> "Audio":
         """Change the rate with a Kaiser-windowed sinc, without delay."""
         _check_rate(self.sample_rate, "The sound's sample rate")
@@ -64,9 +74,7 @@ class Audio(NamedTuple):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write .wav or .flac (16 bits), .mp3 or .opus, whole or not at all. Too loud a sound is turned down."""
-        suffix = Path(path).suffix.lower()
-        if suffix not in FORMATS:
-            raise ValueError(f"Cannot write sound to {path}: end its name with one of {', '.join(FORMATS)}.")
+        suffix = check_sound_suffix(path)
         if not self.samples.numel():
             raise ValueError(f"There are no samples to write to {path}.")
         _check_rate(self.sample_rate, "The sound's sample rate")
@@ -88,6 +96,33 @@ class Audio(NamedTuple):
                 output.mux(stream.encode(None))
 
         write_unclipped(self.resample(rate), path, write)
+
+    def _repr_html_(self) -> str | None:
+        """Return a player for a notebook, or None, which shows the samples as text."""
+        if not 0 < self.samples.numel() <= _MAX_PLAYER_SAMPLES:
+            return None
+        with TemporaryDirectory() as scratch:
+            self.save(file := Path(scratch, "sound.wav"))
+            return (
+                f'<audio controls src="data:audio/wav;base64,{base64.b64encode(file.read_bytes()).decode()}"></audio>'
+            )
+
+
+def check_sound_suffix(path: str | os.PathLike[str]) -> str:
+    """Return the suffix of a file that `Audio.save` can write, in lower case."""
+    if (suffix := Path(path).suffix.lower()) not in FORMATS:
+        raise ValueError(f"Cannot write sound to {path}: end its name with one of {', '.join(FORMATS)}.")
+    return suffix
+
+
+def load_at_most(path: Path, limit_s: float, *, sample_rate: int | None = None, mono: bool = True) -> Audio:
+    """Do what `Audio.load` does, but refuse a sound as soon as it proves longer than `limit_s`."""
+    pieces, length = [], 0
+    for samples, rate in stream_audio(path, sample_rate=sample_rate, mono=mono):
+        pieces.append(samples)
+        if (length := length + samples.shape[-1]) > limit_s * rate:
+            raise ValueError(f"{path} is past the limit of {limit_s} s. Cut out the part that you need.")
+    return Audio(torch.cat(pieces, dim=-1), rate)
 
 
 def write_unclipped(audio: Audio, path: str | os.PathLike[str], write: Callable[[Audio, Path], None]) -> None:

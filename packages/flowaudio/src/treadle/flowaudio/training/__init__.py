@@ -5,6 +5,7 @@ unused_keys.py  finds the keys that are set and do nothing.
 recipe.py       `train`: builds the `Trainer` and runs it.
 start.py        the network that a run starts from.
 data.py         splits and mixes the clips.
+augment.py      changes their level, pitch and captions at random.
 objective.py    the loss.
 callbacks.py    generate previews and scores during a run.
 results.py      writes the final model, any adapter, and the summary.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from treadle.callbacks import EveryN
@@ -14,10 +15,11 @@ from treadle.flowaudio.evaluation.output_folder import check_output
 from treadle.flowaudio.lora import merged_weights
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.sound.audio import Audio
-from treadle.flowaudio.sound.mel import spectrogram
+from treadle.flowaudio.sound.pictures import draw_spectrogram
 from treadle.trainloop import Media, Run, StepResult
 
 log = logging.getLogger(__name__)
+SCORES = "inference/"  # What the names of the logged scores start with.
 
 
 def plain_network(run: Run, weights: Mapping[str, torch.Tensor]) -> FlowNetwork:
@@ -47,13 +49,25 @@ class _SamplingCallback(EveryN, stored_as="_sampling"):
 
 
 class Previews(_SamplingCallback, stored_as="previews"):
-    """Logs the real and the generated sound of a few fixed clips of each set, as audio and as spectrograms."""
+    """Logs the real and the generated sound of a few fixed clips of each set, as audio and as spectrograms.
+
+    The first preview comes before any training, so that later ones can be compared with where the run started.
+    """
 
     def __init__(self, every: int, sounds: ClipSounds, sets: Mapping[str, FeatureDataset]) -> None:
         super().__init__(every, sounds)
         self._sets = sets
 
+    def on_fit_start(self, run: Run) -> None:
+        super().on_fit_start(run)
+        if run.step == 0:
+            with run.evaluating("ema"):
+                self._preview(run)
+
     def work(self, run: Run, batch: Any, result: StepResult) -> None:
+        self._preview(run)
+
+    def _preview(self, run: Run) -> None:
         network = self._averaged_network(run)
         for name, clips in self._sets.items() if run.is_main else ():
             for index, generated in enumerate(self._sounds.generated(network, clips)):
@@ -66,7 +80,8 @@ class Previews(_SamplingCallback, stored_as="previews"):
 def _log_sound(run: Run, name: str, audio: Audio) -> None:
     run.log_media(name, Media("audio", audio.samples, rate=audio.sample_rate))
     # As a picture on a fixed scale, so that the real and the generated one compare.
-    run.log_media(f"{name}_spectrogram", Media("image", torch.from_numpy(spectrogram(audio)).permute(2, 0, 1)))
+    picture = np.array(draw_spectrogram(audio, f"{name}, step {run.step}"))
+    run.log_media(f"{name}_spectrogram", Media("image", torch.from_numpy(picture).permute(2, 0, 1)))
 
 
 class PeriodicInference(_SamplingCallback, stored_as="periodic_inference"):
@@ -80,7 +95,7 @@ class PeriodicInference(_SamplingCallback, stored_as="periodic_inference"):
         output = self._folder / (f"step_{run.step:09d}" if self._keep else "latest")
         is_free = run.ranks.broadcast(run.is_main and _is_free(output))
         scores = self._evaluator(self._averaged_network(run), self._clips, run.ranks, output if is_free else None)
-        run.log({f"inference/{name}": value for name, value in scores.items() if isinstance(value, float)})
+        run.log({f"{SCORES}{name}": value for name, value in scores.items() if isinstance(value, float)})
 
 
 def _is_free(output: Path) -> bool:

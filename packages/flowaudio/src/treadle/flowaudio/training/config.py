@@ -43,6 +43,27 @@ class ObjectiveConfig:
         check_range(self, "drop_video", "drop_text", high=1, prefix="objective.")
 
 
+@dataclass
+class AugmentConfig:
+    """The largest random changes to a training clip. The first three need the codec "bands".
+
+    Attributes:
+        gain_db: Of its level, up or down.
+        tilt_db: Of the level of its highest band. The lowest goes the other way.
+        shift_bands: Of its pitch, up or down. With 80 bands at 16 kHz, one is about a semitone in the middle range.
+        drop_words: The chance of leaving out each token of its caption.
+    """
+
+    gain_db: float = 0.0
+    tilt_db: float = 0.0
+    shift_bands: float = 0.0
+    drop_words: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_range(self, "gain_db", "tilt_db", "shift_bands", high=60, prefix="augment.")
+        check_range(self, "drop_words", high=1, prefix="augment.")
+
+
 @dataclass(kw_only=True)
 class FlowOptimizer(OptimizerConfig):
     """The settings of AdamW and its schedule.
@@ -160,8 +181,9 @@ class TrainConfig(RunConfig):
     Attributes:
         captions: The caption table of `data`, if that is a media folder that does not hold its own.
         video_weight: A clip with video is sampled this many times as often as one of sound alone.
-        val_fraction: Without `val_data`, this share of the source files is held out.
+        val_fraction: Without `val_data`, this share of the source files is held out. 0 trains on them all.
         init: How a new network starts: "random" as MMAudio's, or "pass_through", which learns sooner.
+        text_gain: A new network starts out this many times as sensitive to the prompt as with MMAudio's start.
         frame_batch: Frames that go through an encoder at a time, when a media folder is extracted.
     """
 
@@ -182,11 +204,14 @@ class TrainConfig(RunConfig):
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     previews: PreviewConfig = field(default_factory=PreviewConfig)
     inference: InferenceConfig = field(default_factory=InferenceConfig)
+    text_gain: float = 1.0
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, "video_weight", high=_MAX_FACTOR)
-        check_range(self, "val_fraction", low=0.001, high=0.9)
+        check_range(self, "text_gain", high=1000)
+        check_range(self, "val_fraction", high=0.9)
         check_range(self, "frame_batch", low=1, high=_MAX_COUNT)
         self.init = check_choice("init", self.init, ("pass_through", "random"))
         if self.lora.rank is not None and self.init_from is None:

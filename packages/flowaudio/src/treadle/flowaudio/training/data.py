@@ -42,6 +42,14 @@ class TrainingData:
         """A hash that changes with the training clips, their captions or their mix, but not with where they lie."""
         return digest([[(clips.store.key, len(clips)) for clips in self.sets], self.shares])
 
+    def summary(self, config: TrainConfig) -> str:
+        """Return how much is trained on, in words that name no file."""
+        items = [item for clips in self.sets for item in clips.items()]
+        videos, captioned = sum(item.has_video for item in items), sum(bool(item.caption) for item in items)
+        return (
+            f"{len(items)} clips of {config.model.duration_s:g} s, {videos} with video and {captioned} with a caption"
+        )
+
     def mix(self, global_batch: int) -> Mix:
         """Mix the sets into one dataset: a whole number of batches, and long enough to include the smallest share."""
         least = max(sum(map(len, self.sets)), 2 * sum(self.shares) / min(self.shares))
@@ -72,7 +80,8 @@ def load_data(config: TrainConfig, opener: DatasetOpener) -> TrainingData:
         raise ValueError("Every training clip has video, and video_weight is 0. Raise it.")
     if opener.ranks.is_main:
         videos = sum(len(clips) for clips in sets if clips.item(0).has_video)
-        log.info(f"Training on {sum(map(len, sets))} clips ({videos} with video), validating on {len(held_out)}.")
+        validation = f"validating on {len(held_out)}" if len(held_out) else "without validation"
+        log.info(f"Training on {sum(map(len, sets))} clips ({videos} with video), {validation}.")
     stores = {clips.store.path: clips.store for clips in (*(clips for clips, _ in weighted), held_out)}
     return TrainingData(sets, shares, held_out, [skip for store in stores.values() for skip in store.skipped])
 
@@ -80,8 +89,11 @@ def load_data(config: TrainConfig, opener: DatasetOpener) -> TrainingData:
 def hold_out(clips: FeatureDataset, fraction: float) -> tuple[FeatureDataset, FeatureDataset]:
     """Split into (training, held out) by source file, since clips of one file are alike.
 
-    Videos and sounds each give their share, and the only file of a kind stays in training.
+    Videos and sounds each give their share, and the only file of a kind stays in training. Nothing is held out of a
+    single clip, or if `fraction` is 0.
     """
+    if not fraction or len(clips) < 2:
+        return clips, clips.only([])
     items, held = clips.store.items, set()
     for has_video in (True, False):
         files = sorted({items[row].source for row in clips.rows if items[row].has_video == has_video}, key=digest)
@@ -89,8 +101,6 @@ def hold_out(clips: FeatureDataset, fraction: float) -> tuple[FeatureDataset, Fe
         held.update(files[:count])
     rows = {row for row in clips.rows if items[row].source in held}
     if not rows:
-        if len(clips) < 2:
-            raise ValueError("The data has one clip, so none can be held out. Add more, or give val_data.")
         rows = set(clips.rows[-max(1, round(fraction * len(clips))) :][: len(clips) - 1])
     return clips.only([row for row in clips.rows if row not in rows]), clips.only(sorted(rows))
 

@@ -1,12 +1,13 @@
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from treadle.flowaudio import flow_matching
 from treadle.flowaudio.networks.flow import FlowNetwork
-from treadle.flowaudio.training.config import ObjectiveConfig
+from treadle.flowaudio.training.augment import augmented
+from treadle.flowaudio.training.config import AugmentConfig, ObjectiveConfig
 from treadle.trainloop import Binned, StepResult
 
 Batch = Mapping[str, Tensor]
@@ -18,6 +19,7 @@ class FlowObjective:
 
     config: ObjectiveConfig
     min_sigma: float
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def train_step(self, network: FlowNetwork, batch: Batch) -> StepResult:
         """Sample a latent, noise and a time for each item, drop some conditions for guidance, and return the loss."""
@@ -29,7 +31,7 @@ class FlowObjective:
             "video_exist": batch["video_exist"] & (torch.rand(len(mean), device=mean.device) >= config.drop_video),
             "text_exist": batch["text_exist"] & (torch.rand(len(mean), device=mean.device) >= config.drop_text),
         }
-        return self.loss(network, {**batch, **sampled})
+        return self.loss(network, augmented(batch, self.augment) | sampled)
 
     def loss(self, network: FlowNetwork, batch: Batch) -> StepResult:
         """Return the loss of a batch that brings its own `epsilon` (which samples the latents), `noise` and `t`."""

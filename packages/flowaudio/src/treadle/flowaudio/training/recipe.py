@@ -11,16 +11,17 @@ from typing import Any
 import torch
 
 from treadle.callbacks import EMA, GradClip, PostHocEMA, run_loggers
-from treadle.checkpointing import Checkpointer
+from treadle.checkpointing import Checkpointer, ModelCard, read_model_card
 from treadle.flowaudio.data.dataset import DatasetOpener
 from treadle.flowaudio.evaluation.embedders import load_embedder
 from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
 from treadle.flowaudio.generation.sampler import Sampler
+from treadle.flowaudio.loading.sources import KIND
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.interfaces import Codec
 from treadle.flowaudio.training.callbacks import PeriodicInference, Previews
-from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER, TrainConfig
+from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER, AugmentConfig, TrainConfig
 from treadle.flowaudio.training.data import TrainingData, ValidationDataset, load_data
 from treadle.flowaudio.training.objective import FlowObjective
 from treadle.flowaudio.training.results import FlowResults, began_in_first_release
@@ -51,14 +52,16 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[st
         resumes = bool(folder.checkpointer.steps())
         network = build_network(config, parts, data, trained, resumes=resumes).to(ranks.device)
         codec = parts.codec
+        card = read_model_card(folder.path, kind=KIND) if resumes else trained.card if trained else ModelCard()
         # The encoders and the starting model have done their work, and may be several gigabytes.
         del parts, opener, trained
 
-        results = FlowResults(config, folder, data, began_in_first_release=first_release)
+        results = FlowResults(config, folder, data, card, began_in_first_release=first_release)
         ours = [results, *_ema_callbacks(config), *_sampling_callbacks(config, codec, data), *run_loggers(config)]
         trainer = build_trainer(config, network, [*ours, *callbacks], folder)
         training = Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers)
-        validation = Loader(ValidationDataset(data.held_out, config.objective), batch_size, workers=config.workers)
+        held_out = ValidationDataset(data.held_out, config.objective)
+        validation = Loader(held_out, batch_size, workers=config.workers) if len(data.held_out) else None
         folder.fit(trainer, training, validation)
     return results.summary(trainer.run.step)
 
@@ -78,7 +81,10 @@ def build_trainer(
     scheduler = schedule(optimizer, steps=config.steps, **settings.schedule_options())
     # The last joint block returns two of its inputs. FSDP warns of in-place changes to those, but there are none.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPJointBlock\) returned a view")
-    objective = FlowObjective(config.objective, config.model.min_sigma)
+    augment = config.augment
+    if config.model.codec.kind != "bands":  # Another codec's channels are not frequencies.
+        augment = AugmentConfig(drop_words=augment.drop_words)
+    objective = FlowObjective(config.objective, config.model.min_sigma, augment)
     compile = False if config.compile is None else {"backend": config.compile}
     clipping = GradClip(settings.clip_norm or math.inf, non_finite="raise" if config.debug else "skip")
     return Trainer(
@@ -105,6 +111,9 @@ def _warn_of_unused_keys(config: TrainConfig, data: TrainingData, cache: Path) -
         reasons["video_weight"] = "the clips are all of one kind"
     if not any(store.path.parent == cache and any(item.has_video for item in store.items) for store in stores):
         reasons["frame_batch"] = "no video is extracted"
+    if not len(data.held_out):
+        keys = ("validate_every", *(f"inference.{key}" for key in vars(config.inference) if key != "media"))
+        reasons |= {key: "no clip is held out" for key in keys if key != "inference.every" or config.inference.every}
     for sentence in unused_keys(config, reasons).values():
         log.warning("%s", sentence)
 
@@ -133,8 +142,8 @@ def _sampling_callbacks(config: TrainConfig, codec: Codec, data: TrainingData) -
     callbacks: list[Callback] = []
     if previews.count:
         sets = {"train": data.sets[0].spread(previews.count), "val": data.held_out.spread(previews.count)}
-        callbacks.append(Previews(previews.every, sounds, sets))
-    if scoring.every is not None:
+        callbacks.append(Previews(previews.every, sounds, {name: clips for name, clips in sets.items() if len(clips)}))
+    if scoring.every is not None and len(data.held_out):
         embedder = load_embedder(scoring.embedder, codec.device)
         evaluator = Evaluator(sounds, embedder, folder / _CACHE, config.batch_size(), scoring.videos)
         clips = data.held_out.spread(scoring.limit)

@@ -2,12 +2,13 @@ import dataclasses
 import logging
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from treadle.checkpointing import read_checkpoint
-from treadle.flowaudio.lora import save_adapter, split_adapter
+from treadle.checkpointing import ModelCard, read_checkpoint
+from treadle.flowaudio.lora import ADAPTER_FILE, save_adapter, split_adapter
 from treadle.flowaudio.model import FlowAudio
-from treadle.flowaudio.training.callbacks import plain_network
+from treadle.flowaudio.training.callbacks import SCORES, plain_network
 from treadle.flowaudio.training.config import TrainConfig
 from treadle.flowaudio.training.data import TrainingData
 from treadle.trainloop import Callback, Run, RunFolder
@@ -29,8 +30,15 @@ class FlowResults(Callback, stored_as="results"):
     draws_random = False
 
     def __init__(
-        self, config: TrainConfig, folder: RunFolder[TrainConfig], data: TrainingData, *, began_in_first_release: bool
+        self,
+        config: TrainConfig,
+        folder: RunFolder[TrainConfig],
+        data: TrainingData,
+        start: ModelCard,
+        *,
+        began_in_first_release: bool,
     ) -> None:
+        self._card, self._validates = start.after(f"Trained on {data.summary(config)}."), len(data.held_out) > 0
         self._config, self._folder, self._skipped = config, folder, data.skipped
         self._record = {
             "data_key": data.key,
@@ -39,12 +47,20 @@ class FlowResults(Callback, stored_as="results"):
         }
         self._held_out_has_changed = False
         self._losses: dict[str, float] = {}
+        self._scores: dict[str, float] = {}  # Of the sounds that were generated for the held-out clips at this step.
 
     def on_fit_start(self, run: Run) -> None:
         if run.is_main:
             self._folder.write_config(self._config)
+            self._folder.write_json("card.json", dataclasses.asdict(self._card))
             if self._held_out_has_changed:
                 log.warning("The held-out clips have changed, so losses from step %d on are not comparable.", run.step)
+
+    def on_step_start(self, run: Run) -> None:
+        self._scores = {}
+
+    def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
+        self._scores |= {name.removeprefix(SCORES): x for name, x in scalars.items() if name.startswith(SCORES)}
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._losses.setdefault("before", metrics["val/loss"])
@@ -56,20 +72,25 @@ class FlowResults(Callback, stored_as="results"):
             return
         base, adapter = split_adapter(weights)
         if adapter:
-            save_adapter(adapter, base, self._folder.path / "adapter.safetensors")
+            save_adapter(adapter, base, self._folder.path / ADAPTER_FILE, base_name=_short_name(self._config.init_from))
         model = FlowAudio(self._config.model, network=plain_network(run, weights))
+        summary = self.summary(run.step)
+        scores = {"steps": run.step, "loss": (summary["after"] or {}).get("loss"), **self._scores}
+        model.card = self._card.with_scores(scores, model.network.state_dict())
         model.save_pretrained(self._folder.path / "model", with_parts=False)
-        self._folder.write_json("summary.json", self.summary(run.step))
+        self._folder.write_json("card.json", dataclasses.asdict(model.card))
+        self._folder.write_json("summary.json", summary)
 
     def summary(self, step: int) -> dict[str, Any]:
         """Return the validation loss before training and at the last validation, and what was skipped."""
-        losses = {when: loss if math.isfinite(loss) else None for when, loss in self._losses.items()}
-        after = {"loss": losses["after_ema"], "raw_loss": losses["after"]}
-        skipped = [dataclasses.asdict(skip) for skip in self._skipped]
-        return {**self._folder.summary(step, {"loss": losses["before"]}, after), "skipped": skipped}
+        before = after = None
+        if self._validates and self._losses:
+            losses = {when: loss if math.isfinite(loss) else None for when, loss in self._losses.items()}
+            before, after = {"loss": losses["before"]}, {"loss": losses["after_ema"], "raw_loss": losses["after"]}
+        return {**self._folder.summary(step, before, after), "skipped": list(map(dataclasses.asdict, self._skipped))}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"losses": dict(self._losses), **self._record}
+        return {"losses": dict(self._losses), "scores": dict(self._scores), **self._record}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["data_key"] != self._record["data_key"] and not self._config.new_data:
@@ -77,5 +98,10 @@ class FlowResults(Callback, stored_as="results"):
                 f"The run in {self._folder.path} was trained on other clips, captions or weights of its sets. "
                 "Add new_data=true to go on with these, or choose a new run_dir."
             )
-        self._losses = dict(state["losses"])
+        self._losses, self._scores = dict(state["losses"]), dict(state.get("scores", {}))
         self._held_out_has_changed = state.get("held_out_key") not in (None, self._record["held_out_key"])
+
+
+def _short_name(source: str | None) -> str:
+    """Return a preset or a hub id as it is, and of a path the last two parts: an adapter is made to be shared."""
+    return "/".join(Path(source or "").parts[-2:])

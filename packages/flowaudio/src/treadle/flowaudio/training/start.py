@@ -8,7 +8,7 @@ from torch import nn
 
 from treadle.flowaudio.lora import add_lora
 from treadle.flowaudio.model import FlowAudio
-from treadle.flowaudio.model_config import absolute_if_local, network_sizes, with_paths
+from treadle.flowaudio.model_config import absolute_if_local, network_settings, with_paths
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.networks.flow_layers import GatedMLP
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
@@ -28,7 +28,7 @@ def resolve_start(config: TrainConfig, folder: RunFolder[TrainConfig]) -> tuple[
     config = dataclasses.replace(config, run_dir=str(folder.path), model=model)
 
     folder.check_resume(config, fixed=["model", "lora", "freeze"])
-    for key, size in network_sizes(trained.config).items() if trained else ():
+    for key, size in network_settings(trained.config).items() if trained else ():
         if getattr(model, key) != size:
             raise ValueError(f"model.{key} is {getattr(model, key)}, but init_from has {size}.")
     if saved:
@@ -57,6 +57,8 @@ def build_network(
     network = FlowNetwork(parts.network_shape(config.model))
     if config.init == "pass_through" and trained is None:
         pass_latents_through(network)
+    # A short prompt is a few tokens among padding, so their mean is small beside the embedding of the time.
+    network.text_cond_proj.weight.data *= config.text_gain
     new_parts = [] if resumes else list(vars(parts))  # The roles whose features the network has not been trained on.
     if trained is not None:
         for sentence in trained.parts.changed_since(trained.config).values():
@@ -77,6 +79,8 @@ def build_network(
             # 1, the noise that a small network fails to remove comes back as a flutter in level. Scales in proportion
             # to sqrt(std), under which the variances average 1, bring the least of it back.
             std = (std * std.mean()).sqrt()
+        elif config.model.codec.kind == "bands":  # One scale for all, so that the loud bands count most in the loss.
+            std = std.square().mean().sqrt()
         network.latent_mean.copy_(mean)
         network.latent_std.copy_(std)
     if "text" in new_parts:

@@ -45,7 +45,9 @@ def _reasons(config: TrainConfig) -> Iterator[tuple[str, str]]:
         ),
         (config.sampling.solver == "adaptive", "sampling.steps", "the adaptive solver chooses its own"),
         (not samples, "sampling.guidance sampling.steps sampling.solver inference.media", "the run makes no sound"),
-        (model.codec.kind == "mel", "model.codec.vae model.codec.vocoder", "model.codec.kind is mel"),
+        (model.codec.kind != "vae", "model.codec.vae model.codec.vocoder", f"model.codec.kind is {model.codec.kind}"),
+        (model.codec.kind != "bands", "augment.gain_db augment.tilt_db augment.shift_bands", "the codec is not bands"),
+        (config.init_from is not None, "text_gain", "init_from gives the weights"),
         (model.codec.kind == "vae", "model.codec.channels", "model.codec.kind is vae"),
     ]
     for role in ("clip", "sync", "text"):

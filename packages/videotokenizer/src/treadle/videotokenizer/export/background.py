@@ -1,5 +1,6 @@
 """Exporting while training goes on."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -15,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from treadle.checkpointing import atomic_output
+from treadle.checkpointing import ModelCard, atomic_output
 from treadle.videotokenizer.export.exporting import DEFAULT_FORMATS, check_replaceable, checked_shape, export
 from treadle.videotokenizer.loading import model_folder
 from treadle.videotokenizer.networks.config import NetworkConfig
@@ -47,6 +48,7 @@ class BackgroundExporter:
         folder: str | os.PathLike[str],
         *,
         latent_stats: LatentStats | None = None,
+        card: ModelCard | None = None,
         formats: Collection[str] = DEFAULT_FORMATS,
         shape: Sequence[int] | None = None,
         dtype: torch.dtype = torch.float32,
@@ -68,6 +70,7 @@ class BackgroundExporter:
         model = {
             "architecture": model_folder.architecture_record(config),
             "latent_stats": model_folder.stats_record(latent_stats),
+            "card": dataclasses.asdict(card or ModelCard()),
         }
         # The weights go through a pipe, as a temporary file could fill a disk, or outlast a killed job.
         copied = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in weights.items()}
@@ -120,4 +123,5 @@ def main() -> None:
         weights, preset=model_folder.parse_architecture(model["architecture"], folder)
     )
     tokenizer.latent_stats = model_folder.parse_stats(model["latent_stats"], folder)
+    tokenizer.card = ModelCard(**model["card"])
     export(tokenizer, **options | {"dtype": getattr(torch, options["dtype"])})

@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from treadle.checkpointing import atomic_output, is_model_folder
+from treadle.checkpointing import ModelCard, atomic_output, is_model_folder
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.export.programs import PROGRAMS, write_programs
 from treadle.videotokenizer.loading import diffusers
+from treadle.videotokenizer.loading.cards import described
 from treadle.videotokenizer.loading.model_folder import CONFIG_FILE, MODEL_FOLDER_FILES, check_outside_runs
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.interface import HALVES
@@ -63,7 +64,7 @@ def export(
         raise ValueError("This is half a tokenizer. An export needs the encoder and the decoder.")
     place = choose_device(device)
     model = Tokenizer.from_state_dict(tokenizer.state_dict() if weights is None else weights, preset=tokenizer.config)
-    model.latent_stats = tokenizer._stats_of(model.state_dict())
+    model.latent_stats, model.card = tokenizer._stats_of(model.state_dict()), tokenizer.card
     model.requires_grad_(False).to(place, dtype)
     with atomic_output(folder, replace_folder=True) as temporary:
         if "folder" in formats:
@@ -71,6 +72,7 @@ def export(
         temporary.mkdir(exist_ok=True)
         if "diffusers" in formats:
             diffusers.write(temporary, model.config, model.state_dict(), model.latent_stats)
+            described(model.card.for_weights(model.state_dict()), model.config).write_readme(temporary)
         if _PROGRAM_FORMATS.intersection(formats):
             pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
             write_programs(model.network, temporary, pixels.to(place, dtype), formats, strict=strict)
@@ -110,5 +112,7 @@ def check_replaceable(folder: Path, formats: Collection[str]) -> None:
         ours |= set(MODEL_FOLDER_FILES)
     if "diffusers" in formats and metadata_or_none(folder / diffusers.WEIGHTS_FILE) == diffusers.METADATA:
         ours |= {CONFIG_FILE, diffusers.WEIGHTS_FILE}
+    if ModelCard.is_unedited(folder / "README.md"):
+        ours.add("README.md")
     if folder.is_dir() and (others := sorted(path.name for path in folder.iterdir() if path.name not in ours)):
         raise FileExistsError(f"{folder} holds {others[0]}, which this export would delete. Choose another output.")

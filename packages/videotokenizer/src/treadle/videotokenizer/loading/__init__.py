@@ -8,5 +8,6 @@ diffusers_cosmos.py  diffusers' names for a Cosmos network's keys and settings.
 diffusers_wan.py     the same for Wan.
 wan.py               the architecture and the statistics that go with one of Wan's own files.
 weights.py           `FoundWeights`: what a reader returns, and which network that fits.
+cards.py             what a model card says of a tokenizer, and of the published licences.
 encoder_sample.py    tells whether an encoder is still the one that its latent statistics were loaded with.
 """

@@ -11,14 +11,17 @@ from torch import Tensor
 
 from treadle.checkpointing import (
     Checkpoint,
+    ModelCard,
     list_steps,
     read_checkpoint,
+    read_model_card,
     read_model_config,
     read_model_weights,
     read_run_weights,
     save_model_folder,
 )
 from treadle.trainloop.config import from_mapping, read_config
+from treadle.videotokenizer.loading.cards import described
 from treadle.videotokenizer.loading.weights import FoundWeights, network_class, only_half
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
@@ -36,10 +39,14 @@ _NETWORK, _WAN = "network", "wan"
 
 
 def write(
-    folder: str | os.PathLike[str], config: NetworkConfig, weights: Mapping[str, Tensor], stats: LatentStats | None
+    folder: str | os.PathLike[str],
+    config: NetworkConfig,
+    weights: Mapping[str, Tensor],
+    stats: LatentStats | None,
+    card: ModelCard,
 ) -> None:
     record = {"architecture": architecture_record(config), "latent_stats": stats_record(stats)}
-    save_model_folder(folder, kind=KIND, config=record, weights=weights)
+    save_model_folder(folder, kind=KIND, config=record, weights=weights, card=described(card, config))
 
 
 def check_outside_runs(output: Path) -> None:
@@ -64,7 +71,8 @@ def read(folder: Path, half: Half | None) -> FoundWeights:
     config = parse_architecture(record.get("architecture"), folder / CONFIG_FILE)
     weights = read_model_weights(folder, kind=KIND, prefix=network_class(config).key_prefixes(half) if half else "")
     stats = parse_stats(record.get("latent_stats"), folder / CONFIG_FILE)
-    return FoundWeights(weights, config, half=only_half(weights), latent_stats=stats)
+    card = read_model_card(folder, kind=KIND)
+    return FoundWeights(weights, config, half=only_half(weights), latent_stats=stats, card=card)
 
 
 def read_run(run: Path, source: Path, half: Half | None, *, ema: bool) -> FoundWeights:
@@ -82,7 +90,8 @@ def read_run(run: Path, source: Path, half: Half | None, *, ema: bool) -> FoundW
     config = from_settings(settings.get("preset"), model, wan)
     prefixes = network_class(config).key_prefixes(half)  # A run also holds the weights of its discriminator.
     weights = {key: value for key, value in weights.items() if key.startswith(prefixes)}
-    return FoundWeights(weights, config, latent_stats=_own_stats(checkpoint), offers_raw=True)
+    card = read_model_card(run, kind=KIND)
+    return FoundWeights(weights, config, latent_stats=_own_stats(checkpoint), offers_raw=True, card=card)
 
 
 def _own_stats(checkpoint: Checkpoint) -> LatentStats | None:

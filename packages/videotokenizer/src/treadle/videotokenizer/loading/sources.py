@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from treadle.checkpointing import fetch_from_hub, find_run, is_model_folder, list_steps
+from treadle.checkpointing import ModelCard, fetch_from_hub, find_run, is_model_folder, list_steps
 from treadle.videotokenizer.loading import diffusers, model_folder, nvidia, wan
+from treadle.videotokenizer.loading.cards import hub_card
 from treadle.videotokenizer.loading.model_folder import CONFIG_FILE, MODEL_FOLDER_FILES, WEIGHTS_FILE
 from treadle.videotokenizer.loading.weights import FoundWeights
 from treadle.videotokenizer.networks.interface import Half
@@ -39,8 +41,11 @@ def read(source: str | os.PathLike[str], *, half: Half | None, ema: bool, revisi
             return model_folder.read_run(run, path, half, ema=ema)
         files = _files_in_folder(path, half, ema=ema)
     else:
-        files = _files_on_hub(_repo(source), half, ema=ema, revision=revision)
-    return _read_files(files, half, ema=ema)
+        repo = _repo(source)
+        found = _read_files(_files_on_hub(repo, half, ema=ema, revision=revision), half, ema=ema)
+        return replace(found, card=hub_card(repo, found.card))
+    found = _read_files(files, half, ema=ema)
+    return replace(found, card=found.card or ModelCard.of_unknown_weights(path))
 
 
 def _pick_files(has: Callable[[str], bool], half: Half | None, *, ema: bool) -> tuple[str, ...] | None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.checkpointing import ModelCard
 from treadle.videotokenizer.loading import wan
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
@@ -30,6 +31,7 @@ class FoundWeights:
     half: Half | None = None  # The only half that the source has, as with `encoder.jit`.
     latent_stats: LatentStats | None = None
     offers_raw: bool = False  # Whether the source keeps raw weights apart from their average.
+    card: ModelCard | None = None
 
     def architecture(self, asked: NetworkConfig | None, half: Half | None) -> NetworkConfig:
         """Return the architecture asked for, else the one stated, else the preset that fits the weights of `half`."""

@@ -39,6 +39,7 @@ class Corpus:
     Attributes:
         usable: The files of both that could be indexed.
         skipped: Why each of the others cannot be used, by name.
+        amount: How much is trained on, in words.
         shard_samples: Those that the run takes from shards, if any. None of them is looked at beforehand.
     """
 
@@ -60,13 +61,13 @@ class Corpus:
                 clips, self._frames, config.global_batch
             )
             self.validation_set = FirstFrames(data, self._training.held_out, clips)
-            amount = f"{len(self._training.training)} samples of {len(data.spans)} shards"
+            self.amount = f"{len(self._training.training)} samples of {len(data.spans)} shards"
         else:
             training, held_out = self._split_files(data, val_data)
             self._training = FrameReader(training, clips.short_side, clips.cache_mb / max(1, config.workers))
             self.training_set = training_set(self._training, clips, self._frames)
             self.validation_set = FrameReader(held_out, clips.short_side, cache_mb=0)
-            amount = f"{sum(part.stop - part.start for part in training)} frames of {len(training)} files"
+            self.amount = f"{sum(part.stop - part.start for part in training)} frames of {len(training)} files"
         if isinstance(val_data, MediaShards):
             self.validation_set = FirstFrames(val_data, range(len(val_data)), clips)
         elif val_data is not None:
@@ -74,7 +75,7 @@ class Corpus:
             self.validation_set = FrameReader(firsts, clips.short_side, cache_mb=0)
         if ranks.is_main:
             count = len(self.validation_set)
-            log.info("Training on %s%s.", amount, f"; validating on {count}" if count else ", without validation")
+            log.info("Training on %s%s.", self.amount, f"; validating on {count}" if count else ", without validation")
 
         shards = [each for each in (data, val_data) if isinstance(each, MediaShards)]
         fingerprint = digest_of(each.dataset.fingerprint for each in shards)

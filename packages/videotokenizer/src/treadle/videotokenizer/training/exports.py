@@ -75,8 +75,8 @@ class ExportCheckpoints(Callback, stored_as="export_checkpoints"):
             weights, stats = self._waiting.pop(step)
             options = dict(vars(self._config.export))  # Its keys are named as `submit`'s options.
             options["dtype"] = {"fp32": torch.float32, "bf16": torch.bfloat16}[options.pop("precision")]
-            model = architecture_of(self._config)
-            self._exporter.submit(model, weights, self._folder(step), latent_stats=stats, **options)
+            model, card = architecture_of(self._config), self._results.card
+            self._exporter.submit(model, weights, self._folder(step), latent_stats=stats, card=card, **options)
 
     def _folder(self, step: int) -> Path:
         return Path(self._config.run_dir) / "exports" / f"step_{step:09d}"

@@ -1,9 +1,11 @@
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from treadle.checkpointing import read_model_card
 from treadle.trainloop import Callback, Run, RunFolder, StepResult
 from treadle.videotokenizer.evaluation.metrics import TokenStats
 from treadle.videotokenizer.loading import model_folder
@@ -36,6 +38,8 @@ class TokenizerResults(Callback, stored_as="results"):
         self._tokens: dict[str, TokenStats] = {}
         self._state: dict[str, Any] = {"before": None, "after": None}
         self._keep_stats(model.latent_stats if self._encoder_is_frozen else None)
+        start = read_model_card(folder.path, kind=model_folder.KIND) if folder.checkpointer.steps() else model.card
+        self.card = start.after(f"Trained on {corpus.amount}.")
 
     @property
     def latent_stats(self) -> LatentStats | None:
@@ -51,6 +55,7 @@ class TokenizerResults(Callback, stored_as="results"):
         self._check_validation_data(run)
         if run.is_main:
             self._folder.write_config(self._config)
+            self._folder.write_json("card.json", dataclasses.asdict(self.card))
 
     def _check_validation_data(self, run: Run) -> None:
         """Refuse to go on with other validation files, and forget scores that later ones cannot be compared with."""
@@ -103,7 +108,9 @@ class TokenizerResults(Callback, stored_as="results"):
         weights = averaged_weights(run)
         stats = self.latent_stats or self._measure(run, weights)  # A callback may have stopped the run at any step.
         if run.is_main:
-            model_folder.write(self._folder.path / "model", architecture_of(self._config), weights, stats)
+            card = self.card.with_scores({"steps": run.step, **(self._state["after"] or {})}, weights)
+            model_folder.write(self._folder.path / "model", architecture_of(self._config), weights, stats, card)
+            self._folder.write_json("card.json", dataclasses.asdict(card))
             if stats is None:
                 (self._folder.path / "latent_stats.json").unlink(missing_ok=True)
             else:

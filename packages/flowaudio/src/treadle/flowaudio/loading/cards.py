@@ -1,0 +1,36 @@
+"""What a flowaudio model's card says: its licence, and how to use it."""
+
+from dataclasses import replace
+
+from treadle.checkpointing import ModelCard
+from treadle.flowaudio.model_config import ModelConfig
+
+_NON_COMMERCIAL = "cc-by-nc-4.0"  # MMAudio's.
+_ABOUT = """\
+# Sound for a video or a prompt
+
+A flow-matching model that makes mono sound at {rate:g} kHz, {duration_s:g} s at a time.
+It runs with `treadle-flowaudio`:
+
+```sh
+flowaudio generate --video clip.mp4 --prompt "what it sounds like" -o out.mp4 --model THIS_FOLDER_OR_ITS_HUB_ID
+```
+"""
+
+
+def with_licence(card: ModelCard, config: ModelConfig) -> ModelCard:
+    """Return `card` under MMAudio's licence if the model uses MMAudio's weights, and so cannot be free of it."""
+    if config.codec.kind == "vae" or config.sync.kind == "synchformer":
+        return replace(card, license=_NON_COMMERCIAL, license_name=None, license_link=None)
+    return card
+
+
+def described(card: ModelCard, config: ModelConfig) -> ModelCard:
+    """Return `card` with the words and tags for this model."""
+    card = with_licence(card, config)
+    paragraphs = [_ABOUT.format(rate=config.codec.sample_rate / 1000, duration_s=config.duration_s)]
+    if card.license == _NON_COMMERCIAL:
+        paragraphs.append("**No commercial use.** It builds on MMAudio's weights, which are under CC BY-NC 4.0.\n")
+    if any(each.kind not in ("small", "synchformer") for each in (config.clip, config.sync, config.text)):
+        paragraphs.append("Its pretrained encoders stay under their own licences.\n")
+    return replace(card, about="\n".join(paragraphs), tags=("flowaudio", "video-to-audio", "text-to-audio"))
