@@ -1,17 +1,20 @@
 """Sampling, decoding and vocoding 8 s with `small_16k` at full size, against a plain implementation.
 
 Both run on the same random weights, stage by stage in turn, and must agree to 1e-4. With a GPU it runs there,
-and ours replays its step as a CUDA graph.
+and ours replays its step as a CUDA graph. `--fast` is timed in the same rounds. Then the 44.1 kHz VAE and vocoder run
+beside those of diffusers.
 """
 
 import argparse
 import statistics
 import time
 
+import diffusers
 import torch
 from _flowaudio_plain import PlainDecoder, PlainFlow, PlainVocoder
 
 from treadle.flowaudio import AudioVAE, FlowNetwork, Vocoder
+from treadle.flowaudio.generation.request import steps_and_solver
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.networks import flow, vae, vocoder
 from treadle.flowaudio.networks.flow import compiled_velocity, fast_velocity
@@ -40,11 +43,53 @@ def clocked(function, argument):
     return result, time.perf_counter() - start
 
 
+def compare(stages, first_input, rounds, warm_up):
+    """Time each side of each stage in turn, and return the medians. A stage's first two sides must agree."""
+    seconds = {stage: {side: [] for side in sides} for stage, sides in stages.items()}
+    for turn in range(warm_up + rounds):
+        signal = first_input
+        for stage, sides in stages.items():
+            outputs = {}
+            for side in sorted(sides, reverse=turn % 2 == 1):
+                outputs[side], elapsed = clocked(sides[side], signal)
+                seconds[stage][side].append(elapsed)
+            theirs, signal = (outputs[side] for side in list(sides)[:2])
+            if not (error := ((signal - theirs).abs().max() / theirs.abs().max()).item()) < 1e-4:
+                raise SystemExit(f"After {stage}, the outputs differ by {error:.1e} of the largest value.")
+    print(f"The waves differ by {error:.1e} of the peak; their standard deviation is {signal.std():.2f}.")
+    return {
+        stage: {side: statistics.median(times[warm_up:]) for side, times in sides.items()}
+        for stage, sides in seconds.items()
+    }
+
+
+def show(stage, peer, theirs, ours):
+    print(f"{stage:18} {peer} {theirs:7.3f} s   ours {ours:7.3f} s   {theirs / ours:.2f}x")
+
+
+def beside_diffusers(device, rounds, warm_up):
+    if not hasattr(diffusers, "MMAudioVAE"):
+        print(f"diffusers {diffusers.__version__} has no MMAudio models. They came with 0.44 at the latest.")
+        return
+    decoder = stand_in(lambda: AudioVAE(vae.PRESETS["vae_44k"], encoder=False), device)
+    bigvgan = stand_in(lambda: Vocoder(vocoder.PRESETS["vocoder_44k"]), device)
+    their_vae, their_vocoder = diffusers.MMAudioVAE().to(device).eval(), diffusers.MMAudioVocoder().to(device).eval()
+    unit_filters = {f"decoder.{key}": value for key, value in PlainDecoder(decoder.state_dict()).w.items()}
+    their_vae.vae.load_state_dict(decoder.state_dict() | unit_filters, strict=False)
+    their_vocoder.load_state_dict(bigvgan.state_dict(), strict=False)
+    stages = {
+        "decoding": {"diffusers": lambda latents: their_vae.decode(latents).sample, "ours": decoder.decode},
+        "vocoding": {"diffusers": lambda mel: their_vocoder(mel).sample, "ours": bigvgan},
+    }
+    for stage, sides in compare(stages, torch.randn(1, 40, 345, device=device), rounds, warm_up).items():
+        show(f"{stage}, 44.1 kHz", "diffusers", sides["diffusers"], sides["ours"])
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=25)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--no-graph", action="store_true", help="on CUDA, do not compile the step into a graph")
     args = parser.parse_args()
@@ -59,38 +104,30 @@ def main():
     shapes = {"clip": (1, 64, 1024), "sync": (1, 192, 768), "text": (1, 77, 1024)}
     features = {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
     graphed = compiled_velocity(network) if device.type == "cuda" and not args.no_graph else None
-    sampler = Sampler(steps=args.steps)
+    fast_steps, fast_solver = steps_and_solver(25, "euler", fast=True)
+
+    def sampling(sampler):
+        return lambda noise: sampler.sample(network, noise, **features, velocity=graphed or fast_velocity(network))
+
     stages = {
         "sampling": {
             "plain": lambda noise: plain_flow.sample(noise, **features, steps=args.steps),
-            "ours": lambda noise: sampler.sample(
-                network, noise, **features, velocity=graphed or fast_velocity(network)
-            ),
+            "ours": sampling(Sampler(steps=args.steps)),
+            "fast": sampling(Sampler(steps=fast_steps, solver=fast_solver)),
         },
         "decoding": {"plain": PlainDecoder(decoder.state_dict()), "ours": lambda latents: decoder.decode(latents.mT)},
         "vocoding": {"plain": PlainVocoder(bigvgan.state_dict(), vocoder.lowpass_filter().to(device)), "ours": bigvgan},
     }
 
-    seconds = {(stage, side): [] for stage in stages for side in ("plain", "ours")}
     warm_up = int(device.type == "cuda")
-    for turn in range(warm_up + args.rounds):
-        signals = dict.fromkeys(("plain", "ours"), torch.randn(1, 250, 20, device=device))
-        for stage, sides in stages.items():
-            for side in sorted(sides, reverse=turn % 2 == 1):
-                signals[side], elapsed = clocked(sides[side], signals[side])
-                seconds[stage, side].append(elapsed)
-            error = ((signals["ours"] - signals["plain"]).abs().max() / signals["plain"].abs().max()).item()
-            if not error < 1e-4:
-                raise SystemExit(f"After {stage}, the outputs differ by {error:.1e} of the largest value.")
-
     print(f"{device.type}, {torch.get_num_threads()} threads, {args.steps} steps, median of {args.rounds} rounds")
-    rows = {
-        stage: [statistics.median(seconds[stage, side][warm_up:]) for side in sides] for stage, sides in stages.items()
-    }
-    rows["together"] = [sum(column) for column in zip(*rows.values(), strict=True)]
-    for stage, (plain, ours) in rows.items():
-        print(f"{stage:10} plain {plain:7.3f} s   ours {ours:7.3f} s   {plain / ours:.2f}x")
-    print(f"The waves differ by {error:.1e} of the peak; their standard deviation is {signals['ours'].std():.2f}.")
+    seconds = compare(stages, torch.randn(1, 250, 20, device=device), args.rounds, warm_up)
+    for stage, sides in seconds.items():
+        show(stage, "plain", sides["plain"], sides["ours"])
+    plain = sum(sides["plain"] for sides in seconds.values())
+    show("together", "plain", plain, sum(sides["ours"] for sides in seconds.values()))
+    show("together, --fast", "plain", plain, sum(sides.get("fast", sides["ours"]) for sides in seconds.values()))
+    beside_diffusers(device, args.rounds, warm_up)
 
 
 if __name__ == "__main__":

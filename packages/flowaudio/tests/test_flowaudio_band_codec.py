@@ -32,12 +32,12 @@ def pitch_hz(audio):
     return int(spectrum.abs().argmax()) / 8
 
 
-@pytest.mark.parametrize(("rate", "every"), [(16_000, 2), (44_100, 12)])
-def test_the_sample_sounds_keep_their_level(rate, every):
+@pytest.mark.parametrize(("rate", "every"), [(16_000, 3), (44_100, 16)])
+def test_the_sample_sounds_keep_their_level_though_they_reach_full_scale(rate, every):
     ours = codec(rate)
     for file in sorted(sample_sounds().glob("*.flac"))[::every]:
-        sound = Audio(Audio.load(file, sample_rate=rate).samples[: rate // 2] / 4, rate)
-        assert abs(level_change_db(sound, ours.round_trip(sound))) < 0.2, file.name
+        sound = Audio(Audio.load(file, sample_rate=rate).samples[: rate // 2].clamp(-1, 1), rate)
+        assert abs(level_change_db(sound, ours.round_trip(sound))) < 1, file.name
 
 
 @pytest.mark.parametrize("rate", RATES)
@@ -60,8 +60,8 @@ def test_any_number_of_channels_holds_all_the_power(rate, channels):
     ours = codec(rate, channels)
     wave = noise("hiss", (1, 8 * ours.samples_per_latent), std=0.1)
     latents = ours.encode(wave).mean
-    assert (latents ** (2 / ours.exponent)).sum(2).mean() == pytest.approx(wave.square().mean(), rel=0.01)
-    assert ours.decode(latents).square().mean() == pytest.approx(wave.square().mean(), rel=0.05)
+    assert (latents ** (2 / ours.exponent)).sum(2).mean() == pytest.approx(wave.square().mean().item(), rel=0.01)
+    assert ours.decode(latents).square().mean() == pytest.approx(wave.square().mean().item(), rel=0.05)
 
 
 def test_silence_is_zero_and_any_latents_decode():

@@ -81,6 +81,20 @@ def test_a_list_of_prompts_gives_each_one_s_sound_from_one_pass_over_the_video(m
         model.variations([0, 1], prompt=prompts)
 
 
+def test_fast_is_the_corrector_and_takes_no_other_solver(model):
+    assert model.generate(fast=True).samples.equal(model.generate(solver="corrector", steps=14).samples)
+    with pytest.raises(ValueError, match="Fast sampling chooses"):
+        model.generate(fast=True, steps=4)
+
+
+def test_guidance_of_a_network_that_predicts_the_data_ends_early():
+    model, batches = small_model(predicts="data"), []
+    model.network.final_layer.register_forward_hook(lambda layer, inputs, output: batches.append(len(output)))
+    guided = model.generate(prompt="rain", steps=4, guidance=3)
+    assert batches == [2, 2, 2, 1]
+    assert not guided.samples.equal(model.generate(prompt="rain", steps=4, guidance=1).samples)
+
+
 def test_a_function_is_told_of_progress(model, capsys):
     shares = []
     model.variations([0, 1], prompt="rain", steps=2, progress=shares.append)
@@ -103,7 +117,8 @@ def test_a_spectrogram_s_axes_say_where_a_beep_is(rate):
     t = torch.arange(2 * rate) / rate
     beep = torch.sin(2 * torch.pi * 2000 * t) * torch.exp(-(((t - 1.5) / 0.03) ** 2))
     picture = np.array(draw_spectrogram(Audio(beep, rate), "a beep")).astype(int).sum(2)
-    row, column = np.add(np.unravel_index(picture[28:228, 60:540].argmax(), (200, 480)), (28, 60))
+    plot = picture[28:228, 60:540]
+    row, column = np.argwhere(plot > 0.9 * plot.max()).mean(0) + np.array([28, 60])
     pitch_marks, time_marks = np.flatnonzero(picture[:228, 58] == 0)[::-1], np.flatnonzero(picture[230] == 0)
     assert abs(row - pitch_marks[3]) <= 3  # 250, 500, 1000, 2000 Hz.
     assert abs(column - time_marks[3]) <= 6  # 0, 0.5, 1, 1.5 s.

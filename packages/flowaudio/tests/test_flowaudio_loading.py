@@ -230,7 +230,11 @@ def test_a_checkpoint_of_a_lora_run_loads_with_its_adapter_merged(tmp_path):
 def test_a_folder_without_parts_refers_to_them(files, tmp_path):
     model = load(files)
     model.save_pretrained(tmp_path / "light", with_parts=False)
-    assert sorted(path.name for path in (tmp_path / "light").iterdir()) == ["config.json", "model.safetensors"]
+    assert sorted(path.name for path in (tmp_path / "light").iterdir()) == [
+        "README.md",
+        "config.json",
+        "model.safetensors",
+    ]
     assert load(tmp_path / "light").config == model.config
 
 

@@ -14,7 +14,7 @@ from treadle.flowaudio.generation.request import MAX_STEPS
 
 __all__ = ["SOLVERS", "guide", "interpolate", "loss", "sample_times", "solve", "target_velocity"]
 
-SOLVERS = ("euler", "midpoint", "multistep", "adaptive")
+SOLVERS = ("euler", "midpoint", "multistep", "adaptive", "corrector")
 
 Field = Callable[[Tensor, float], Tensor]
 
@@ -74,8 +74,9 @@ def solve(
 
     Args:
         solver: "euler" (order 1, one evaluation a step), "midpoint" (order 2, two a step), "multistep"
-            (Adams–Bashforth: order 2, one a step) or "adaptive" (Dormand–Prince 5(4), six a step).
-        steps: How many equal steps. "adaptive" chooses its own, to meet `rtol` and `atol` for the batch as a whole.
+            (Adams–Bashforth: order 2, one a step), "corrector" (the same, corrected by the trapezoid rule, with
+            shorter steps near both ends) or "adaptive" (Dormand–Prince 5(4), six a step).
+        steps: How many steps. "adaptive" chooses its own, to meet `rtol` and `atol` for the batch as a whole.
     """
     check_solver(solver, steps)
     _check_finite(start=start, end=end, rtol=rtol, atol=atol)
@@ -83,6 +84,10 @@ def solve(
         if min(rtol, atol) < 0 or rtol == atol == 0:
             raise ValueError(f"rtol and atol must be at least 0, and one of them more, not {rtol} and {atol}.")
         return _dormand_prince(field, x, start, end, rtol, atol)
+    if solver == "corrector":
+        # A trained model's path bends most where it leaves the noise, and where it meets the data.
+        shares = ((1 - math.cos(math.pi * i / steps)) / 2 for i in range(steps + 1))
+        return _predict_and_correct(field, x, [start + (end - start) * share for share in shares])
     previous = None
     for t, after in pairwise(start + (end - start) * i / steps for i in range(steps + 1)):
         h = after - t
@@ -92,6 +97,20 @@ def solve(
         elif solver == "multistep" and previous is not None:
             slope = 1.5 * velocity - 0.5 * previous
         x, previous = x + h * slope, velocity
+    return x
+
+
+def _predict_and_correct(field: Field, x: Tensor, times: list[float]) -> Tensor:
+    """Take Adams–Bashforth steps. The velocity at the start of each also corrects the step before, at no cost."""
+    last: tuple[Tensor, Tensor, float] | None = None  # The point, the velocity and the length of the step before.
+    for t, after in pairwise(times):
+        h = after - t
+        slope = velocity = field(x, t)
+        if last is not None and last[2]:
+            last_x, last_velocity, last_h = last
+            x = last_x + last_h / 2 * (last_velocity + velocity)
+            slope = velocity + h / (2 * last_h) * (velocity - last_velocity)
+        x, last = x + h * slope, (x, velocity, h)
     return x
 
 

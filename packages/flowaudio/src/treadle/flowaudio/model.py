@@ -172,8 +172,8 @@ class FlowAudio:
             guidance: How strongly to follow the conditions. 1 is no guidance, and halves the work. The default
                 goes by the codec: 4.5 for MMAudio's, 3 for "bands", and 1.5 for "mel".
             steps: Steps of the solver.
-            solver: "euler", "midpoint", "multistep" or "adaptive"; see `flow_matching.solve`.
-            fast: Choose the solver and its steps so as to be as accurate as the default, with under half the work.
+            solver: "euler", "midpoint", "multistep", "corrector" or "adaptive"; see `flow_matching.solve`.
+            fast: Choose the solver and its steps so as to be as accurate as the default, in about half the steps.
             window_s: Longer sounds are made in windows of this length; by default the training length,
                 or up to a tenth more if one window then suffices.
             overlap_s: How much of the sound so far each window continues; by default a quarter of a window.

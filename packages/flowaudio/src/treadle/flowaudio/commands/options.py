@@ -45,7 +45,7 @@ def add_precision(parser: argparse._ActionsContainer) -> None:
 
 def add_fast(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--fast", action="store_true", help="as accurate as the default solver, with under half the work"
+        "--fast", action="store_true", help="as accurate as the default solver, in about half the steps"
     )
 
 
@@ -54,7 +54,11 @@ def add_sampling_options(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add = group.add_argument
     add("--seed", type=int, default=0, help="default: %(default)s")
     add("--guidance", type=float, metavar="W", help="1 is none (default: 4.5 for MMAudio, 3 for foley, 1.5 for laptop)")
-    add("--solver", default=GenerationRequest.solver, help="euler (the default), midpoint, multistep or adaptive")
+    add(
+        "--solver",
+        default=GenerationRequest.solver,
+        help="euler (the default), midpoint, multistep, corrector or adaptive",
+    )
     add("--steps", type=count_argument, default=GenerationRequest.steps, metavar="N", help="default: %(default)s")
     add_fast(group)
     add_frame_batch(group)

@@ -10,6 +10,7 @@ from treadle.flowaudio.networks.flow import Conditions, FlowNetwork, Velocity
 
 # MMAudio's tolerances, 1e-7 and 1e-9, are below a network's rounding error even in float32.
 _ADAPTIVE_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+_GUIDED_UNTIL = 0.6  # For a network that predicts the data.
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,20 @@ class Sampler:
     steps: int = 25
     solver: str = "euler"
     min_sigma: float = 0.0
-    fast: bool = False
 
     def __post_init__(self) -> None:
         check_guidance(self.guidance)
         check_solver(self.solver, self.steps)
 
-    @property
-    def step_count(self) -> int:
-        return self.steps
+    def _guidance_at(self, t: float, network: FlowNetwork) -> float:
+        """Return the strength of guidance at a time.
+
+        For a network that predicts the data, it fades out once the sound is decided. Later, that network's velocity
+        magnifies any difference between the two branches, and the path becomes unstable.
+        """
+        if network.shape.predicts != "data":
+            return self.guidance
+        return 1 + (self.guidance - 1) * max(0.0, 1 - (t / _GUIDED_UNTIL) ** 2)
 
     @torch.no_grad()
     def sample(
@@ -76,10 +82,11 @@ class Sampler:
 
         def field(x: Tensor, t: float) -> Tensor:
             on_time(t)
-            times = x.new_full((batch * len(branches),), t)
-            out = predict(x.repeat(len(branches), 1, 1), times, conditions).to(torch.float32, copy=True)
-            if len(branches) == 2:
-                out = guide(out[:batch], out[batch:], self.guidance)
+            guidance = self._guidance_at(t, network)
+            passes, given = (1, branches[0]) if guidance == 1 else (2, conditions)
+            out = predict(x.repeat(passes, 1, 1), x.new_full((passes * batch,), t), given).to(torch.float32, copy=True)
+            if passes == 2:
+                out = guide(out[:batch], out[batch:], guidance)
             return out if known is None else torch.lerp(out, kept_velocity, hold)
 
         tolerance = _ADAPTIVE_TOLERANCE[conditions.clip.dtype]

@@ -18,7 +18,8 @@ _CORNER_HZ = 300  # Bands are evenly spaced well below this, and by equal ratios
 _TONES_PER_BIN = 2
 _TONE_ITERATIONS = 100
 _PHASE_ITERATIONS = 32
-_LEVEL_ITERATIONS = 8
+_LEVEL_ITERATIONS = 24
+_PEAK = 0.9
 _TINY = 1e-20
 
 
@@ -71,11 +72,14 @@ class BandPowers(nn.Module):
             return self.stft.synthesise(spectrum)[:, self.stft.padding : -self.stft.padding] / envelope
 
         spectrum = self.stft.griffin_lim(magnitude, lambda each: self._analyse(synthesise(each)), _PHASE_ITERATIONS)
-        for _ in range(_LEVEL_ITERATIONS):  # Frames whose phases still disagree have cancelled in part.
-            spectrum = self._analyse(synthesise(spectrum))
+        # Frames whose phases still disagree have cancelled in part, so each band is brought back to its power. New
+        # phases also make new peaks. Cutting those in every round steers towards phases that need no turning down.
+        coverage = self._coverage(magnitude.shape[1])
+        for _ in range(_LEVEL_ITERATIONS):
+            spectrum = self._analyse(synthesise(spectrum).clamp(-_PEAK / coverage, _PEAK / coverage))
             gains = ((powers + _TINY) / (self._powers(spectrum) + _TINY)).clamp(max=100) @ self.triangles
             spectrum = spectrum * gains.sqrt().repeat_interleave(2, dim=1)
-        return synthesise(spectrum) * self._coverage(magnitude.shape[1])
+        return synthesise(spectrum) * coverage
 
     def _fine_spectrum(self, powers: Tensor) -> Tensor:
         """Return (batch, steps, bins) that explain `powers` as a sum of tones, by Richardson–Lucy deconvolution."""
