@@ -38,8 +38,8 @@ PARTS = [
     ("Checkpoints' speed", 70, "benchmarks/checkpointing_speed.py --device {device} --rounds 1"),
     ("The tokenizer's speed", 45, SPEED + " --cases coding laptop full"),
     ("Wan's speed", 30, SPEED + " --cases wan-coding wan-training --side {wan_side}"),
-    ("Flowaudio's speed", 35, "benchmarks/flowaudio_speed.py --device {device} --no-graph"),
-    ("Flowaudio's speed as a CUDA graph", 80, "benchmarks/flowaudio_speed.py --device {device}"),
+    ("Flowaudio's speed", 35, "benchmarks/flowaudio_speed.py --device {device} --no-graph --no-diffusers"),
+    ("Flowaudio's speed as a CUDA graph", 80, "benchmarks/flowaudio_speed.py --device {device} --no-diffusers"),
 ]
 _GRACE_S = 3  # The end of each budget, in which an interrupted pytest can list its failures.
 _MAX_CHARACTERS = 30_000  # Of each part's output.

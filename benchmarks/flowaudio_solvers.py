@@ -1,4 +1,4 @@
-"""Each solver's distance from the converged solution, against its number of evaluations, on trained models.
+"""Each solver's distance from the converged solution, on trained models.
 
 The arguments are run folders. With none, `foley` and `laptop` are first trained on the sample media.
 """
@@ -16,7 +16,7 @@ from treadle.flowaudio.parts.video_features import video_features
 from treadle.videotokenizer.video import probe, sample_clips
 
 PROMPTS = 4 * ("a large cartoon rabbit", "a snare drum", "a bass drum", "a tabla", "a cymbal", "a tom", "a bell", "")
-SOLVERS = [("euler", 25), ("euler", 14), ("midpoint", 7), ("multistep", 14), ("corrector", 14), ("corrector", 25)]
+SOLVERS = [("euler", 25), ("euler", 14), ("midpoint", 7), ("multistep", 14), ("corrector", 14), ("--fast", 14)]
 
 
 def trained(config):
@@ -41,7 +41,10 @@ def report(run):
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(text.device)
 
     def solve(guidance, solver, steps):
-        sampler = Sampler(guidance, steps, solver, model.config.min_sigma)
+        fast = solver == "--fast"
+        sampler = Sampler.chosen(
+            guidance, *((25, "euler") if fast else (steps, solver)), model.config.min_sigma, fast=fast
+        )
         latents = sampler.sample(network, noise, clip=clip, sync=sync, text=text)
         return network.normalize(latents), parts.codec.decode(latents).cpu()
 

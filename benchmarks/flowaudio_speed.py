@@ -9,12 +9,10 @@ import argparse
 import statistics
 import time
 
-import diffusers
 import torch
 from _flowaudio_plain import PlainDecoder, PlainFlow, PlainVocoder
 
 from treadle.flowaudio import AudioVAE, FlowNetwork, Vocoder
-from treadle.flowaudio.generation.request import steps_and_solver
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.networks import flow, vae, vocoder
 from treadle.flowaudio.networks.flow import compiled_velocity, fast_velocity
@@ -68,9 +66,8 @@ def show(stage, peer, theirs, ours):
 
 
 def beside_diffusers(device, rounds, warm_up):
-    if not hasattr(diffusers, "MMAudioVAE"):
-        print(f"diffusers {diffusers.__version__} has no MMAudio models. They came with 0.44 at the latest.")
-        return
+    import diffusers
+
     decoder = stand_in(lambda: AudioVAE(vae.PRESETS["vae_44k"], encoder=False), device)
     bigvgan = stand_in(lambda: Vocoder(vocoder.PRESETS["vocoder_44k"]), device)
     their_vae, their_vocoder = diffusers.MMAudioVAE().to(device).eval(), diffusers.MMAudioVocoder().to(device).eval()
@@ -92,6 +89,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--no-graph", action="store_true", help="on CUDA, do not compile the step into a graph")
+    parser.add_argument("--no-diffusers", action="store_true", help="leave out the 44.1 kHz parts")
     args = parser.parse_args()
     device = torch.device(args.device)
     torch.backends.cudnn.allow_tf32 = False  # It rounds to 1e-3, which would hide a disagreement.
@@ -104,7 +102,6 @@ def main():
     shapes = {"clip": (1, 64, 1024), "sync": (1, 192, 768), "text": (1, 77, 1024)}
     features = {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
     graphed = compiled_velocity(network) if device.type == "cuda" and not args.no_graph else None
-    fast_steps, fast_solver = steps_and_solver(25, "euler", fast=True)
 
     def sampling(sampler):
         return lambda noise: sampler.sample(network, noise, **features, velocity=graphed or fast_velocity(network))
@@ -113,7 +110,7 @@ def main():
         "sampling": {
             "plain": lambda noise: plain_flow.sample(noise, **features, steps=args.steps),
             "ours": sampling(Sampler(steps=args.steps)),
-            "fast": sampling(Sampler(steps=fast_steps, solver=fast_solver)),
+            "fast": sampling(Sampler.chosen(4.5, 25, "euler", 0.0, fast=True)),
         },
         "decoding": {"plain": PlainDecoder(decoder.state_dict()), "ours": lambda latents: decoder.decode(latents.mT)},
         "vocoding": {"plain": PlainVocoder(bigvgan.state_dict(), vocoder.lowpass_filter().to(device)), "ours": bigvgan},
@@ -127,7 +124,8 @@ def main():
     plain = sum(sides["plain"] for sides in seconds.values())
     show("together", "plain", plain, sum(sides["ours"] for sides in seconds.values()))
     show("together, --fast", "plain", plain, sum(sides.get("fast", sides["ours"]) for sides in seconds.values()))
-    beside_diffusers(device, args.rounds, warm_up)
+    if not args.no_diffusers:
+        beside_diffusers(device, args.rounds, warm_up)
 
 
 if __name__ == "__main__":

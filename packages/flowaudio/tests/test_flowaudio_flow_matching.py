@@ -17,7 +17,9 @@ def error(**options):
     return (flow_matching.solve(field, START, **options) - START * math.exp(math.sin(3) / 3)).abs().max().item()
 
 
-@pytest.mark.parametrize(("solver", "order", "per_step"), [("euler", 1, 1), ("midpoint", 2, 2), ("multistep", 2, 1)])
+@pytest.mark.parametrize(
+    ("solver", "order", "per_step"), [("euler", 1, 1), ("midpoint", 2, 2), ("multistep", 2, 1), ("corrector", 2, 1)]
+)
 def test_order_and_cost(solver, order, per_step):
     assert math.log2(error(solver=solver, steps=800) / error(solver=solver, steps=1600)) == pytest.approx(
         order, abs=0.1

@@ -81,8 +81,16 @@ def test_a_list_of_prompts_gives_each_one_s_sound_from_one_pass_over_the_video(m
         model.variations([0, 1], prompt=prompts)
 
 
-def test_fast_is_the_corrector_and_takes_no_other_solver(model):
-    assert model.generate(fast=True).samples.equal(model.generate(solver="corrector", steps=14).samples)
+def test_fast_takes_22_passes_to_come_close_to_the_converged_sound(monkeypatch):
+    model, batches, latents = small_model(), [], []
+    model.network.final_layer.register_forward_hook(lambda layer, inputs, output: batches.append(len(output)))
+    monkeypatch.setattr(model.parts.codec, "decode", lambda each: latents.append(each) or torch.zeros(1, 9))
+    model.generate(prompt="rain", guidance=4.5, fast=True)
+    assert sum(batches) == 22
+    for options in ({"steps": 25}, {"steps": 64, "solver": "midpoint"}):
+        model.generate(prompt="rain", guidance=4.5, **options)
+    fast, euler, converged = latents
+    assert (fast - converged).norm() < (euler - converged).norm()
     with pytest.raises(ValueError, match="Fast sampling chooses"):
         model.generate(fast=True, steps=4)
 

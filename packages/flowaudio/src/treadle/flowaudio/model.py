@@ -173,7 +173,7 @@ class FlowAudio:
                 goes by the codec: 4.5 for MMAudio's, 3 for "bands", and 1.5 for "mel".
             steps: Steps of the solver.
             solver: "euler", "midpoint", "multistep", "corrector" or "adaptive"; see `flow_matching.solve`.
-            fast: Choose the solver and its steps so as to be as accurate as the default, in about half the steps.
+            fast: Be as accurate as the default solver, with under half its passes through the network.
             window_s: Longer sounds are made in windows of this length; by default the training length,
                 or up to a tenth more if one window then suffices.
             overlap_s: How much of the sound so far each window continues; by default a quarter of a window.

@@ -14,7 +14,6 @@ from treadle.flowaudio.commands.options import (
     unused_sampling_options,
     warn_of_unused,
 )
-from treadle.flowaudio.generation.request import steps_and_solver
 from treadle.trainloop.cli import count_argument, path_argument
 
 if TYPE_CHECKING:
@@ -66,12 +65,11 @@ def _evaluate(args: argparse.Namespace) -> None:
         for source in filter(None, (args.folder, args.captions, args.media, cache)):
             if Path(source).expanduser().resolve().is_relative_to(args.output.resolve()):
                 raise ValueError(f"{source} would be lost, as all of {args.output} is replaced. Choose another output.")
-    steps, solver = steps_and_solver(args.steps, args.solver, args.fast)
     ranks = Ranks(args.device)
     model = load_model(args)
     config, parts = model.config, model.parts
     guidance = parts.codec.default_guidance if args.guidance is None else args.guidance
-    sampler = Sampler(guidance, steps, solver, config.min_sigma)
+    sampler = Sampler.chosen(guidance, args.steps, args.solver, config.min_sigma, fast=args.fast)
     sounds = ClipSounds(parts.codec, sampler, config.duration_s, args.seed)
     embedder = load_embedder(args.embedder, ranks.device)
 

@@ -45,7 +45,7 @@ def add_precision(parser: argparse._ActionsContainer) -> None:
 
 def add_fast(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--fast", action="store_true", help="as accurate as the default solver, in about half the steps"
+        "--fast", action="store_true", help="as accurate as the default solver, in under half the passes"
     )
 
 

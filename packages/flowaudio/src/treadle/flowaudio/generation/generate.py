@@ -13,13 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.callbacks import progress_bar
-from treadle.flowaudio.generation.request import (
-    MAX_DURATION_S,
-    MIN_WINDOW_S,
-    GenerationRequest,
-    check_seed,
-    steps_and_solver,
-)
+from treadle.flowaudio.generation.request import MAX_DURATION_S, MIN_WINDOW_S, GenerationRequest, check_seed
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.generation.windows import plan_windows
 from treadle.flowaudio.model_config import ModelConfig
@@ -51,8 +45,7 @@ class Generation:
         self.latents_per_s = self.codec.sample_rate / self.codec.samples_per_latent
         self.device = self.network.latent_mean.device
         guidance = self.codec.default_guidance if request.guidance is None else request.guidance
-        steps, solver = steps_and_solver(request.steps, request.solver, request.fast)
-        self.sampler = Sampler(guidance, steps, solver, self.config.min_sigma)
+        self.sampler = Sampler.chosen(guidance, request.steps, request.solver, self.config.min_sigma, fast=request.fast)
         self.window_s = request.window_s or self.config.duration_s
         self.overlap_s = self.window_s / 4 if request.overlap_s is None else request.overlap_s
         if self.overlap_s > 0.9 * self.window_s:

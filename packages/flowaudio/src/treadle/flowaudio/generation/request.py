@@ -20,7 +20,6 @@ MIN_WINDOW_S = 0.64  # One segment of Synchformer.
 MAX_GUIDANCE = 10_000
 MAX_STEPS = 1_000_000
 MAX_SEED = 2**32 - 1  # torch's CPU generator ignores higher bits.
-_FAST = 14, "corrector"  # As close to the converged sound as the default: see docs/benchmarks/flowaudio.md.
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class GenerationRequest:
             check_guidance(self.guidance)
         if not 1 <= self.frame_batch < 2**63:
             raise ValueError(f"The frame batch must be at least 1 and under 2**63, not {self.frame_batch}.")
-        steps_and_solver(self.steps, self.solver, self.fast)
+        check_fast(self.fast, self.steps, self.solver)
         is_list = self.has_several_prompts and self.prompt and all(isinstance(text, str) for text in self.prompt)
         if not (is_list or isinstance(self.prompt, str | Mapping)):
             raise TypeError(
@@ -75,11 +74,9 @@ class GenerationRequest:
         return [{0.0: text} for text in ([self.prompt] if isinstance(self.prompt, str) else self.prompt)]
 
 
-def steps_and_solver(steps: int, solver: str, fast: bool) -> tuple[int, str]:
-    """Return the steps and the solver that were given, or those that `fast` stands for."""
+def check_fast(fast: bool, steps: int, solver: str) -> None:
     if fast and (steps, solver) != (GenerationRequest.steps, GenerationRequest.solver):
         raise ValueError("Fast sampling chooses the solver and its steps. Leave those out, or leave out fast.")
-    return _FAST if fast else (steps, solver)
 
 
 def check_seed(seed: int) -> None:

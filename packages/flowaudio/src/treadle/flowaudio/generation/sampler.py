@@ -1,26 +1,42 @@
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from treadle.flowaudio.flow_matching import check_solver, guide, solve, target_velocity
-from treadle.flowaudio.generation.request import check_guidance
+from treadle.flowaudio.generation.request import check_fast, check_guidance
 from treadle.flowaudio.networks.flow import Conditions, FlowNetwork, Velocity
 
 # MMAudio's tolerances, 1e-7 and 1e-9, are below a network's rounding error even in float32.
 _ADAPTIVE_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _GUIDED_UNTIL = 0.6  # For a network that predicts the data.
+_FAST_SOLVER, _FAST_STEPS, _FAST_GUIDED_UNTIL = "corrector", 14, 0.55  # See docs/benchmarks/flowaudio.md.
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Samples latents by following a network's velocity from noise. See `flow_matching.solve` for the solvers."""
+    """Samples latents by following a network's velocity from noise. See `flow_matching.solve` for the solvers.
+
+    Attributes:
+        estimate_from: From this time on, guidance takes no second pass. Its last push is repeated, fading to nothing.
+    """
 
     guidance: float = 4.5
     steps: int = 25
     solver: str = "euler"
     min_sigma: float = 0.0
+    estimate_from: float = math.inf
+
+    @classmethod
+    def chosen(cls, guidance: float, steps: int, solver: str, min_sigma: float, *, fast: bool) -> Self:
+        """Return the sampler for a user's options."""
+        check_fast(fast, steps, solver)
+        if fast:
+            return cls(guidance, _FAST_STEPS, _FAST_SOLVER, min_sigma, _FAST_GUIDED_UNTIL)
+        return cls(guidance, steps, solver, min_sigma)
 
     def __post_init__(self) -> None:
         check_guidance(self.guidance)
@@ -80,13 +96,19 @@ class Sampler:
             hold = known[1][:, None].float()
             kept_velocity = target_velocity(noise, network.normalize(known[0]), min_sigma=self.min_sigma)
 
+        push, pushed_at = torch.zeros_like(noise), 0.0  # What guidance last added to the velocity, and when.
+
         def field(x: Tensor, t: float) -> Tensor:
+            nonlocal push, pushed_at
             on_time(t)
             guidance = self._guidance_at(t, network)
-            passes, given = (1, branches[0]) if guidance == 1 else (2, conditions)
+            passes, given = (1, branches[0]) if guidance == 1 or t >= self.estimate_from else (2, conditions)
             out = predict(x.repeat(passes, 1, 1), x.new_full((passes * batch,), t), given).to(torch.float32, copy=True)
             if passes == 2:
-                out = guide(out[:batch], out[batch:], guidance)
+                guided = guide(out[:batch], out[batch:], guidance)
+                out, push, pushed_at = guided, guided - out[:batch], t
+            elif guidance != 1:
+                out += push * ((1 - t) / (1 - pushed_at))
             return out if known is None else torch.lerp(out, kept_velocity, hold)
 
         tolerance = _ADAPTIVE_TOLERANCE[conditions.clip.dtype]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from treadle.flowaudio.kernels.switch import use_tuned_kernels
 
-_CACHED_VALUES = 1 << 18  # How much of a signal can be worked on inside a CPU's cache.
+_CACHED_VALUES = 1 << 19  # How much of a signal can be worked on inside a CPU's cache.
 
 
 def antialiased_snake(x: Tensor, log_alpha: Tensor, log_beta: Tensor, taps: Tensor) -> Tensor:
