@@ -52,7 +52,7 @@ def _export(args: argparse.Namespace) -> None:
         trained = read_run_weights(run, ema=False)
         assert trained is not None  # Raw weights come from a checkpoint or not at all.
         weights = merged_weights({**trained, **PostHocEMA(run / SNAPSHOTS_FOLDER).synthesize(args.sigma_rel)})
-    weights, model.card = with_adapter(weights, model.card, args.adapter, args.adapter_scale)
-    model.network.load_state_dict(weights)
+    adapted, model.card = with_adapter(weights, model.card, args.adapter, args.adapter_scale)
+    model.network.load_state_dict(adapted)
     model.save_pretrained(args.output)
     print(args.output)

@@ -103,7 +103,7 @@ class Sampler:
             on_time(t)
             guidance = self._guidance_at(t, network)
             passes, given = (1, branches[0]) if guidance == 1 or t >= self.estimate_from else (2, conditions)
-            out = predict(x.repeat(passes, 1, 1), x.new_full((passes * batch,), t), given).to(torch.float32, copy=True)
+            out = predict(x, x.new_full((passes * batch,), t), given).to(torch.float32, copy=True)
             if passes == 2:
                 guided = guide(out[:batch], out[batch:], guidance)
                 out, push, pushed_at = guided, guided - out[:batch], t

@@ -215,12 +215,18 @@ class FlowNetwork(nn.Module):
         )
 
     def velocity(self, latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
-        """Return what `forward` does, for conditions that `prepare` has already projected."""
+        """Return what `forward` does, for conditions that `prepare` has already projected.
+
+        If there are several times as many conditions and times as latents, the batch of latents is repeated for them.
+        """
         dtype = self.sync_pos_emb.dtype
         # `overall` conditions a whole item. `timed` adds each sync token to it, and so changes along the sound.
         overall = self.t_embed(t, dtype)[:, None] + conditions.pooled
         timed, rows = overall[:, 0].index_select(0, conditions.sync_items) + conditions.sync, conditions.sync_rows
-        streams = (self.audio_input_proj(latent.to(dtype)), conditions.clip, conditions.text)
+        x = self.audio_input_proj(latent.to(dtype))
+        if (branches := len(conditions.clip) // len(latent)) > 1:
+            x, latent = x.repeat(branches, 1, 1), latent.repeat(branches, 1, 1)
+        streams = (x, conditions.clip, conditions.text)
         for block in self.joint_blocks:
             streams = block(streams, overall, timed, rows, (conditions.latent_rotation, conditions.clip_rotation, None))
         x = streams[0]

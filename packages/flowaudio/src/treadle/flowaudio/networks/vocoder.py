@@ -114,7 +114,8 @@ class Vocoder(nn.Module):
         x = self.conv_pre(mel.to(self.conv_pre.weight.dtype)[:, :, None].contiguous(memory_format=torch.channels_last))
         for stage, upsample in enumerate(self.ups):
             x = upsample(x)
-            x = sum(self.resblocks[3 * stage + i](x, taps) for i in range(3)) / 3
+            first, second, third = self.resblocks[3 * stage : 3 * stage + 3]
+            x = first(x, taps).add_(second(x, taps)).add_(third(x, taps)).div_(3)
         wave: Tensor = self.conv_post(self.activation_post(x, taps))[:, :, 0]
         return wave.tanh() if self.shape.version == 1 else wave.clamp(-1, 1)
 

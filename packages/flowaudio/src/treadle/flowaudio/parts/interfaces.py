@@ -160,7 +160,7 @@ class VideoEncoder(FrozenPart[EncoderConfig]):
     def encode_clips(self, clips: Sequence[Tensor], *, batch_size: int = 16) -> Sequence[Tensor]:
         """Return what `encode` gives for each of several clips of one length. A batch may run across them."""
         if self.encodes_frames_alone and len(clips) > 1:
-            return self.encode(torch.cat(list(clips)), batch_size=batch_size).split(len(clips[0]))
+            return list(self.encode(torch.cat(list(clips)), batch_size=batch_size).split(len(clips[0])))
         return [self.encode(frames, batch_size=batch_size) for frames in clips]
 
 

@@ -88,7 +88,8 @@ class BandPowers(nn.Module):
         for _ in range(_TONE_ITERATIONS):
             # The floor keeps the tones that die out from becoming denormal numbers, which are very slow.
             strengths = (strengths * ((powers / (strengths @ shares.T + _TINY)) @ shares)).clamp(min=_TINY)
-        return strengths @ self.tones
+        spectrum: Tensor = strengths @ self.tones
+        return spectrum
 
     def _analyse(self, wave: Tensor) -> Tensor:
         return self.stft.analyse(F.pad(wave, (self.stft.padding, self.stft.padding)))

@@ -54,7 +54,7 @@ def draw_spectrogram(audio: Audio, title: str = "") -> Image.Image:
     filters = LogMel(rate).filters
     centres_hz = filters @ torch.linspace(0, rate / 2, filters.shape[1]) / filters.sum(1)
     for hertz in (each for each in _MARKED_HZ if each < rate / 2):
-        y = bottom - _HEIGHT * (np.interp(hertz, centres_hz, np.arange(len(filters))) + 0.5) / len(filters)
+        y = bottom - _HEIGHT * (float(np.interp(hertz, centres_hz, np.arange(len(filters)))) + 0.5) / len(filters)
         pen.line([(_LEFT - 4, y), (_LEFT, y)], "black")
         write(_LEFT - 6, y, f"{hertz} Hz", "rm")
 
