@@ -82,24 +82,22 @@ def test_a_list_of_prompts_gives_each_one_s_sound_from_one_pass_over_the_video(m
         model.variations([0, 1], prompt=prompts)
 
 
-def test_fast_takes_22_passes_and_comes_closer_than_25_euler_steps():
-    """The exact velocities from unit noise to two Gaussians, of which guidance steers towards the narrow one."""
-    model, passes = small_model(), []
+def test_fast_takes_22_passes_and_loses_nothing_of_a_guidance_that_fades_as_it_assumes(model):
+    passes, features = (
+        [],
+        {role: torch.zeros(1, 16, getattr(model.parts, role).dim) for role in ("clip", "sync", "text")},
+    )
 
     def velocity(x, t, conditions):
         passes.append(len(t))
-        t, (mean, std) = t[:, None, None], torch.tensor([[1.0, 0.0], [0.3, 1.0]])[:, : len(t), None, None]
-        return mean + (t * std**2 - (1 - t)) / ((t * std) ** 2 + (1 - t) ** 2) * (x - t * mean)
+        return torch.cat([x.sin(), x.sin() + 1 - t[0]])[: len(t)]
 
-    def sample(steps=25, solver="euler", fast=False):
-        features = {role: torch.zeros(1, 16, getattr(model.parts, role).dim) for role in ("clip", "sync", "text")}
-        sampler = Sampler.chosen(2.0, steps, solver, 0.0, fast=fast)
+    def sample(sampler):
         return sampler.sample(model.network, noise("x", (1, 8, 40)), **features, velocity=velocity)
 
-    fast = sample(fast=True)
+    fast = sample(Sampler.chosen(4.5, 25, "euler", 0.0, fast=True))
     assert sum(passes) == 22
-    converged = sample(200, "midpoint")
-    print((fast - converged).norm(), (sample() - converged).norm())
+    assert fast.allclose(sample(Sampler(4.5, 14, "corrector")), atol=1e-5)
     with pytest.raises(ValueError, match="Fast sampling chooses"):
         model.generate(fast=True, steps=4)
 

@@ -1,6 +1,5 @@
 """A web page on which to try a model. It needs the extra `app`, which is Gradio."""
 
-import html
 import logging
 import shutil
 from dataclasses import dataclass
@@ -67,7 +66,9 @@ class App:
                 with gr.Column():
                     status = gr.Textbox("Upload a video, type a prompt, or both.", label="Status", interactive=False)
                     videos = [gr.Video(visible=False, interactive=False, height=240) for _ in range(_MAX_VARIATIONS)]
-                    sounds = [gr.Audio(visible=False, interactive=False) for _ in range(_MAX_VARIATIONS)]
+                    sounds = [
+                        gr.Audio(visible=False, interactive=False, buttons=["download"]) for _ in range(_MAX_VARIATIONS)
+                    ]
                     files = gr.File(label="Download", file_count="multiple", visible=False, interactive=False)
             button.click(self._on_click, inputs, [status, files, *videos, *sounds], show_progress_on=status)
         blocks: gr.Blocks = page.queue(max_size=16)
@@ -77,7 +78,7 @@ class App:
         limits = f"at most {self.max_upload_mb} MB and {self.max_duration_s:g} s"
         guidance = self.model.parts.codec.default_guidance
         # Not gr.Video, which needs the ffmpeg command for files that a browser cannot play.
-        video = gr.File(label=f"Video or picture ({limits})", height=140)
+        video = gr.File(label=f"Video or picture ({limits})", height=170)
         prompt = gr.Textbox(label="Prompt", max_length=_MAX_PROMPT_LETTERS)
         negative = gr.Textbox(label="Negative prompt", max_length=_MAX_PROMPT_LETTERS)
         with gr.Row():
@@ -127,8 +128,7 @@ class App:
                 raise
             message = str(error).replace(upload, Path(upload).name) if upload else str(error)
             log.warning("%s", message)
-            gr.Warning(html.escape(message), title="Nothing was made")  # Gradio shows this as HTML.
-            return _shown(message, [], with_video=False)
+            return _shown(f"Nothing was made. {message}", [], with_video=False)
         return _shown(f"Made {len(files)} × {sounds[0].duration_s:.1f} s.", files, with_video=video is not None)
 
     def _checked_video(self, upload: str | None, seeds: range, options: dict[str, Any]) -> Video | None:
