@@ -88,9 +88,8 @@ def parity(session: nox.Session) -> None:
     """Compare the full-size models with the golden outputs in the folder TREADLE_REFERENCE."""
     if not Path(os.environ.get("TREADLE_REFERENCE", "missing")).is_dir():
         session.error("Set TREADLE_REFERENCE to the folder of manifests and golden outputs: see docs/contributing.md.")
-    install(
-        session, PACKAGES, [*group(TOOLS, "test"), *(each for one in PACKAGES.values() for each in group(one, "test"))]
-    )
+    of_packages = [each for package in PACKAGES.values() for each in group(package, "test")]
+    install(session, PACKAGES, [*group(TOOLS, "test"), *of_packages, "diffusers>=0.44"])  # For its MMAudio models.
     session.run("pytest", "-m", "parity" if HAS_GPU else "parity and not gpu", "packages", *session.posargs)
 
 

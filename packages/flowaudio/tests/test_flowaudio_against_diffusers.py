@@ -1,4 +1,4 @@
-"""Our VAE and vocoder against diffusers' own, on the same stand-in weights."""
+"""Our VAE and vocoder against diffusers' own, at full size on the same stand-in weights."""
 
 import pytest
 import torch
@@ -7,16 +7,15 @@ from flowaudio_standins import distance, noise, weights
 from treadle.flowaudio import AudioVAE, Vocoder
 from treadle.flowaudio.sound.mel import LogMel
 
-SIZES = ["tiny_", pytest.param("", marks=pytest.mark.parity, id="full")]
+pytestmark = pytest.mark.parity
 
 
-@pytest.mark.parametrize("size", SIZES)
 @torch.no_grad()
-def test_the_vae_encodes_and_decodes_as_diffusers_does(size):
+def test_the_vae_encodes_and_decodes_as_diffusers_does():
     from diffusers import MMAudioVAE
 
-    state = weights(f"{size}vae_44k")
-    ours = AudioVAE.from_state_dict(state, preset=f"{size}vae_44k")
+    state = weights("vae_44k")
+    ours = AudioVAE.from_state_dict(state, preset="vae_44k")
     theirs = MMAudioVAE(hidden_channels=ours.shape.width).eval()
     for key, weight in state.items():
         if key.endswith("weight"):  # diffusers stores each filter at unit length.
@@ -30,12 +29,11 @@ def test_the_vae_encodes_and_decodes_as_diffusers_does(size):
     assert distance(ours.decode(mean), theirs.decode(mean).sample) < 1e-4
 
 
-@pytest.mark.parametrize("size", SIZES)
 @torch.no_grad()
-def test_the_vocoder_gives_diffusers_samples(size):
+def test_the_vocoder_gives_diffusers_samples():
     from diffusers import MMAudioVocoder
 
-    ours = Vocoder.from_state_dict(weights(f"{size}vocoder_44k"), preset=f"{size}vocoder_44k")
+    ours = Vocoder.from_state_dict(weights("vocoder_44k"), preset="vocoder_44k")
     theirs = MMAudioVocoder(upsample_initial_channel=ours.shape.width).eval()
     report = theirs.load_state_dict(ours.state_dict(), strict=False)
     assert not report.unexpected_keys and all(key.endswith(".filter") for key in report.missing_keys)
