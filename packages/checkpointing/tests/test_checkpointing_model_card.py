@@ -35,6 +35,11 @@ def test_scores_stay_only_with_their_weights(tmp_path):
     assert not card.after("Second.").scores
 
 
+def test_a_stage_counts_again_unless_it_is_resumed():
+    assert CARD.after("First.").history == ("First.", "First.")
+    assert CARD.after("First.", resumed=True).after("Next.", resumed=True).history == ("First.", "Next.")
+
+
 def test_a_file_s_name_stays_text(tmp_path):
     card = ModelCard.of_unknown_weights(Path("/private/folder/![a](b)<script>\n# x\udcff.pt"))
     text = save(tmp_path, card).text
@@ -53,7 +58,7 @@ def test_an_edited_card_is_never_replaced(tmp_path, edit):
 def test_a_folder_without_a_card_claims_no_licence_and_a_damaged_one_is_named(tmp_path):
     save_model_folder(tmp_path / "old", kind="example", config={}, weights=WEIGHTS)
     assert not (tmp_path / "old/README.md").exists()
-    assert "Loaded from old, which states no" in read_model_card(tmp_path / "old", kind="example").history[0]
+    assert "Loaded from old, whose origin" in read_model_card(tmp_path / "old", kind="example").history[0]
     (tmp_path / "card.json").write_text(json.dumps({"scores": {"psnr": "high"}}))
     with pytest.raises(ValueError, match=r"card\.json is damaged"):
         read_model_card(tmp_path, kind="example")

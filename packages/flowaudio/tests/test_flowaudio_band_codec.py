@@ -94,6 +94,11 @@ def test_a_model_s_round_trip_is_mono_at_its_rate_and_as_long(kind, tmp_path):
         model.reconstruct(Audio(torch.zeros(0), 16_000))
 
 
+def test_channels_that_cancel_get_a_warning():
+    with pytest.warns(UserWarning, match="cancel"):
+        codec().round_trip(Audio(torch.stack([tone(0.1), -tone(0.1)]), 16_000))
+
+
 def test_the_command_writes_the_round_trip_and_prints_its_distance(tmp_path, capsys):
     bell, out = sample_sounds() / "elec_bell.flac", tmp_path / "out.flac"
     small_model().save_pretrained(tmp_path / "model")

@@ -8,7 +8,10 @@ import torch
 from flowaudio_standins import distance, write_mmaudio_files
 from flowaudio_train_media import HALF_SECOND, contents, flowaudio, tone, write_media, write_sound, write_video
 
+from treadle.flowaudio.cli import main
 from treadle.flowaudio.data import encoding
+from treadle.flowaudio.data.groups import Group
+from treadle.flowaudio.data.media import MediaFile
 from treadle.flowaudio.data.store import open_store
 from treadle.flowaudio.parts.codecs import MelCodec
 
@@ -51,6 +54,17 @@ def test_files_are_decoded_at_once_and_batches_run_across_them(tmp_path, monkeyp
     monkeypatch.setattr(MelCodec, "encode", lambda self, wave: sizes.append(len(wave)) or encode(self, wave))
     flowaudio("extract", tmp_path / "media", "-o", tmp_path / "store", "--workers", 3, "--batch-size", 4)
     assert sizes == [4, 2]
+
+
+def test_a_file_that_cannot_be_fetched_costs_none_of_those_before_it(tmp_path, monkeypatch):
+    for number in range(5):
+        write_sound(tmp_path / f"media/{number}.wav", tone(0.5, 300 + number))
+    opened = MediaFile.opened
+    monkeypatch.setattr(
+        MediaFile, "opened", lambda file: (tmp_path / "x").open() if file.name == "3.wav" else opened(file)
+    )
+    assert main(["extract", str(tmp_path / "media"), "-o", str(tmp_path / "store"), "--workers", "8"]) == 1
+    assert [file.name for file in Group.read(tmp_path / "store", 0).files] == ["0.wav", "1.wav", "2.wav"]
 
 
 def test_batches_and_16_bits_give_the_same_features_to_rounding(media, tmp_path, capsys, device):

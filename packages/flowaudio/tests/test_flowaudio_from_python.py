@@ -76,7 +76,7 @@ def test_a_list_of_prompts_gives_each_one_s_sound_from_one_pass_over_the_video(m
     assert all(a.samples.equal(b.samples) for a, b in zip(alone, together, strict=True))
     assert len(passes) == 1 and not alone[0].samples.equal(alone[2].samples)
     for wrong in ([], ["rain", 3]):
-        with pytest.raises(TypeError, match="a list of texts"):
+        with pytest.raises(TypeError, match="a list of one or more"):
             model.generate(prompt=wrong)
     with pytest.raises(TypeError, match="Only generate takes a list"):
         model.variations([0, 1], prompt=prompts)

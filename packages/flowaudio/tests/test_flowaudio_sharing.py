@@ -61,7 +61,7 @@ def test_the_command_takes_an_adapter_by_flag(folder, tmp_path, capsys):
 
 
 def test_an_adapter_names_its_base_model_to_any_other(folder, tmp_path):
-    name = f"Its base model is {folder.name}/base."
+    name = "Its base model is base."
     FlowAudio(TrainConfig.from_arguments(*QUICK).model).save_pretrained(tmp_path / "alike")
     with pytest.warns(UserWarning, match=f"another model's weights.*{name}"):
         weights(tmp_path / "alike", adapter=folder / "lora")
@@ -99,6 +99,13 @@ def test_mmaudio_s_licence_carries_over_even_to_a_model_with_other_parts(folder,
     card = ModelCard.load(tmp_path / "out/README.md")
     assert (card.data.base_model, card.data.license) == ("hkchengrex/MMAudio", "cc-by-nc-4.0")
     assert "No commercial use" in card.text and card.text.count("Trained on") == 1
+
+
+def test_a_folder_that_refers_to_local_files_says_so(tmp_path):
+    model = FlowAudio.from_pretrained(write_mmaudio_files(tmp_path / "files"), device="cpu")
+    for with_parts in (False, True):
+        model.save_pretrained(tmp_path / "saved", with_parts=with_parts)
+        assert ("refers to files outside it" in (tmp_path / "saved/README.md").read_text()) != with_parts
 
 
 def test_saving_again_keeps_a_card_that_was_edited(tmp_path):

@@ -80,7 +80,7 @@ def test_a_wrong_program_is_caught_and_the_earlier_export_stays(tmp_path, monkey
     monkeypatch.setattr(programs.Program, "forward", lambda self, x: forward(self, x) + 0.01 * torch.jit.is_tracing())
     with pytest.raises(ValueError, match=r"tokenizer_ema\.jit differs from the model"):
         export(model, tmp_path / "out", formats=["folder", "jit"], shape=(1, 3, 8, 8))
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["config.json", "model.safetensors", "out"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["README.md", "config.json", "model.safetensors", "out"]
     with pytest.raises(ValueError, match="when called again"):
         programs.check(lambda x: x + 1e-5 * torch.rand(100), torch.ones(100), torch.ones(100), "noisy")
 

@@ -146,6 +146,8 @@ def test_a_fine_tuned_model_s_card_has_its_base_licence_data_and_scores(hub, tmp
     assert cli.main([*command, "steps=1"]) == cli.main([*command, "steps=2"]) == 0
     export = ["export", "--model", str(tmp_path / "run"), "-o", str(tmp_path / "out"), "--formats", "folder"]
     assert cli.main(export) == cli.main(export) == 0
+    (tmp_path / "run/card.json").unlink()  # As in a run of release 0.1.0.
+    assert cli.main([*command, "steps=2"]) == 0
     psnr = json.loads((tmp_path / "run/summary.json").read_text())["after"]["psnr"]
     for folder in ("run/model", "out"):
         card = ModelCard.load(tmp_path / folder / "README.md")

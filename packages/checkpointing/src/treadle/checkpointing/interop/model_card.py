@@ -18,7 +18,7 @@ from treadle.checkpointing.storage.atomic import atomic_output
 if TYPE_CHECKING:
     from torch import Tensor
 
-README = "README.md"
+README, CARD_FILE = "README.md", "card.json"
 _SIGNATURE = "\n<!-- Treadle wrote this card, and replaces it only while it is unedited: {} -->\n"
 
 
@@ -50,11 +50,11 @@ class ModelCard:
     def of_unknown_weights(cls, source: Path) -> Self:
         """Return the card of a file or folder that has none."""
         name = Path(os.path.abspath(source)).name  # noqa: PTH100  A link keeps its own name.
-        return cls(history=(f"Loaded from {name}, which states no base model or licence. Those of its source apply.",))
+        return cls(history=(f"Loaded from {name}, whose origin is not recorded here. Its own licence applies.",))
 
-    def after(self, stage: str) -> Self:
-        """Return the card without its scores, and with `stage` as the last sentence of its history."""
-        history = self.history if self.history[-1:] == (stage,) else (*self.history, stage)
+    def after(self, stage: str, *, resumed: bool = False) -> Self:
+        """Return the card without its scores, and with `stage` added to its history, unless that is only `resumed`."""
+        history = self.history if resumed and self.history[-1:] == (stage,) else (*self.history, stage)
         return dataclasses.replace(self, history=history, scores={}, scored_weights=None)
 
     def with_scores(self, scores: Mapping[str, object], weights: Mapping[str, "Tensor"]) -> Self:
@@ -67,6 +67,11 @@ class ModelCard:
         if self.scores and self.scored_weights != _digest(weights):
             return dataclasses.replace(self, scores={}, scored_weights=None)
         return self
+
+    def write_json(self, folder: Path) -> None:
+        """Keep the card in a folder that is no model folder, such as a run's, for `read_model_card`."""
+        with atomic_output(folder / CARD_FILE) as temporary:
+            temporary.write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
 
     def write_readme(self, folder: Path) -> None:
         """Write `README.md`. One that somebody wrote or edited stays as it is, with a warning."""
@@ -109,7 +114,7 @@ def _markdown(card: ModelCard) -> str:
     names = ("tags", "base_model", "license", "license_name", "license_link")
     metadata = {"library_name": "treadle"} | {name: getattr(card, name) for name in names if getattr(card, name)}
     front_matter = "".join(f"{name}: {json.dumps(value)}\n" for name, value in metadata.items())  # JSON is YAML.
-    licence = _plain(card.license_name or card.license or "none is stated")
+    licence = _plain(card.license_name or card.license or "not recorded")
     facts = [f"Base model: {_plain(card.base_model or 'none on the hub')}", f"Licence: {licence}"]
     sections = [f"---\n{front_matter}---", card.about.strip(), "## Origin"]
     sections.append("\n".join(f"- {line}" for line in (*facts, *map(_plain, card.history))))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from treadle.checkpointing.errors import NewerFormatError
-from treadle.checkpointing.interop.model_card import ModelCard, parse_card
+from treadle.checkpointing.interop.model_card import CARD_FILE, ModelCard, parse_card
 from treadle.checkpointing.storage.atomic import atomic_output, fsync
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ FORMAT = "treadle-model"
 VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-RUN_CARD = "card.json"
 _MOST_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 
 
@@ -95,18 +94,21 @@ def read_model_config(folder: str | os.PathLike[str], *, kind: str) -> dict[str,
     return dict(_read_record(Path(folder).expanduser(), kind)["config"])
 
 
-def read_model_card(folder: str | os.PathLike[str], *, kind: str) -> ModelCard:
-    """Return the card of a model folder, or the one that a run folder keeps as `card.json`."""
+def read_model_card(folder: str | os.PathLike[str], *, kind: str, default: ModelCard | None = None) -> ModelCard:
+    """Return the card of a model folder, or what `ModelCard.write_json` left in another folder.
+
+    If there is none, return `default`, or else a card that names the folder as the source.
+    """
     folder = Path(folder).expanduser()
     if is_model_folder(folder):
         origin, record = folder / CONFIG, _read_record(folder, kind).get("card")
     else:
-        origin = folder / RUN_CARD
+        origin = folder / CARD_FILE
         try:
             record = json.loads(origin.read_bytes()) if origin.is_file() else None
         except ValueError as error:
             raise ValueError(f"{origin} is not valid JSON: {error}") from None
-    return ModelCard.of_unknown_weights(folder) if record is None else parse_card(record, origin)
+    return (default or ModelCard.of_unknown_weights(folder)) if record is None else parse_card(record, origin)
 
 
 def read_model_weights(

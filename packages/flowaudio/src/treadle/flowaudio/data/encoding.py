@@ -1,6 +1,7 @@
 """Running the codec and the encoders on decoded clips, a batch at a time."""
 
 import os
+import sys
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -40,8 +41,8 @@ def encode_files(
 ) -> Results:
     """Yield each clip of the files with its arrays, or why it was left out, in order. Batches run across files."""
     batch_size = batching.clips or (1 if parts.codec.device.type == "cpu" else 8)
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    workers = batching.workers or min(8, max(1, cores))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    workers = batching.workers or min(8, max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     waiting: list[DecodedClip | SkippedInput | None] = []
     texts: dict[str, Tensor] = {}
 
@@ -70,7 +71,7 @@ def encode_files(
 
 
 def encode_file(file: MediaFile, results: Results) -> Iterator[EncodedClip | SkippedInput]:
-    """Yield those `results` of `encode_files` that belong to `file`, which must be the next."""
+    """Run `results`, from `encode_files`, until it has encoded `file`, which must be its next. Yield what that gave."""
     while (result := next(results)) is not None:
         assert (result if isinstance(result, SkippedInput) else result[0]).source == file.name
         yield result

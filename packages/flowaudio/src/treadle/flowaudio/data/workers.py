@@ -39,12 +39,17 @@ class _OpenFile(Generic[T]):
     """A file whose next few clips are being decoded. Shards are not thread-safe, so the caller's thread opens it."""
 
     def __init__(self, file: MediaFile, decode: Decode[T], pool: ThreadPoolExecutor) -> None:
-        with ExitStack() as stack:
+        self._pool, stack = pool, ExitStack()
+        self.close = stack.close
+        try:
             path = stack.enter_context(file.opened())
             sound = stack.enter_context(file.sound.opened() if file.sound else nullcontext(path))
-            self._pool, self._results = pool, decode(file, path, sound)
+        except (OSError, ValueError) as error:  # It waits for its turn, so that the files before it are finished.
+            self._coming: Future[list[T]] = Future()
+            self._coming.set_exception(error)
+        else:
+            self._results = decode(file, path, sound)
             self._coming = self._ask()
-            self.close = stack.pop_all().close
 
     def _ask(self) -> Future[list[T]]:
         return self._pool.submit(lambda: list(islice(self._results, _AHEAD)))

@@ -55,7 +55,7 @@ class GenerationRequest:
         is_list = self.has_several_prompts and self.prompt and all(isinstance(text, str) for text in self.prompt)
         if not (is_list or isinstance(self.prompt, str | Mapping)):
             raise TypeError(
-                f"The prompt must be text, a list of texts, or a mapping from seconds to text, not {self.prompt!r}."
+                f"The prompt must be text, a list of one or more, or texts by the second, not {self.prompt!r}."
             )
         for time_s in self.timelines[0]:
             if not 0 <= time_s <= 1e9:

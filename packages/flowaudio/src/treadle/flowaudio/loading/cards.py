@@ -1,6 +1,7 @@
 """What a flowaudio model's card says: its licence, and how to use it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from treadle.checkpointing import ModelCard
 from treadle.flowaudio.model_config import ModelConfig
@@ -16,6 +17,10 @@ It runs with `treadle-flowaudio`:
 flowaudio generate --video clip.mp4 --prompt "what it sounds like" -o out.mp4 --model THIS_FOLDER_OR_ITS_HUB_ID
 ```
 """
+_INCOMPLETE = """\
+**This folder refers to files outside it, and loads only where those are.** Before you share it, copy them in with
+`flowaudio export --model THIS_FOLDER -o NEW_FOLDER`.
+"""
 
 
 def with_licence(card: ModelCard, config: ModelConfig) -> ModelCard:
@@ -30,7 +35,10 @@ def described(card: ModelCard, config: ModelConfig) -> ModelCard:
     card = with_licence(card, config)
     paragraphs = [_ABOUT.format(rate=config.codec.sample_rate / 1000, duration_s=config.duration_s)]
     if card.license == _NON_COMMERCIAL:
-        paragraphs.append("**No commercial use.** It builds on MMAudio's weights, which are under CC BY-NC 4.0.\n")
+        paragraphs.append("**No commercial use:** the licence is CC BY-NC 4.0, as is that of MMAudio's weights.\n")
     if any(each.kind not in ("small", "synchformer") for each in (config.clip, config.sync, config.text)):
         paragraphs.append("Its pretrained encoders stay under their own licences.\n")
+    sources = (config.codec.vae, config.codec.vocoder, config.clip.source, config.sync.source, config.text.source)
+    if any(source and Path(source).is_absolute() for source in sources):
+        paragraphs.append(_INCOMPLETE)
     return replace(card, about="\n".join(paragraphs), tags=("flowaudio", "video-to-audio", "text-to-audio"))

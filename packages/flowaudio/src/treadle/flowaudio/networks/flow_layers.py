@@ -71,9 +71,8 @@ class HeadNorm(nn.Module):
     def forward(self, x: Tensor, rotation: Tensor | None) -> Tensor:
         y = F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), eps=2**-23)
         if rotation is not None and use_tuned_kernels("rotation", y):
-            y = torch.view_as_real(torch.view_as_complex(y.unflatten(-1, (-1, 2))) * torch.complex(*rotation)).flatten(
-                -2
-            )
+            pairs = torch.view_as_complex(y.unflatten(-1, (-1, 2)))
+            y = torch.view_as_real(pairs * torch.complex(*rotation)).flatten(-2)
         elif rotation is not None:
             (a, b), (cos, sin) = y.unflatten(-1, (-1, 2)).unbind(-1), rotation
             y = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)

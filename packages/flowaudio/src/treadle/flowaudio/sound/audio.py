@@ -60,8 +60,10 @@ class Audio(NamedTuple):
         return cls(torch.cat([chunk.samples for chunk in chunks], dim=-1), chunks[0].sample_rate)
 
     def mono(self) -> "Audio":
-        """Average the channels."""
-        return Audio(torch.atleast_2d(self.samples).mean(0), self.sample_rate)
+        """Average the channels. If they cancel, there is a warning."""
+        if self.samples.ndim == 1 or not self.samples.numel():
+            return Audio(self.samples.flatten(), self.sample_rate)
+        return _to_audio(np.concatenate(list(_averaged(_split_blocks(self), "this sound"))), self.sample_rate)
 
     def resample(self, sample_rate: int) -> "Audio":
         """Change the rate with a Kaiser-windowed sinc, without delay."""

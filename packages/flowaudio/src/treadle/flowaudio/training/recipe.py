@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from treadle.callbacks import EMA, GradClip, PostHocEMA, run_loggers
-from treadle.checkpointing import Checkpointer, ModelCard, read_model_card
+from treadle.checkpointing import Checkpointer
 from treadle.flowaudio.data.dataset import DatasetOpener
 from treadle.flowaudio.evaluation.embedders import load_embedder
 from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
 from treadle.flowaudio.generation.sampler import Sampler
-from treadle.flowaudio.loading.sources import KIND
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.parts.interfaces import Codec
@@ -25,7 +24,7 @@ from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER, AugmentConfig, T
 from treadle.flowaudio.training.data import TrainingData, ValidationDataset, load_data
 from treadle.flowaudio.training.objective import FlowObjective
 from treadle.flowaudio.training.results import FlowResults, began_in_first_release
-from treadle.flowaudio.training.start import build_network, record_parts, resolve_start
+from treadle.flowaudio.training.start import build_network, card_so_far, record_parts, resolve_start
 from treadle.flowaudio.training.unused_keys import unused_keys, without_shards
 from treadle.trainloop import Callback, Loader, Ranks, RunFolder, Trainer, parameter_groups, schedule
 
@@ -52,7 +51,7 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[st
         resumes = bool(folder.checkpointer.steps())
         network = build_network(config, parts, data, trained, resumes=resumes).to(ranks.device)
         codec = parts.codec
-        card = read_model_card(folder.path, kind=KIND) if resumes else trained.card if trained else ModelCard()
+        card = trained.card if trained else card_so_far(folder)
         # The encoders and the starting model have done their work, and may be several gigabytes.
         del parts, opener, trained
 

@@ -38,7 +38,8 @@ class FlowResults(Callback, stored_as="results"):
         *,
         began_in_first_release: bool,
     ) -> None:
-        self._card, self._validates = start.after(f"Trained on {data.summary(config)}."), len(data.held_out) > 0
+        self._card = start.after(f"Trained on {data.summary(config)}.", resumed=bool(folder.checkpointer.steps()))
+        self._validates = len(data.held_out) > 0
         self._config, self._folder, self._skipped = config, folder, data.skipped
         self._record = {
             "data_key": data.key,
@@ -52,7 +53,7 @@ class FlowResults(Callback, stored_as="results"):
     def on_fit_start(self, run: Run) -> None:
         if run.is_main:
             self._folder.write_config(self._config)
-            self._folder.write_json("card.json", dataclasses.asdict(self._card))
+            self._card.write_json(self._folder.path)
             if self._held_out_has_changed:
                 log.warning("The held-out clips have changed, so losses from step %d on are not comparable.", run.step)
 
@@ -75,10 +76,10 @@ class FlowResults(Callback, stored_as="results"):
             save_adapter(adapter, base, self._folder.path / ADAPTER_FILE, base_name=_short_name(self._config.init_from))
         model = FlowAudio(self._config.model, network=plain_network(run, weights))
         summary = self.summary(run.step)
-        scores = {"steps": run.step, "loss": (summary["after"] or {}).get("loss"), **self._scores}
+        scores = {"loss": (summary["after"] or {}).get("loss"), **self._scores}
         model.card = self._card.with_scores(scores, model.network.state_dict())
         model.save_pretrained(self._folder.path / "model", with_parts=False)
-        self._folder.write_json("card.json", dataclasses.asdict(model.card))
+        model.card.write_json(self._folder.path)
         self._folder.write_json("summary.json", summary)
 
     def summary(self, step: int) -> dict[str, Any]:
@@ -103,5 +104,6 @@ class FlowResults(Callback, stored_as="results"):
 
 
 def _short_name(source: str | None) -> str:
-    """Return a preset or a hub id as it is, and of a path the last two parts: an adapter is made to be shared."""
-    return "/".join(Path(source or "").parts[-2:])
+    """Return a preset or a hub id as it is, and of a path only the last part: an adapter is made to be shared."""
+    path = Path(source or "").expanduser()
+    return path.name if path.is_absolute() or path.exists() else str(path)

@@ -2,10 +2,13 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from treadle.checkpointing import ModelCard, read_model_card
+from treadle.flowaudio.loading.sources import KIND
 from treadle.flowaudio.lora import add_lora
 from treadle.flowaudio.model import FlowAudio
 from treadle.flowaudio.model_config import absolute_if_local, network_settings, with_paths
@@ -30,11 +33,21 @@ def resolve_start(config: TrainConfig, folder: RunFolder[TrainConfig]) -> tuple[
     folder.check_resume(config, fixed=["model", "lora", "freeze"])
     for key, size in network_settings(trained.config).items() if trained else ():
         if getattr(model, key) != size:
-            raise ValueError(f"model.{key} is {getattr(model, key)}, but init_from has {size}.")
+            advice = "Leave out that key, or the config that sets it."
+            raise ValueError(f"model.{key} is {getattr(model, key)}, but init_from has {size}. {advice}")
     if saved:
         optimizer = config.optimizer.resumed(saved.optimizer, "rates")
         config = dataclasses.replace(config, optimizer=optimizer, tf32=saved.tf32)
     return config, trained
+
+
+def card_so_far(folder: RunFolder[TrainConfig]) -> ModelCard:
+    """Return the model card of a run that is resumed, or of one that starts from scratch."""
+    if (saved := folder.saved_config()) is None:
+        return ModelCard()
+    # A run that release 0.1.0 began has no card.
+    unrecorded = ModelCard() if saved.init_from is None else ModelCard.of_unknown_weights(Path(saved.init_from))
+    return read_model_card(folder.path, kind=KIND, default=unrecorded)
 
 
 def record_parts(config: TrainConfig, parts: FrozenParts) -> TrainConfig:
@@ -64,6 +77,10 @@ def build_network(
         for sentence in trained.parts.changed_since(trained.config).values():
             log.warning("%s", sentence)
         new_parts = [role for role in new_parts if not _has_same_part(trained, parts, role)]
+        if "codec" in new_parts and config.lora.rank is None:
+            log.warning(
+                "A key or a config sets another model.codec than init_from has, so the latents are learnt anew."
+            )
         if new_parts and config.lora.rank is not None:
             raise ValueError(f"LoRA cannot adapt to another model.{new_parts[0]}. Fine-tune in full instead.")
         fresh, weights = network.state_dict(), trained.network.state_dict()

@@ -72,7 +72,9 @@ def export(
         temporary.mkdir(exist_ok=True)
         if "diffusers" in formats:
             diffusers.write(temporary, model.config, model.state_dict(), model.latent_stats)
-            described(model.card.for_weights(model.state_dict()), model.config).write_readme(temporary)
+            card = described(model.card.for_weights(model.state_dict()), model.config)
+            card.write_json(temporary)
+            card.write_readme(temporary)
         if _PROGRAM_FORMATS.intersection(formats):
             pixels = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
             write_programs(model.network, temporary, pixels.to(place, dtype), formats, strict=strict)
@@ -111,7 +113,7 @@ def check_replaceable(folder: Path, formats: Collection[str]) -> None:
     if "folder" in formats and is_model_folder(folder):
         ours |= set(MODEL_FOLDER_FILES)
     if "diffusers" in formats and metadata_or_none(folder / diffusers.WEIGHTS_FILE) == diffusers.METADATA:
-        ours |= {CONFIG_FILE, diffusers.WEIGHTS_FILE}
+        ours |= {CONFIG_FILE, diffusers.WEIGHTS_FILE, "card.json"}
     if ModelCard.is_unedited(folder / "README.md"):
         ours.add("README.md")
     if folder.is_dir() and (others := sorted(path.name for path in folder.iterdir() if path.name not in ours)):

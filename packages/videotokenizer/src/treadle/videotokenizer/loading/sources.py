@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from treadle.checkpointing import ModelCard, fetch_from_hub, find_run, is_model_folder, list_steps
+from treadle.checkpointing import ModelCard, fetch_from_hub, find_run, is_model_folder, list_steps, read_model_card
 from treadle.videotokenizer.loading import diffusers, model_folder, nvidia, wan
 from treadle.videotokenizer.loading.cards import hub_card
 from treadle.videotokenizer.loading.model_folder import CONFIG_FILE, MODEL_FOLDER_FILES, WEIGHTS_FILE
@@ -45,7 +46,17 @@ def read(source: str | os.PathLike[str], *, half: Half | None, ema: bool, revisi
         found = _read_files(_files_on_hub(repo, half, ema=ema, revision=revision), half, ema=ema)
         return replace(found, card=hub_card(repo, found.card))
     found = _read_files(files, half, ema=ema)
-    return replace(found, card=found.card or ModelCard.of_unknown_weights(path))
+    return replace(found, card=found.card or read_model_card(path, kind=model_folder.KIND))
+
+
+def card_by_name(source: str | None) -> ModelCard:
+    """Return what can be told of a model's origin without reading it. None is a model that starts from scratch."""
+    if source is None:
+        return ModelCard()
+    with suppress(FileNotFoundError):
+        if not Path(source).expanduser().exists():
+            return hub_card(_repo(source), None)
+    return ModelCard.of_unknown_weights(Path(source))
 
 
 def _pick_files(has: Callable[[str], bool], half: Half | None, *, ema: bool) -> tuple[str, ...] | None:

@@ -1,4 +1,3 @@
-import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +8,7 @@ from treadle.checkpointing import read_model_card
 from treadle.trainloop import Callback, Run, RunFolder, StepResult
 from treadle.videotokenizer.evaluation.metrics import TokenStats
 from treadle.videotokenizer.loading import model_folder
+from treadle.videotokenizer.loading.sources import card_by_name
 from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
 from treadle.videotokenizer.training import latent_stats
@@ -38,8 +38,10 @@ class TokenizerResults(Callback, stored_as="results"):
         self._tokens: dict[str, TokenStats] = {}
         self._state: dict[str, Any] = {"before": None, "after": None}
         self._keep_stats(model.latent_stats if self._encoder_is_frozen else None)
-        start = read_model_card(folder.path, kind=model_folder.KIND) if folder.checkpointer.steps() else model.card
-        self.card = start.after(f"Trained on {corpus.amount}.")
+        card, saved = model.card, folder.saved_config()
+        if saved:  # A run that release 0.1.0 began has no card.
+            card = read_model_card(folder.path, kind=model_folder.KIND, default=card_by_name(saved.init_from))
+        self.card = card.after(f"Trained on {corpus.amount}.", resumed=saved is not None)
 
     @property
     def latent_stats(self) -> LatentStats | None:
@@ -55,7 +57,7 @@ class TokenizerResults(Callback, stored_as="results"):
         self._check_validation_data(run)
         if run.is_main:
             self._folder.write_config(self._config)
-            self._folder.write_json("card.json", dataclasses.asdict(self.card))
+            self.card.write_json(self._folder.path)
 
     def _check_validation_data(self, run: Run) -> None:
         """Refuse to go on with other validation files, and forget scores that later ones cannot be compared with."""
@@ -108,9 +110,9 @@ class TokenizerResults(Callback, stored_as="results"):
         weights = averaged_weights(run)
         stats = self.latent_stats or self._measure(run, weights)  # A callback may have stopped the run at any step.
         if run.is_main:
-            card = self.card.with_scores({"steps": run.step, **(self._state["after"] or {})}, weights)
+            card = self.card.with_scores(self._state["after"] or {}, weights)
             model_folder.write(self._folder.path / "model", architecture_of(self._config), weights, stats, card)
-            self._folder.write_json("card.json", dataclasses.asdict(card))
+            card.write_json(self._folder.path)
             if stats is None:
                 (self._folder.path / "latent_stats.json").unlink(missing_ok=True)
             else:
