@@ -1,5 +1,6 @@
 """`flowaudio generate`, as a user types it."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,12 @@ def generate(model, tmp_path, monkeypatch, capsys):
 
 def same_sound(path, audio):
     return torch.allclose(Audio.load(path).samples, audio.samples, atol=2**-15)
+
+
+def test_the_app_names_its_extra_if_gradio_is_missing(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "gradio", None)
+    assert main(["app", "--model", "model"]) == 1
+    assert "with its extra [app]" in capsys.readouterr().err
 
 
 def test_no_input_is_overwritten_under_another_name(generate):
