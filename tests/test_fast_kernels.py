@@ -71,7 +71,7 @@ def test_each_command_sets_them_and_so_do_its_configs_for_gpus(package, tmp_path
     ready = importlib.import_module(f"treadle.{package}.training.config").READY_CONFIGS
     for path in ready.glob("*.yaml"):
         keys = read_config(path)
-        assert ("tf32" in keys) == ("cudnn_benchmark" in keys) == (not path.stem.startswith("laptop")), path
+        assert ("tf32" in keys) == ("cudnn_benchmark" in keys) == (not path.stem.startswith(("laptop", "foley"))), path
     settings = [*TINY[package].split(), f"run_dir={tmp_path}", "steps=1", "tf32=true", "cudnn_benchmark=true"]
     noting = hooks(on_step_start=lambda run: seen.append(switches()))
     training.train(training.TrainConfig.from_arguments(*settings), callbacks=[noting])

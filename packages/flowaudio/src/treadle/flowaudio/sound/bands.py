@@ -95,8 +95,9 @@ class BandPowers(nn.Module):
         return self.stft.analyse(F.pad(wave, (self.stft.padding, self.stft.padding)))
 
     def _powers(self, spectrum: Tensor) -> Tensor:
-        by_frame: Tensor = (spectrum.real.square() + spectrum.imag.square()) @ self.triangles.T
-        return by_frame.unflatten(1, (-1, 2)).mean(2) * self.to_mean_square
+        by_frame = (spectrum.real.square() + spectrum.imag.square()) @ self.triangles.T
+        by_step: Tensor = by_frame.unflatten(1, (-1, 2)).mean(2)
+        return by_step * self.to_mean_square
 
     def _coverage(self, frames: int) -> Tensor:
         """Return how much of each sample's amplitude the frames take in: 1, but less at the two ends."""
