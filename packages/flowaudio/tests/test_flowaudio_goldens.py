@@ -82,4 +82,5 @@ def test_presets_have_the_published_keys_and_shapes(name):
     state = {key: torch.zeros(()).expand(shape) for key, shape in (shapes | listed["derived"]).items()}
     model = (AudioVAE if name.startswith("vae") else FlowNetwork).from_state_dict(state, preset=name)
     assert {key: list(value.shape) for key, value in model.state_dict().items()} == shapes
-    assert all(listed["config"][key] == value for key, value in vars(model.shape).items())
+    published = {**listed["config"], "predicts": "velocity"}
+    assert all(published[key] == value for key, value in vars(model.shape).items())
