@@ -57,7 +57,7 @@ def encode_files(
             if isinstance(each, DecodedClip):
                 file = each.file
                 clip = StoredClip(file.name, each.start_s, file.caption, bool(each.frames), file.more_captions)
-                yield clip, arrays.pop(0) | _text_arrays(file, texts)
+                yield clip, arrays.pop(0) | text_arrays(file, texts)
             else:
                 yield each
         waiting.clear()
@@ -79,7 +79,7 @@ def encode_file(file: MediaFile, results: Results) -> Iterator[EncodedClip | Ski
 
 def encode_captions(file: MediaFile, parts: FrozenParts) -> dict[str, Tensor]:
     """Return the arrays of a file's captions, which all its clips share."""
-    return _text_arrays(file, _encode_texts([file], parts, 1, known={}))
+    return text_arrays(file, _encode_texts([file], parts, 1, known={}))
 
 
 @torch.no_grad()
@@ -96,7 +96,8 @@ def _encode_texts(
     return texts
 
 
-def _text_arrays(file: MediaFile, texts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def text_arrays(file: MediaFile, texts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the arrays that a file's clips store, given the tokens of each of its captions."""
     more = {MORE_TEXT: torch.stack([texts[caption] for caption in file.more_captions])} if file.more_captions else {}
     return {"text": texts[file.caption], **more}
 

@@ -16,9 +16,8 @@ from treadle.callbacks import progress_bar
 from treadle.flowaudio.data import locks
 from treadle.flowaudio.data import store as stores
 from treadle.flowaudio.data.decoding import ExtractSettings
-from treadle.flowaudio.data.encoding import Batching, encode_captions, encode_file, encode_files
+from treadle.flowaudio.data.encoding import Batching, encode_captions, encode_file, encode_files, text_arrays
 from treadle.flowaudio.data.groups import (
-    MORE_TEXT,
     VIDEO_ARRAYS,
     EncodedClip,
     Group,
@@ -172,8 +171,8 @@ class Extraction:
                 yield SkippedInput(skip.reason, skip.detail.replace(old.name, file.name), file.name)
         rows = [row for row in group.rows() if row.clip.source == old.name]
         if rows and (old.caption, old.more_captions) == (file.caption, file.more_captions):
-            first, *more = (rows[0].read("text", caption) for caption in range(1 + len(file.more_captions)))
-            texts = {"text": first, MORE_TEXT: torch.stack(more)} if more else {"text": first}
+            captions = enumerate((file.caption, *file.more_captions))
+            texts = text_arrays(file, {caption: rows[0].read("text", index) for index, caption in captions})
         else:
             texts = encode_captions(file, self.parts)
         for row in rows:

@@ -20,7 +20,19 @@ _MEL_FLOOR = 2e-4
 _VAE_MARGIN = 48  # Latents. Its convolutions reach about 24; only its attention reaches further.
 
 
-class MelCodec(Codec):
+class _WeightlessCodec(Codec):
+    """A codec that its config describes in full."""
+
+    @property
+    def identity(self) -> str:
+        return f"{self.config.kind}:{self.sample_rate}:{self.config.channels}"
+
+    @property
+    def latent_dim(self) -> int:
+        return self.config.channels
+
+
+class MelCodec(_WeightlessCodec):
     """A codec whose latent is the first cosine coefficients of two log-mel frames. Griffin-Lim restores the sound.
 
     Three quarters of the channels describe the sum of the two frames, and the rest their difference.
@@ -28,14 +40,6 @@ class MelCodec(Codec):
     """
 
     default_guidance = 1.5  # Guidance extrapolates, and in log-mel that multiplies the level.
-
-    @property
-    def identity(self) -> str:
-        return f"mel:{self.sample_rate}:{self.config.channels}"
-
-    @property
-    def latent_dim(self) -> int:
-        return self.config.channels
 
     @cached_property
     def _basis(self) -> Tensor:
@@ -59,7 +63,7 @@ class MelCodec(Codec):
         return self._mel.invert(pairs.reshape(len(latents), -1, self._mel.bands).transpose(1, 2))
 
 
-class BandCodec(Codec):
+class BandCodec(_WeightlessCodec):
     """A codec that keeps level and pitch. Its channels are the amplitudes of frequency bands.
 
     They are compressed by a power law. Unlike a logarithm, that puts silence at 0, where a small error is not heard.
@@ -67,14 +71,6 @@ class BandCodec(Codec):
 
     default_guidance = 3.0
     exponent = 0.4  # A latent is a band's root mean square to this power.
-
-    @property
-    def identity(self) -> str:
-        return f"bands:{self.sample_rate}:{self.config.channels}"
-
-    @property
-    def latent_dim(self) -> int:
-        return self.config.channels
 
     @cached_property
     def _bands(self) -> BandPowers:

@@ -1,4 +1,5 @@
 import base64
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -56,8 +57,7 @@ class Audio(NamedTuple):
             sample_rate: Resample to this; by default keep the file's.
             mono: Average the channels. If they cancel, there is a warning.
         """
-        chunks = list(stream_audio(path, sample_rate=sample_rate, mono=mono))
-        return cls(torch.cat([chunk.samples for chunk in chunks], dim=-1), chunks[0].sample_rate)
+        return cls(*load_at_most(path, math.inf, sample_rate=sample_rate, mono=mono))
 
     def mono(self) -> "Audio":
         """Average the channels. If they cancel, there is a warning."""
@@ -117,8 +117,10 @@ def check_sound_suffix(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def load_at_most(path: Path, limit_s: float, *, sample_rate: int | None = None, mono: bool = True) -> Audio:
-    """Do what `Audio.load` does, but refuse a sound as soon as it proves longer than `limit_s`."""
+def load_at_most(
+    path: str | os.PathLike[str], limit_s: float, *, sample_rate: int | None = None, mono: bool = True
+) -> Audio:
+    """Read a sound, as `Audio.load` describes. Refuse it as soon as it proves longer than `limit_s`."""
     pieces, length = [], 0
     for samples, rate in stream_audio(path, sample_rate=sample_rate, mono=mono):
         pieces.append(samples)

@@ -49,7 +49,7 @@ class BandPowers(nn.Module):
 
     def forward(self, wave: Tensor) -> Tensor:
         def measure(chunk: Tensor) -> Tensor:
-            return self._powers(self._analyse(chunk / self._coverage(chunk.shape[1] // self.stft.hop))).mT
+            return self._powers(self._analyse(chunk / _coverage(self._envelope(chunk.shape[1] // self.stft.hop)))).mT
 
         with torch.autocast(wave.device.type, enabled=False):
             return in_chunks(measure, wave.float(), size=2048 * self.stft.hop, margin=4 * self.stft.hop)
@@ -66,7 +66,7 @@ class BandPowers(nn.Module):
         # Between steps, the spectrum is interpolated on a compressed scale, which keeps onsets short.
         compressed = (self._fine_spectrum(powers) / self.to_mean_square) ** 0.15
         magnitude = F.interpolate(compressed.mT, scale_factor=2, mode="linear").mT ** (0.5 / 0.15)
-        envelope = self.stft.envelope(magnitude.shape[1])[:, self.stft.padding : -self.stft.padding]
+        envelope = self._envelope(magnitude.shape[1])
 
         def synthesise(spectrum: Tensor) -> Tensor:
             return self.stft.synthesise(spectrum)[:, self.stft.padding : -self.stft.padding] / envelope
@@ -74,7 +74,7 @@ class BandPowers(nn.Module):
         spectrum = self.stft.griffin_lim(magnitude, lambda each: self._analyse(synthesise(each)), _PHASE_ITERATIONS)
         # Frames whose phases still disagree have cancelled in part, so each band is brought back to its power. New
         # phases also make new peaks. Cutting those in every round steers towards phases that need no turning down.
-        coverage = self._coverage(magnitude.shape[1])
+        coverage = _coverage(envelope)
         for _ in range(_LEVEL_ITERATIONS):
             spectrum = self._analyse(synthesise(spectrum).clamp(-_PEAK / coverage, _PEAK / coverage))
             gains = ((powers + _TINY) / (self._powers(spectrum) + _TINY)).clamp(max=100) @ self.triangles
@@ -99,7 +99,10 @@ class BandPowers(nn.Module):
         by_step: Tensor = by_frame.unflatten(1, (-1, 2)).mean(2)
         return by_step * self.to_mean_square
 
-    def _coverage(self, frames: int) -> Tensor:
-        """Return how much of each sample's amplitude the frames take in: 1, but less at the two ends."""
-        envelope = self.stft.envelope(frames)[:, self.stft.padding : -self.stft.padding]
-        return (envelope / 1.5).sqrt()  # Four squared Hann windows add up to 1.5.
+    def _envelope(self, frames: int) -> Tensor:
+        return self.stft.envelope(frames)[:, self.stft.padding : -self.stft.padding]
+
+
+def _coverage(envelope: Tensor) -> Tensor:
+    """Return how much of each sample's amplitude the frames take in: 1, but less at the two ends."""
+    return (envelope / 1.5).sqrt()  # Four squared Hann windows add up to 1.5.
