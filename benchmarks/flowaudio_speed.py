@@ -42,16 +42,18 @@ def clocked(function, argument):
 
 
 def compare(stages, first_input, rounds, warm_up):
-    """Time each side of each stage in turn, and return the medians. A stage's first two sides must agree."""
+    """Time each side of each stage in turn, and return the medians. The first two sides must agree.
+
+    Each side goes on from its own output, so that a difference adds up over the stages.
+    """
     seconds = {stage: {side: [] for side in sides} for stage, sides in stages.items()}
     for turn in range(warm_up + rounds):
-        signal = first_input
+        signals = {side: first_input for sides in stages.values() for side in sides}
         for stage, sides in stages.items():
-            outputs = {}
             for side in sorted(sides, reverse=turn % 2 == 1):
-                outputs[side], elapsed = clocked(sides[side], signal)
+                signals[side], elapsed = clocked(sides[side], signals[side])
                 seconds[stage][side].append(elapsed)
-            theirs, signal = (outputs[side] for side in list(sides)[:2])
+            theirs, signal = (signals[side] for side in list(sides)[:2])
             if not (error := ((signal - theirs).abs().max() / theirs.abs().max()).item()) < 1e-4:
                 raise SystemExit(f"After {stage}, the outputs differ by {error:.1e} of the largest value.")
     print(f"The waves differ by {error:.1e} of the peak; their standard deviation is {signal.std():.2f}.")
