@@ -1,6 +1,6 @@
 """Run the GPU tests and the benchmarks within ten minutes, and write one report. It needs no network.
 
-It uses the Python environment that it is run in. docs/gpus.md says what that needs.
+It uses the Python environment that it is run in. docs/guides/gpus.md says what that needs.
 """
 
 import argparse

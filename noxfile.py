@@ -136,6 +136,13 @@ def browser(session: nox.Session) -> None:
 
 
 @nox.session
+def promises(session: nox.Session) -> None:
+    """Store one of everything with the released code, and go on from each with today's."""
+    install(session, PACKAGES, group(TOOLS, "test", "integration"))
+    session.run("pytest", "-m", "promises", "tests/promises", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
 @nox.parametrize("package", list(PACKAGES), ids=list(PACKAGES))
 def lowest(session: nox.Session, package: str) -> None:
     """Test one package with the lowest version of everything that it declares, extras and torch included."""
