@@ -8,20 +8,23 @@ from treadle.trainloop import Callback, Run, StepResult
 
 
 class EveryN(Callback, stored_as="every_n"):
-    """Calls `function(run, batch, result)` periodically, after a step. A subclass overrides `work` instead.
+    """Calls a function every so many steps or seconds, for periodic work such as logging samples.
 
-    The work runs on every rank, inside `Run.evaluating`, so using the model or random numbers does not change
-    training. It comes before the checkpoint of its step, so a resume neither skips nor repeats it.
+    The function runs after a step, on every rank, inside `Run.evaluating`. So it can call the model and draw random
+    numbers without changing training. It runs before its step's checkpoint, so a resume from that checkpoint neither
+    skips nor repeats it. Instead of giving a function, you can write a subclass that overrides `work`.
 
     Args:
-        every: Fire every this many steps: whenever `run.step × step_size` reaches or passes a multiple of it.
-        function: Gets the step's last batch, and its `result.loss` and `result.outputs`.
-        every_s: Also fire when this many seconds of the run have passed since the last firing, on any rank's clock.
-        step_size: What one step counts for. Give the samples in a step, and `every` counts samples.
-        at_start: Also fire after step 1: the first moment that has a result.
-        at_end: Also fire at the last step of the budget, `run.steps`.
-        barrier: Wait until every rank has done the work.
-        weights: The weights that the model holds meanwhile, such as "ema".
+        every: The number of steps between calls.
+        function: Called as `function(run, batch, result)`, with the step's last batch and its `StepResult`.
+        every_s: Also call it when this many seconds of the run have passed since the last call. All ranks call it at
+            the same step.
+        step_size: How much one step counts for `every`. The function is called whenever `run.step * step_size` reaches
+            or passes a multiple of `every`. Give the number of samples in a step to make `every` count samples.
+        at_start: Also call it after step 1, which is the first moment that has a batch and a result.
+        at_end: Also call it after the last step, `run.steps`. The run's length must be known in steps.
+        barrier: Make each rank wait until all ranks have finished the call.
+        weights: The weights that the model holds during the call, such as "ema". The default is the training weights.
     """
 
     draws_random = False
@@ -52,7 +55,7 @@ class EveryN(Callback, stored_as="every_n"):
         self._waited_s, self._checked_at = 0.0, time.monotonic()
 
     def work(self, run: Run, batch: Any, result: StepResult) -> None:
-        """Do the periodic work. By default, call `function`."""
+        """Do the periodic work. This calls `function`, unless a subclass overrides it."""
         assert self._function is not None
         self._function(run, batch, result)
 

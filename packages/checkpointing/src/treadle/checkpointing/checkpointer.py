@@ -37,27 +37,35 @@ T = TypeVar("T")
 
 
 class Checkpointer:
-    """Writes checkpoints to one folder and loads them back. Use it from one thread.
+    """Saves checkpoints to one folder in the background, and loads them back.
 
-    A `state` maps entry names to objects with `state_dict` and `load_state_dict`, or to tensors, random
-    generators or plain values. Under `torch.distributed`, every rank calls `save`, `snapshot`, `check`,
-    `load`, `branch`, `best_step`, `claim` and `rewind` together.
+    The methods take a `state`, which is a dict from entry names to the things to save. An entry is an object with
+    `state_dict` and `load_state_dict`, a tensor, a NumPy array, a random generator or a plain value.
+
+    Use a checkpointer from one thread. As a context manager, it calls `close` at the end of the block. Under
+    `torch.distributed`, the methods `save`, `snapshot`, `check`, `load`, `branch`, `best_step`, `claim` and `rewind`
+    are collective: every rank must call them, in the same order.
+
+    A checkpoint is kept if any of the `keep_` arguments selects it. The others are deleted once a newer checkpoint is
+    durable. Steps and counts are whole numbers below 2**63.
 
     Args:
         folder: A path, or an fsspec URL such as "s3://bucket/run". Nothing is written before `claim` or `save`.
         keep_last: How many of the newest checkpoints to keep. None keeps all.
-        keep_every: Also keep the steps that are multiples of this.
-        keep_steps: Also keep these steps.
-        keep_best: Also keep this many with the best value of `monitor`.
-        monitor: A name in the `metrics` given to `save`.
-        mode: Whether lower ("min") or higher ("max") is better.
-        snapshot_every: Make `snapshot` write at the multiples of this step.
-        snapshot_entries: The entries that a snapshot holds, where the state has them.
+        keep_every: Also keep the checkpoints whose step is a multiple of this number.
+        keep_steps: Also keep the checkpoints of these steps, of which there may be up to a million.
+        keep_best: Also keep this many checkpoints with the best value of `monitor`. The earlier step wins a tie. A
+            checkpoint whose value is missing or NaN is not ranked.
+        monitor: The metric that `keep_best` ranks by, which is a key of the `metrics` given to `save`. Give both
+            `keep_best` and `monitor`, or neither.
+        mode: Whether a lower ("min") or a higher ("max") value of `monitor` is better.
+        snapshot_every: The number of steps between snapshots, which hold only weights. None writes no snapshots.
+        snapshot_entries: The entries that a snapshot holds. Names that the state lacks are skipped.
         keep_snapshots: How many of the newest snapshots to keep. None keeps all.
-        collective: False makes this process act alone even though a process group exists.
-        storage_options: For the fsspec file system of a URL.
-        timeout_s: How long a rank waits for one that has stopped answering. Slow storage does not count as that. By
-            default it is the `Trainer`'s `timeout_s`, or else 30 minutes.
+        collective: False makes this process save and load alone, even though a process group exists.
+        storage_options: Keyword arguments for the fsspec file system of a URL, such as `endpoint_url` for S3.
+        timeout_s: How many seconds a rank waits for another rank that has stopped answering. A rank that is still
+            reading or writing gets an hour more. The default is the `Trainer`'s `timeout_s`, or else 30 minutes.
     """
 
     def __init__(
@@ -115,7 +123,7 @@ class Checkpointer:
 
     @property
     def keep_steps(self) -> frozenset[int]:
-        """The steps whose checkpoints are always kept. It is up to the loop to save at them."""
+        """The steps whose checkpoints are always kept. The training loop must save at those steps itself."""
         return self._retention.steps
 
     @property
@@ -134,11 +142,17 @@ class Checkpointer:
         return self._snapshot_every
 
     def set_default_timeout(self, timeout_s: float) -> None:
-        """Use this timeout, unless the checkpointer was built with one. A `Trainer` gives its own in this way."""
+        """Set the timeout in seconds, unless the constructor was given one. `Trainer` calls this with its own."""
         self._groups.timeout_s = self._timeout_s or check_timeout(timeout_s)
 
     def best_step(self) -> int | None:
-        """Return the step of the checkpoint with the best value of `monitor`, or None if none has a value."""
+        """Return the step of the checkpoint with the best value of `monitor`, or None if no checkpoint has a value.
+
+        This waits for unfinished saves, and then reads the folder again. It is collective.
+
+        Raises:
+            ValueError: The checkpointer was built without `keep_best` and `monitor`.
+        """
         if self.monitor is None:
             raise ValueError("To find the best checkpoint, the Checkpointer needs keep_best, monitor and mode.")
         self._finish_together(lambda save: True)
@@ -146,19 +160,31 @@ class Checkpointer:
         return step
 
     def is_among_best(self, step: int, metrics: Mapping[str, float]) -> bool:
-        """Return whether `keep_best` would keep a save of `step` with these metrics. Of equal ones the earlier wins.
+        """Return whether `keep_best` would keep a checkpoint of `step` that has these metrics.
 
-        Saves in flight count, and are not waited for. This is not collective: go by rank 0's answer.
+        Call this after a validation, to save only when the result is one of the best. Unfinished saves count, and
+        are not waited for. The call is not collective, so on several ranks, broadcast the answer of rank 0.
         """
         saves = (save for save in self._pending if save.kind == CHECKPOINT and save.error is None)
         unwritten = {save.step: self._retention.score(save.metrics) for save in saves}
         return self._pruner.is_among_best(check_integer("step", step), metrics, unwritten)
 
     def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None:
-        """Copy `state`, and write it in the background. A checkpoint of the same step is replaced.
+        """Copy `state` into host memory, and write the copy in the background.
 
-        This first waits for the save before it, and raises if that one failed. Saving the step that was just saved or
-        loaded keeps the metrics that it had: all of them if `metrics` is None, and otherwise that of `monitor`.
+        Training may go on as soon as this returns. The call first waits for the previous save. It is collective.
+
+        Args:
+            step: The checkpoint's step. An existing checkpoint of this step is replaced, and the old or the new one
+                can be loaded at every moment.
+            state: The entries to save, by name.
+            metrics: Numbers to store with the checkpoint, for `keep_best` and `treadle-checkpoint list`. If this step
+                was just saved or loaded, None keeps all its metrics, and a dict that lacks `monitor` keeps that one.
+
+        Raises:
+            CheckpointError: The previous save failed, or host memory ran out.
+            FolderInUseError: Another job is writing to the folder.
+            TypeError: The state holds a value that only pickle could store. The error is also a `ValueError`.
         """
         step = check_integer("step", step)
         # A snapshot of this same step has buffers of its own, so there is no need to wait for it.
@@ -170,7 +196,11 @@ class Checkpointer:
         self._last_metrics = {step: values}
 
     def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
-        """Write a weights-only snapshot if `snapshot_every` makes one due. A run never resumes from one."""
+        """Save the `snapshot_entries` of `state` if `step` is a multiple of `snapshot_every`, and else do nothing.
+
+        You can call this after every step. A snapshot is written in the background, to a folder `snapshot_<step>`.
+        `load` never resumes from one, but `read_checkpoint` and `load_weights` can read it. The call is collective.
+        """
         if self._snapshot_every is None or check_integer("step", step) % self._snapshot_every:
             return
         chosen = {name: state[name] for name in self._snapshot_entries if name in state}
@@ -207,9 +237,11 @@ class Checkpointer:
         tell("on_save_copied", save.step)
 
     def check(self, state: Mapping[str, Any]) -> None:
-        """Raise what `save` would for a state that cannot be stored, but copy nothing and write nothing.
+        """Raise the error that `save` would raise if `state` cannot be stored, without copying or writing anything.
 
-        Listeners hear nothing of it. Only if the state is refused as it stands does `adapt_save` get it, as of step 0.
+        Call this before the first step, so that the error does not wait for the first save. It is collective.
+        Listeners get no events. If the state is refused as it is, their `adapt_save` is applied, with step 0, and
+        the result is checked instead.
         """
         check_state(state)
 
@@ -229,18 +261,25 @@ class Checkpointer:
 
     @gc_paused()
     def load(self, state: Mapping[str, Any], *, step: int | None = None, optional: Collection[str] = ()) -> int | None:
-        """Restore `state` from the newest checkpoint that verifies, or from `step`. If this raises, nothing changed.
+        """Restore `state` from the newest undamaged checkpoint, or from the checkpoint of `step`.
 
-        Entries load in the mapping's order, and others in the checkpoint are not read. Tensors, generators,
-        dicts and lists are restored in place; other plain values are replaced in the mapping.
+        Entries are loaded in the order of `state`, and the checkpoint's other entries are not read. Objects, tensors,
+        arrays, generators, dicts, lists, sets and deques are restored in place. Any other value is replaced in
+        `state`. If loading fails, every entry gets its previous state back. The call is collective.
 
         Args:
-            state: What to restore.
-            step: Load this step or raise, with no falling back.
-            optional: Entries to leave alone if the checkpoint lacks them.
+            state: The entries to restore, by name.
+            step: Load exactly this step. There is then no falling back to an earlier checkpoint.
+            optional: The names of entries to leave unchanged if the checkpoint lacks them.
 
         Returns:
-            The step restored, or None if the folder has no checkpoint.
+            The step that was restored, or None if the folder has no checkpoint.
+
+        Raises:
+            CheckpointError: `step` has no checkpoint, or the checkpoint lacks an entry that is not `optional`.
+            DamagedCheckpointError: Every checkpoint is damaged, or the checkpoint of `step` is.
+            NewerFormatError: A later release wrote the checkpoint.
+            ValueError: An optimizer has other parameters than the saved one, or a tensor has another shape.
         """
         check_state(state)
         only = None if step is None else folder_name(CHECKPOINT, check_integer("step", step))
@@ -268,14 +307,25 @@ class Checkpointer:
 
     @gc_paused()
     def branch(self, source: Location, state: Mapping[str, Any]) -> Parent:
-        """Restore `state` from another run, whose moments the optimizers take while they keep their own settings.
+        """Restore `state` from a checkpoint of another run, in order to start a new run from it.
 
-        This writes nothing, and if it raises, nothing changed. Listeners get `adapt_load` alone.
+        Unlike `load`, this gives an optimizer only its per-parameter state, such as Adam's moments. The optimizer
+        keeps its own parameter groups, learning rates and other settings. Nothing is written, and if the call fails,
+        every entry gets its previous state back. Listeners get only `adapt_load`. The call is collective.
 
         Args:
-            source: One checkpoint, a folder of them, or a run folder with `checkpoints`; of a folder, the newest that
-                verifies. A URL gets this checkpointer's `storage_options` if it has the same scheme as `folder`.
-            state: What to restore. Entries that the source lacks are left alone, but "model" must be there.
+            source: One checkpoint, a folder of checkpoints, or a run folder that contains `checkpoints`. From a folder,
+                the newest undamaged checkpoint is taken. A URL with the same scheme as `folder` is opened with this
+                checkpointer's `storage_options`.
+            state: The entries to restore. Both `state` and the source must have the entry "model". Any other entry that
+                the source lacks is left unchanged.
+
+        Returns:
+            The checkpoint that was read, with notes on what could not be carried over. Show the notes to the user.
+
+        Raises:
+            CheckpointError: `source` holds no usable checkpoint.
+            ValueError: The stored weights do not fit the model. The message names the keys.
         """
         check_state(state)
         is_same_store = os.fspath(source).partition("://")[0] == self.folder.partition("://")[0]
@@ -294,15 +344,24 @@ class Checkpointer:
         return attempt(False)
 
     def steps(self) -> list[int]:
-        """Return the published steps, ascending. They are not verified, and a save in flight is not among them."""
+        """Return the steps of the completely written checkpoints, in ascending order. Their files are not verified."""
         return self._storage.published_steps(CHECKPOINT)
 
     def claim(self) -> None:
-        """Take the folder's lock now rather than at the first save, and clear a killed job's leftovers."""
+        """Lock the folder for writing, and remove the unfinished files of a killed job. The call is collective.
+
+        The first `save` does this too. Call it at the start to learn at once that the folder is taken.
+
+        Raises:
+            FolderInUseError: Another job is writing to the folder.
+        """
         self._ranks.on_first(self._writer.claim)
 
     def rewind(self, step: int) -> None:
-        """Set aside the checkpoints and snapshots later than `step`, as `<name>.rewound`, for a rollback."""
+        """Rename the checkpoints and snapshots after `step` to `<name>.rewound`, so that `load` ignores them.
+
+        Call this when you go on training from an earlier step. Nothing is deleted. The call is collective.
+        """
         step = check_integer("step", step)
         self._finish_together(lambda save: True)
         self._ranks.on_first(lambda: self._writer.rewind(step))
@@ -311,11 +370,17 @@ class Checkpointer:
             self._pruner.reset()
 
     def log_events(self, events: Sequence[Mapping[str, Any]]) -> None:
-        """Add a line of JSON for each event to `events.jsonl` in the folder. Call it on rank 0 alone, after `claim`."""
+        """Append each event to `events.jsonl` in the folder, as one line of JSON.
+
+        Call this only on rank 0, after `claim`. Neither pruning nor `rewind` changes the file.
+        """
         self._storage.append_lines(EVENTS, "".join(f"{json.dumps(event, default=str)}\n" for event in events).encode())
 
     def poll(self) -> None:
-        """Tell listeners of writes that have ended. This never blocks, and leaves a failure for `wait` to raise."""
+        """Call the listeners' `on_save_success` or `on_save_failure` for each background write that has ended.
+
+        This never blocks. A failed write is not raised here, but by the next `save`, `load`, `wait` or `close`.
+        """
         for save in tuple(self._pending):
             if save.listeners_told or not save.done.is_set():
                 continue
@@ -328,14 +393,19 @@ class Checkpointer:
                 warnings.warn(save.warning, CheckpointWarning, stacklevel=2)
 
     def wait(self) -> None:
-        """Return once all that was saved is durable. A write that failed raises here, once.
+        """Block until every checkpoint and snapshot that was started is durable. The call is not collective.
 
-        This is not collective. If only some ranks have met a failure here, the next collective call raises it on all.
+        Raises:
+            CheckpointError: A background write failed. Each failure is raised once. If only some ranks have caught it
+                here, the next collective call raises it on all ranks.
         """
         self._finish(lambda save: True)
 
     def close(self) -> None:
-        """Call `wait`, then release the lock and the buffers. This is not collective, and the object stays usable."""
+        """Call `wait`, then release the folder's lock and the host memory that saves use.
+
+        The call is not collective, and the checkpointer can be used again afterwards.
+        """
         try:
             self.wait()
         finally:
@@ -345,13 +415,26 @@ class Checkpointer:
                     buffers.clear()
 
     def add_listener(self, listener: object) -> None:
-        """Call whichever of these methods `listener` has, always on the caller's thread.
+        """Add an object that is told about saves and loads, and that may change what is saved or loaded.
 
-        `on_save_start(step)`, `on_save_copied(step)`, `on_save_success(step)`, `on_save_failure(step, error)` and
-        `on_load(step)` report on checkpoints. `adapt_save(step, states)` and `adapt_load(step, states)` get a dict
-        of each entry's state, and may change it or return another. `adapt_save` also sees snapshots, and its
-        tensors are the live ones: replace them, never write to them. For `adapt_load`, a load holds the whole state in
-        memory, unless the listener has `reads_tensors = False` and makes do with the shapes of large tensors.
+        The listener needs only the methods that it uses. They are always called on the caller's thread.
+
+        | method | when it is called |
+        |---|---|
+        | `on_save_start(step)` | before the state is copied |
+        | `on_save_copied(step)` | after the state is copied |
+        | `on_save_success(step)` | at the first `poll`, `save`, `wait` or `close` after the checkpoint is durable |
+        | `on_save_failure(step, error)` | likewise after a failed write, or at once if the copy fails |
+        | `on_load(step)` | after `load` has restored every entry |
+        | `adapt_save(step, states)` | before a checkpoint or a snapshot is copied |
+        | `adapt_load(step, states)` | before `load` or `branch` restores the entries |
+
+        `states` is a dict with each entry's state. An `adapt_` method may change that dict, or return another. The
+        tensors that `adapt_save` gets are the live ones, so replace them and never write to them.
+
+        For `adapt_load`, the whole state is read into memory. A listener that only renames, moves or drops tensors
+        can avoid that with the attribute `reads_tensors = False`. It then gets a placeholder with `shape` and `dtype`
+        for each large tensor.
         """
         self._listeners.add(listener)
 

@@ -17,16 +17,23 @@ from treadle.checkpointing.errors import is_out_of_memory
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _EXAMPLES = {"convert": "runs/a/checkpoints -o model.safetensors", "diff": "runs/a runs/b"}
-_OTHER_PATHS = {
-    "convert": "; or a torch.save, Lightning, TorchScript or safetensors file, a Hugging Face checkpoint-N folder, "
-    "or a torch.distributed.checkpoint folder",
-    "diff": ", or a run folder",
+_PATH = "one checkpoint, a folder of checkpoints or a run folder, as a path or a URL"
+_SOURCE = (
+    f"{_PATH}; or a local torch.save, Lightning, TorchScript or safetensors file, "
+    "Hugging Face checkpoint-N folder or torch.distributed.checkpoint folder"
+)
+_STEP = {
+    "list": "list only this step",
+    "verify": "check only this step",
+    "inspect": "show this step instead of the newest",
+    "diff": "compare only this step",
+    "convert": "convert this step instead of the newest; for another tool's checkpoint, the step to record",
 }
 _DIFF = """Show which settings and tensors differ between two checkpoints.
-For two runs, find the first shared step by which they have parted.
+For two runs, show the first step that both have saved and at which they differ.
 
-The two agree unless a tensor or the position in the data differs. The exit
-status is 0 if they agree, 1 if they do not, and 2 if they cannot be compared."""
+Two checkpoints agree unless a tensor or the position in the data differs. The
+exit status is 0 if they agree, 1 if not, and 2 if they cannot be compared."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -129,23 +136,33 @@ def build_parser() -> argparse.ArgumentParser:
     def add(name: str, run: Callable[..., Report], show: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
         example = f"{name} {_EXAMPLES.get(name, 'runs/a/checkpoints')}"
         command = with_version(commands.add_parser(name, help=summary, description=summary), example)
-        also = _OTHER_PATHS.get(name, "")
-        command.add_argument("path", help=f"a folder of checkpoints or one checkpoint (a path or a URL){also}")
-        command.add_argument("--step", type=_step_argument, help="the step to use")
-        command.add_argument("--json", action="store_true", help="print JSON")
+        command.add_argument("path", help=_SOURCE if name == "convert" else _PATH)
+        command.add_argument("--step", type=_step_argument, help=_STEP[name])
+        command.add_argument("--json", action="store_true", help="print the whole result as JSON instead of text")
         command.set_defaults(run=run, show=show)
         return command
 
-    add("list", list_checkpoints, show_list, "list checkpoints and snapshots, without reading their tensors")
-    add("verify", verify, show_list, "check every byte; the exit status is 1 if anything is damaged")
-    add("inspect", inspect, show_inspect, "show the entries and tensors of one checkpoint, by default the newest")
-    diff = add("diff", _diff, _show_diff, "compare two checkpoints, or find the step at which two runs part")
-    diff.add_argument("other", help="what to compare it with")
+    add("list", list_checkpoints, show_list, "list the checkpoints and snapshots, with their sizes and metrics")
+    add("verify", verify, show_list, "check every checksum; the exit status is 1 if anything is damaged")
+    add("inspect", inspect, show_inspect, "show a checkpoint's entries, and each tensor's key, dtype and shape")
+    diff = add("diff", _diff, _show_diff, "compare two checkpoints, or find the first step at which two runs differ")
+    diff.add_argument("other", help="the checkpoint or folder to compare with")
     diff.description = _DIFF
-    convert = add("convert", _convert, _show_convert, "convert to a checkpoint, a .safetensors file or a .pt file")
-    convert.add_argument("-o", "--output", required=True, help="a .safetensors or .pt file, or a folder of checkpoints")
-    convert.add_argument("--entry", action="append", help="repeatable; by default all, or `model` for .safetensors")
-    convert.add_argument("--ema", action="store_true", help="lay the averaged weights over the model's")
+    convert = add("convert", _convert, _show_convert, "export a checkpoint as one file, or import another tool's")
+    convert.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        help="a .safetensors file, a torch.save file (.pt, .pth, .ckpt or .bin), or else a folder of checkpoints; "
+        "a file named adapter_model.safetensors gets only the model's peft adapter, under peft's keys",
+    )
+    convert.add_argument(
+        "--entry",
+        action="append",
+        help="an entry to convert, such as model or optimizer; repeat the flag for several "
+        "(default: model for a .safetensors file, and otherwise all entries)",
+    )
+    convert.add_argument("--ema", action="store_true", help="write the averaged (EMA) weights as the model's weights")
     return parser
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 
 class CheckpointError(OSError):
-    """A checkpoint could not be written, found or used."""
+    """A checkpoint could not be written, found or used. This is the base class of the package's own errors."""
 
 
 class DamagedCheckpointError(CheckpointError):
-    """A stored file is missing, cut short, or does not match its checksum."""
+    """A file of a checkpoint is missing, is truncated, or does not match its checksum."""
 
 
 class NewerFormatError(CheckpointError):
@@ -19,7 +19,7 @@ class NewerFormatError(CheckpointError):
 
 
 class FolderInUseError(CheckpointError):
-    """Another live job writes to the same folder."""
+    """Another running job, or another open `Checkpointer` in this process, is writing to the same folder."""
 
 
 class MixedStateError(CheckpointError):
@@ -27,7 +27,7 @@ class MixedStateError(CheckpointError):
 
 
 class CheckpointWarning(UserWarning):
-    """Something was passed over: a damaged checkpoint, or state that does not fit this run."""
+    """Warns of a problem that does not stop a save or a load, such as a damaged checkpoint that was skipped."""
 
 
 class UnstorableError(TypeError, ValueError):

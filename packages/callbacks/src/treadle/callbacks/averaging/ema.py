@@ -10,22 +10,26 @@ from treadle.trainloop import Callback, Run, StepResult
 
 
 class EMA(Callback, stored_as="ema"):
-    """Averages the weights in float32 after each update, and offers the result as the weight variant "ema".
+    """Keeps an exponential moving average (EMA) of the model's weights, updated after each step that is not skipped.
 
-    Validation then reports `val_ema/...` beside `val/...`, `run.evaluating("ema")` puts the average in the model, and
-    `run.full_weights("ema")` copies it out. A second EMA in one run is called "ema_2".
+    The average is in float32, is sharded as the parameters are, and is available under the name "ema". Validation
+    then reports `val_ema/...` beside `val/...`. `run.evaluating("ema")` puts the average into the model for a block
+    of code, and `run.full_weights("ema")` returns a copy. A second EMA in the same run is called "ema_2".
 
     Args:
-        decay: The share of the average that an update keeps. It is 0.999 unless `sigma_rel` is given.
-        sigma_rel: Use power-function decay instead, which looks further back as the run goes on. This is its width,
-            as a fraction of the updates so far. 0.05 to 0.1 is usual.
-        warmup: Update n uses `min(decay, n / (n + warmup))`, so the first weights are soon forgotten. 0 turns it off.
-        modules: The name of the submodule to average ("" is the model, "blocks.*" each child of `blocks`), or several.
-        average_buffers: Also average floating-point buffers, such as batch-norm statistics. Otherwise the averaged
-            model uses the live ones.
+        decay: The share of the old average that each update keeps. The default is 0.999, unless `sigma_rel` is given.
+        sigma_rel: Use a power-function average instead, whose window grows with the run. This is the window's standard
+            deviation as a fraction of the updates so far, usually 0.05 to 0.1. The first update copies the weights,
+            and update n keeps `(n / (n + 1)) ** (γ + 1)`, with the γ that gives this width.
+        warmup: With `decay`, update n keeps `min(decay, n / (n + warmup))`, so that the average soon forgets the
+            initial weights. 0 turns the warm-up off.
+        modules: The name of the submodule to average, or a list of names. "" is the whole model, and "blocks.*" is
+            each child of `blocks`.
+        average_buffers: Also average floating-point buffers, such as batch norm statistics. If False, the averaged
+            model uses the buffers of the training model.
 
     Attributes:
-        updates: How many updates are in the average. Skipped steps do not count.
+        updates: How many updates the average has had. Skipped steps do not count.
     """
 
     draws_random = False
@@ -87,7 +91,11 @@ class EMA(Callback, stored_as="ema"):
             self._average.update(0.0 if count == 1 else power_decay(count, self._exponent))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the counts and the "weights". Those hold only what is averaged: lay them over the model's state."""
+        """Return "version", "updates", "step" and "weights".
+
+        "weights" has the model's own keys, but only those that are averaged. For a whole state dict, merge it into
+        the model's: `model.state_dict() | state["weights"]`.
+        """
         weights = dict(self._average.weights) if self._average else {}
         return {"version": VERSION, "updates": self.updates, "step": self._step, "weights": weights}
 

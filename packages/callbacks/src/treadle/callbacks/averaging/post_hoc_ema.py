@@ -16,19 +16,21 @@ Score = TypeVar("Score")
 
 
 class PostHocEMA(Callback, stored_as="post_hoc_ema"):
-    """Tracks a few power-function averages and stores snapshots, from which `synthesize` makes any other.
+    """Saves snapshots of weight averages during training, so that you can choose the EMA's width after training.
 
-    The method is from Karras et al., "Analyzing and Improving the Training Dynamics of Diffusion Models" (EDM2).
+    It tracks a few power-function averages, and `synthesize` combines their snapshots into an average of any other
+    width. The method is from Karras et al. (2024), "Analyzing and Improving the Training Dynamics of Diffusion Models".
 
     Args:
-        folder: Where rank 0 writes the snapshots. Each is a float32 copy of what is averaged, for each `sigma_rel`.
-        sigma_rels: The widths to track, as fractions of the run's length.
-        update_every: Update the averages at the optimizer's first update, and then at every n-th.
-        snapshot_every: The steps between snapshots. The last step of the run is stored too.
-        start: The averages begin once this many steps are done.
-        step_size_correction: Decay as much at once as `update_every` single updates would have. Without it, an
-            average that is seldom updated is wider than its `sigma_rel`.
-        modules: What to average, as in `EMA`. `average_buffers` is as in `EMA` too.
+        folder: The local folder to which rank 0 writes the snapshots. Each is a float32 copy of one average.
+        sigma_rels: The widths of the averages to track, as for `sigma_rel` in `EMA`. They cannot change on a resume.
+        update_every: Update the averages at the first optimizer update, and then at every n-th one.
+        snapshot_every: The number of steps between snapshots. The last step of the run gets snapshots too.
+        start: The number of steps to train before the averaging begins.
+        step_size_correction: Make each update decay as much as `update_every` single updates would have. Without this,
+            an average that is seldom updated is wider than its `sigma_rel`.
+        modules: The submodules to average, as in `EMA`.
+        average_buffers: Whether to average floating-point buffers too, as in `EMA`.
     """
 
     draws_random = False
@@ -61,16 +63,34 @@ class PostHocEMA(Callback, stored_as="post_hoc_ema"):
         self._has_stepped = False
 
     def synthesize(self, sigma_rel: float, *, step: int | None = None) -> dict[str, Tensor]:
-        """Return the average of that width at a snapshot's step, by default the last. It needs only the folder.
+        """Compute the average of a given width from the snapshots. This needs only the folder, and no trainer.
 
-        The CPU tensors cover what was averaged: load them into the trained model with `strict=False`.
+        Args:
+            sigma_rel: The width, as a fraction of the updates. It must be below 0.2887, the width of a plain mean.
+            step: The step at which the average ends. It must have a snapshot, and is by default the last that has.
+
+        Returns:
+            The averaged tensors, in float32 on the CPU. Load them into the trained model with `strict=False`, because
+            weights that were not averaged are missing.
+
+        Raises:
+            ValueError: The folder has no snapshots, has none of `step`, or has a damaged one.
         """
         return snapshots.synthesize(self._folder, sigma_rel, step)
 
     def sweep(
         self, sigma_rels: Iterable[float], score: Callable[[dict[str, Tensor]], Score], *, step: int | None = None
     ) -> dict[float, Score]:
-        """Synthesise the average of each width, and return what `score` gives for it."""
+        """Compute the average of each width in turn, and score it.
+
+        Args:
+            sigma_rels: The widths to try.
+            score: A function that takes the result of `synthesize`, and returns a score such as a validation loss.
+            step: The step at which the averages end, as in `synthesize`.
+
+        Returns:
+            What `score` returned, by width.
+        """
         widths = list(sigma_rels)
         for width in widths:  # Refuse a bad one before hours are spent on the others.
             power_exponent(width)

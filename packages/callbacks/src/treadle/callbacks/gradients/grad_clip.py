@@ -13,20 +13,22 @@ from treadle.trainloop import Callback, Run
 
 
 class GradClip(Callback, stored_as="grad_clip"):
-    """Clips each phase's gradients once per update, after they are accumulated, synced and unscaled.
+    """Clips the gradients by norm or by value, and skips updates whose gradients are not finite.
 
-    The norm before clipping is logged as `train/grad_norm`, or with `max_value` as `train/grad_max`. A report also has
-    the largest since the last one, and its step. An fp16 overflow is left to the loss scaler, and counts for nothing.
+    Clipping happens once per update, after the gradients are accumulated, synced between ranks and unscaled. The norm
+    before clipping is logged as `train/grad_norm`. Its largest value since the last report is `train/peak_grad_norm`,
+    at the step `train/peak_grad_norm_step`. With `max_value`, these names have `grad_max` for `grad_norm`. An overflow
+    under fp16 is left to the loss scaler, and does not count as a skip here.
 
     Args:
-        max_norm: Scale the gradients down to this total norm. `math.inf` only checks and logs.
-        max_value: Instead, clamp each element to this size.
-        norm_type: The order of the norm; `math.inf` is allowed.
-        phase: Clip only this phase. By default each is clipped, apart from the others.
-        warn: Log a warning whenever it clips.
-        non_finite: On a NaN or infinite gradient, "skip" the update or "raise" `FloatingPointError`. Either way the
-            parameters are named.
-        max_skips: Raise after all, once more than this many updates in a row were skipped.
+        max_norm: Scale the gradients down so that their total norm is at most this. `math.inf` only checks and logs.
+        max_value: Clamp each element of the gradients to this absolute value. Give either this or `max_norm`.
+        norm_type: The order of the norm. It may be `math.inf`.
+        phase: The name of the only `Phase` to clip. By default, each phase's gradients are clipped separately.
+        warn: Log a warning whenever the gradients are clipped.
+        non_finite: What a NaN or infinite gradient does: "skip" skips the update, and "raise" raises
+            `FloatingPointError`. Both name the affected parameters.
+        max_skips: How many updates may be skipped in a row. One more raises `FloatingPointError`.
     """
 
     draws_random = False

@@ -12,15 +12,16 @@ from treadle.trainloop import Callback, Run, StepResult
 
 
 class NormMonitor(Callback, stored_as="norm_monitor"):
-    """Logs the L2 norms `weight_norm` and `grad_norm`, and `weight_norm/<layer>` and `grad_norm/<layer>`.
+    """Logs the L2 norms of the weights and of the gradients, in total and for each layer.
 
-    A report waits for the device once. It warns of each weight that is not finite, by name. Weights are measured after
-    the update. List it before `GradClip` to see the gradients before they are clipped.
+    The names are `weight_norm`, `grad_norm`, `weight_norm/<layer>` and `grad_norm/<layer>`. Weights are measured after
+    the update, and a warning names any that are not finite. Each report synchronises with the device once. List this
+    callback before `GradClip` to see the gradients before they are clipped.
 
     Args:
-        every: Steps between reports.
-        depth: Group layers by this many parts of their names; 0 gives only the totals. By default a layer is a module
-            with parameters of its own.
+        every: The number of steps between reports.
+        depth: Group layers by this many leading parts of their dotted names. 0 logs only the totals. By default, each
+            module that has parameters of its own is a layer.
     """
 
     draws_random = False

@@ -13,19 +13,20 @@ _DEVIATIONS_PER_MAD = 1.4826  # A normal distribution's standard deviation over 
 
 
 class SpikeRollback(Callback, stored_as="spike_rollback"):
-    """When the loss diverges, goes back to the last good checkpoint and leaves out the batches that led there.
+    """Goes back to the last good checkpoint when the loss diverges, and skips the batches that led to the spike.
 
-    A loss is bad if it is not finite, or lies more than `threshold` deviations above the median of the recent good
-    ones. The deviation is estimated from medians too, and is at least 1% of the loss. The number of rollbacks and the
-    batches left out are in the checkpoint, so both outlast the rollback and a kill. A step that returns None, or has
-    no weight, neither begins a spike nor ends one.
+    A loss is bad if it is not finite, or if it lies far above the median of the recent good losses. A step whose step
+    function returns None, or whose batch has no weight, neither begins a spike nor ends one. The count of rollbacks
+    is logged as `rollbacks`. That count and the skipped batches are checkpointed, so they survive a kill. The trainer
+    needs a checkpointer, and a new run saves a checkpoint before its first step.
 
     Args:
-        threshold: How many standard deviations above the median a bad loss lies.
-        patience: Roll back at this many bad steps in a row. A shorter spike has healed by itself.
-        window: How many good losses are remembered. A finite loss is judged once min(20, window) are known.
-        lookback: Also leave out this many steps before the first bad one: a loss shows the harm of earlier updates.
-        max_rollbacks: How many the whole run may make. One more divergence raises `FloatingPointError`.
+        threshold: How many standard deviations above the median a loss must lie to be bad. The standard deviation is
+            estimated from the median absolute deviation, and is at least 1% of the median.
+        patience: Roll back after this many bad steps in a row. Shorter spikes are ignored.
+        window: How many recent good losses to compare with. Finite losses are judged once `min(20, window)` are known.
+        lookback: Also undo and skip this many steps before the first bad one, since an earlier update caused its loss.
+        max_rollbacks: How many rollbacks the whole run may make. One more divergence raises `FloatingPointError`.
     """
 
     draws_random = False

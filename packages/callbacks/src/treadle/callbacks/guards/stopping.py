@@ -9,22 +9,22 @@ from treadle.trainloop import Callback, Run, StepResult
 
 
 class EarlyStopping(Callback, stored_as="early_stopping"):
-    """Ends the run when a validation metric has stopped improving. Started again, the run stays ended.
+    """Ends the run when a validation metric has stopped improving. If you start the run again, it ends at once.
 
-    The extra validation at the end of a run, between two regular ones, does not count. So an extended run stops where
-    an unbroken one does.
+    A run that ends between two regular validations gets an extra one, which does not count here. So a run that you
+    extend stops at the same step as a run that was longer from the start.
 
     Args:
-        monitor: The metric, such as "val/loss", "val_ema/psnr" or "val/near/auroc", or a value that a callback logs at
-            each validated step. For any but the loss, a validation runs before step 1 to check that the name exists.
-            It sets no best value.
-        patience: Stop at this many validations in a row without improvement. Raise it to let a stopped run go on.
-        min_delta: An improvement must beat the best value by more than this. A NaN never does.
-        mode: Whether lower ("min") or higher ("max") is better.
+        monitor: The metric, such as "val/loss", "val_ema/psnr" or "val/near/auroc". It may also be a value that a
+            callback logs at each validated step. Unless it is a loss, one validation runs before step 1, so that a
+            misspelt name fails at once. That validation sets no best value.
+        patience: Stop after this many validations in a row without improvement. Raise it to let a stopped run go on.
+        min_delta: A value must beat the best one by more than this to be an improvement. NaN is never an improvement.
+        mode: Whether a lower ("min") or a higher ("max") value is better.
 
     Attributes:
         best: The best value so far, or None.
-        best_step: The step at which it was measured.
+        best_step: The step at which `best` was measured, or None.
     """
 
     draws_random = False
@@ -90,11 +90,17 @@ class EarlyStopping(Callback, stored_as="early_stopping"):
 
 
 class TimeLimit(Callback, stored_as="time_limit"):
-    """Saves and stops before a job's time is up; `fit` then raises `Preempted`. Each start gets the whole time again.
+    """Saves a checkpoint and stops the run before a job's time is up. `fit` then raises `Preempted`.
 
-    The clock starts when this object is made. The run stops once another gap between two steps, as long as the longest
-    so far (with its validation and save), would pass the limit. Leave room for the last checkpoint to be written: in a
-    four-hour job, `TimeLimit(hours=3, minutes=50)`.
+    The clock starts when this object is made, so each restart gets the whole time again. The run stops as soon as one
+    more step could pass the limit, judged by the longest step so far, with its validation and save. Leave time for
+    writing the last checkpoint: in a four-hour job, use `TimeLimit(hours=3, minutes=50)`. The trainer needs a
+    checkpointer.
+
+    Args:
+        hours: The hours of the limit. The three arguments are added up, so `hours=4, minutes=-10` works too.
+        minutes: The minutes of the limit.
+        seconds: The seconds of the limit.
     """
 
     draws_random = False

@@ -12,15 +12,18 @@ _MAX_TIMEOUT_S = 1e9  # Thirty years. Much more overflows `faulthandler`'s timer
 
 
 class Watchdog(Callback, stored_as="watchdog"):
-    """Dumps the stack of every thread when no step, validation batch or save has come for `timeout_s` seconds.
+    """Prints the stack of every thread when the run hangs, to show where it is stuck.
 
-    It uses `faulthandler`'s timer, which fires even while native code holds the interpreter's lock. A process has one
-    such timer. The dump is repeated for as long as the stall lasts.
+    Any batch, step, validation or save counts as progress. The stacks are printed again for as long as the hang lasts.
+    The timer is that of `faulthandler`, which fires even while native code holds the GIL. A process has only one such
+    timer, so use only one `Watchdog`.
 
     Args:
-        timeout_s: How long a stall may last. Make it longer than compiling or sampling. The dump is up to 10% late.
-        folder: Append to `stall_rank_<r>.txt` there, instead of to stderr, where the ranks' dumps would mix.
-        exit: After the dump, end the process at once with status 1, so that a scheduler can restart it.
+        timeout_s: How many seconds without progress count as a hang. Make it longer than compiling or sampling takes.
+            The stacks come up to 10% later than this.
+        folder: Append the stacks to `stall_rank_<r>.txt` in this folder. By default they go to stderr, where the output
+            of several ranks gets mixed.
+        exit: After printing, end the process with status 1 and without saving, so that a scheduler can restart it.
     """
 
     draws_random = False

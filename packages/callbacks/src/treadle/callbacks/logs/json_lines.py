@@ -12,10 +12,14 @@ _HOLE = bytes(8)
 
 
 class JSONLines(FileLogger, stored_as="jsonlines"):
-    """Appends a line `{"step": 50, "time": <Unix seconds>, "train/loss": 0.3, ...}` for each report.
+    """Logs scalars to a file, as lines such as `{"step": 50, "time": 1700000000.0, "train/loss": 0.3}`.
 
-    A step may have several lines. A value that is not finite is null, as JSON has no word for it. A scalar that is
-    itself called "step" or "time" gets a trailing underscore. On a resume, later lines move to `<path>.abandoned`.
+    "time" is in Unix seconds, and one step may have several lines. A value that is not finite is written as null. A
+    scalar that is itself called "step" or "time" gets a trailing underscore. On a resume or a rollback, the lines of
+    later steps move to `<path>.abandoned`.
+
+    Args:
+        path: The local file. Missing parent folders are made.
     """
 
     makes_requests = False

@@ -13,13 +13,13 @@ from treadle.trainloop import Callback, Media, Run
 
 
 class Logger(Callback, stored_as="logger"):
-    """The base class for sending a run's logs to a file or a service.
+    """The base class for callbacks that send a run's logs to a file or a service.
 
-    Override `write_scalars`, and any of `open`, `write_media`, `flush` and `close`. They are called on rank 0 only, and
-    only during training, so validating a live run cannot disturb its logs.
+    Override `write_scalars`, and any of `open`, `write_media`, `flush` and `close`. These methods are called only on
+    rank 0, and only during training. So a script that evaluates a running job's checkpoints cannot disturb its logs.
 
     Args:
-        strict: Let a failure in `write_media` end the run. By default it is a warning.
+        strict: Let an exception in `write_media` end the run. By default it becomes a warning.
     """
 
     draws_random = False
@@ -31,23 +31,25 @@ class Logger(Callback, stored_as="logger"):
         self._strict = strict
 
     def open(self, step: int | None) -> None:
-        """Start logging from `step` on, and drop what was logged after it. None is a fresh start: drop everything.
+        """Open the log, when training starts or resumes, and again after a rollback.
 
-        A rollback closes the logger and opens it again.
+        Args:
+            step: The step that training goes on from. Drop whatever was logged after it, because those steps will be
+                logged again. None means a new run, for which you drop everything.
         """
 
     def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
-        """Record numbers. A step may have several calls. Steps never go back between `open` and `close`."""
+        """Record numbers by name. One step may have several calls. Steps never decrease between `open` and `close`."""
         raise NotImplementedError
 
     def write_media(self, step: int, name: str, media: Media) -> None:
-        """Record a picture, a sound or the like. By default media are ignored."""
+        """Record an image, a video, a sound or other `Media`. By default, media are ignored."""
 
     def flush(self) -> None:
-        """Make the log durable. A checkpoint follows, and a resume from it will not log these steps again."""
+        """Make the log durable. A checkpoint follows, and a resume from it does not log the earlier steps again."""
 
     def close(self) -> None:
-        """Release the file or the connection. Training is ending, for any reason, or rolling back."""
+        """Release the file or the connection. It is called when training ends for any reason, and at a rollback."""
 
     def _open_if_needed(self, run: Run) -> bool:
         """Open the log, or reopen it after a rollback, and return whether this rank is to write now."""

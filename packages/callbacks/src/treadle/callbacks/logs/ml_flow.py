@@ -27,18 +27,22 @@ _CLIENT_DEFAULTS = {
 
 
 class MLflow(ServiceLogger, stored_as="mlflow"):
-    """Logs scalars as metrics, `Media` as artifacts and the config as params to MLflow. It needs the extra `mlflow`.
+    """Logs scalars as metrics, `Media` as artifacts and settings as params to MLflow. It needs the extra `mlflow`.
 
-    After a resume it goes on in the same remote run. If the script has called `mlflow.start_run`, it logs to that run
-    and leaves it open. Scalars are sent in batches, and wait in memory while the server is down.
+    Checkpoints hold the id of the MLflow run, so a resumed job logs to the same run. If the script has called
+    `mlflow.start_run`, this logs to that run and leaves it open. Scalars are sent every 10 seconds and before each
+    checkpoint, and wait in memory while the server is down.
 
     Args:
-        experiment: Its name. It is created if there is none.
-        config: The run's settings, as a mapping, a dataclass or text. Params cannot change, so a setting that has
-            changed on a resume goes into the tag `changed.<name>`.
-        tracking_uri: The server or the local store. By default it is MLflow's own, such as `MLFLOW_TRACKING_URI`.
-        strict: Let media that cannot be logged end the run. By default that is a warning.
-        options: Further arguments of `MlflowClient.create_run`, such as `run_name` or `tags`.
+        experiment: The name of the MLflow experiment. It is created if it does not exist.
+        config: The run's settings, as a mapping, a dataclass, an `argparse.Namespace` or text. MLflow's params cannot
+            change, so a setting that differs on a resume goes into the tag `changed.<name>`, with a warning.
+        tracking_uri: The server or the local store. The default is MLflow's own, such as `MLFLOW_TRACKING_URI`.
+        strict: Let media that cannot be logged end the run. By default they give a warning.
+        **options: Further arguments of `MlflowClient.create_run`, such as `run_name` or `tags`.
+
+    Attributes:
+        run_id: The id of the MLflow run, on rank 0. It is None until there is a run.
     """
 
     makes_requests = False

@@ -20,13 +20,16 @@ _RATE_OVER_S = 120.0
 
 
 class Progress(Callback, stored_as="progress"):
-    """Shows the step, loss, rate and time left: as a bar on a terminal, and as plain lines anywhere else.
+    """Shows the step, the loss, the speed and the time left, on rank 0's stderr.
 
-    The loss is the mean since it was last shown. Each validation gets a line of its own, with as many of its first
-    scores as fit the terminal. The loggers get them all.
+    A terminal gets a progress bar, and a log file gets plain lines. The loss is the mean since it was last shown.
+
+    Each validation gets one line, with as many scores as fit in `COLUMNS`, or else in the terminal's width, or else in
+    80 characters. The scores come in the step function's order, from each validation set in turn. The line ends in
+    `...` if there are more.
 
     Args:
-        every_s: Seconds between plain lines. The first and last steps always have one.
+        every_s: The seconds between plain lines. The first and the last step always get one.
     """
 
     draws_random = False

@@ -10,7 +10,18 @@ _LINE_EVERY_S = 30.0
 
 @contextmanager
 def progress_bar(label: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts work as done. On stderr, a terminal gets a bar, and a log a line every 30 s."""
+    """Show the progress of work outside a training run, on stderr. Use it in a `with` statement.
+
+    A terminal gets a progress bar, and a log file gets a line every 30 seconds.
+
+    Args:
+        label: The text in front of the bar.
+        total: How many items there are.
+        show: False shows nothing, as you may want on ranks other than 0.
+
+    Yields:
+        A function `advance(count)`. Call it with the number of items done since the last call.
+    """
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     hidden = not (show and console.is_terminal)

@@ -9,7 +9,14 @@ from treadle.trainloop.config import RunConfig
 
 
 def run_loggers(config: RunConfig) -> list[Callback]:
-    """Return the callbacks that measure speed, write the logs in `config.run_dir` and show progress."""
+    """Return the logging callbacks that the `train` commands use, for a training command of your own.
+
+    They are `Throughput`, `TensorBoard`, `JSONLines` and `Progress`.
+
+    Args:
+        config: The run's config. The logs go to `tensorboard/` and `metrics.jsonl` in its `run_dir`. TensorBoard also
+            records the config, and is `strict` if `config.debug` is set.
+    """
     folder = Path(config.run_dir).expanduser()
     return [
         Throughput(),

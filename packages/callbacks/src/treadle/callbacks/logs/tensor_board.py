@@ -20,14 +20,15 @@ _BIN = re.compile(rf"(.+)/{_NUMBER}-{_NUMBER}")  # How a bin of a `Binned` metri
 
 
 class TensorBoard(FileLogger, stored_as="tensor_board"):
-    """Writes scalars and every kind of `Media` to event files in `folder`.
+    """Logs scalars, every kind of `Media` and the run's settings to TensorBoard event files.
 
     On a resume or a rollback, the events of later steps move to files called `abandoned.*`, which TensorBoard ignores.
-    It shows one run with one value per step. Under Custom Scalars, the bins of each `Binned` metric share one chart.
+    So a run is one curve with one value per step. Under Custom Scalars, the bins of a `Binned` metric share one chart.
 
     Args:
-        config: The run's settings, as a mapping, a dataclass or text. They show under Text.
-        strict: Let media that cannot be logged end the run. By default that is a warning.
+        folder: The local folder for the event files. Give each run its own.
+        config: The run's settings, as a mapping, a dataclass, an `argparse.Namespace` or text. They show under Text.
+        strict: Let media that cannot be logged end the run. By default they give a warning.
     """
 
     makes_requests = False

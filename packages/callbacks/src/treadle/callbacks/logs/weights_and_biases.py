@@ -18,15 +18,20 @@ _DEFAULT_SETTINGS = {
 
 
 class WandB(ServiceLogger, stored_as="wandb"):
-    """Logs scalars, every kind of `Media` and the config to Weights & Biases. It needs the extra `wandb`.
+    """Logs scalars, every kind of `Media` and the run's settings to Weights & Biases. It needs the extra `wandb`.
 
-    After a resume it goes on in the same remote run. If the script has called `wandb.init`, it logs to that run and
-    leaves it open. Charts are drawn over the metric "step", so a scalar of that name gets a trailing underscore.
+    Checkpoints hold the id of the W&B run, so a resumed job logs to the same run. If the script has called
+    `wandb.init`, this logs to that run and leaves it open. Charts have the metric "step" as their x-axis, so a scalar
+    of that name is logged as "step_".
 
     Args:
-        config: The run's settings, as a mapping, a dataclass or text.
-        strict: Let media that cannot be logged end the run. By default that is a warning.
-        options: Further arguments of `wandb.init`, such as `name`, `entity`, `tags` or `mode`.
+        project: The name of the W&B project.
+        config: The run's settings, as a mapping, a dataclass, an `argparse.Namespace` or text.
+        strict: Let media that cannot be logged end the run. By default they give a warning.
+        **options: Further arguments of `wandb.init`, such as `name`, `entity`, `tags` or `mode`.
+
+    Attributes:
+        run_id: The id of the W&B run, on rank 0. It is None until there is a run.
     """
 
     makes_requests = False

@@ -11,17 +11,20 @@ from treadle.trainloop import Callback, Run, StepResult
 
 
 class Compile(Callback, stored_as="compile"):
-    """Compiles modules in place once `start` steps are done, so that a run shows its first steps, or errors, at once.
+    """Applies `torch.compile` to the model or to some of its modules, from a chosen step on.
 
-    Nothing is wrapped, so state-dict keys never change. Only `forward` is compiled, not hooks or other methods.
-    The modules are plain again when `fit` leaves.
+    Only each module's `forward` is replaced, and its hooks and other methods stay uncompiled. Nothing is wrapped, so
+    the keys of the state dict do not change. The modules are uncompiled again when `fit` returns or raises.
 
     Args:
-        modules: A submodule's name ("" is the model, "blocks.*" each child of `blocks`), a module such as a loss that
-            is outside the model, or several of these.
-        start: The steps to run uncompiled. A run that resumes past them compiles at once.
-        cache_limit: How many variants (shapes, modes) of a function are compiled before torch leaves it uncompiled.
-        backend: As in `torch.compile`, which also gets the other options. `dynamic` is False unless you set it.
+        modules: The name of a submodule, a module outside the model such as a loss, or a list of these. "" is the
+            whole model, and "blocks.*" is each child of `blocks`.
+        start: The number of steps to run uncompiled, so that errors show without a wait for the compiler. A run that
+            resumes after this step compiles at once.
+        cache_limit: How many versions of a `forward` may be compiled, for different shapes and modes. Further versions
+            run uncompiled. The default is torch's `recompile_limit`, which all modules of one class share.
+        backend: The backend of `torch.compile`.
+        **options: Further arguments of `torch.compile`. `dynamic` is False unless you set it.
     """
 
     draws_random = False

@@ -9,15 +9,18 @@ from treadle.trainloop import Callback, Run, StepResult
 
 
 class Profiler(Callback, stored_as="profiler"):
-    """Profiles a few steps, with the data loading between them. It costs nothing at other steps.
+    """Records a few steps with `torch.profiler`, including the data loading between them.
 
-    Each rank writes `steps_<first>-<last>_rank_<r>.json`, a trace for Perfetto, and a `.txt` table of the slowest
-    operators. A run that stops or resumes among those steps records the ones that it ran.
+    Each rank writes a trace for Perfetto, `steps_<first>-<last>_rank_<r>.json`, and a `.txt` file beside it with a
+    table of the slowest operators. If the run stops or resumes among the chosen steps, the files cover the steps that
+    it ran. The profiler is off during all other steps.
 
     Args:
-        start: The steps to let pass first.
-        steps: The steps to record.
-        options: For `torch.profiler.profile`, such as `record_shapes`, `profile_memory` or `with_stack`.
+        folder: The local folder for the files.
+        start: The number of steps to train before recording.
+        steps: The number of steps to record.
+        **options: Further arguments of `torch.profiler.profile`, such as `record_shapes`, `profile_memory` or
+            `with_stack`. `schedule` and `on_trace_ready` are refused.
     """
 
     draws_random = False

@@ -11,18 +11,22 @@ from treadle.trainloop import Callback, Run, StepResult
 
 
 class Throughput(Callback, stored_as="throughput"):
-    """Logs a run's speed and memory under `throughput/`: over the time since the last report, for the worst rank.
+    """Logs the run's speed and peak memory, under names that begin with `throughput/`.
+
+    Rates and waiting times cover the time since the last report, including validation and saves. Waiting times and
+    memory are those of the worst rank.
 
     | name | meaning |
     |---|---|
-    | steps_per_s, samples_per_s | samples of all ranks; validation and saves count as time spent |
-    | data_wait_fraction | the share of the time that the loop waited for batches |
-    | checkpoint_stall_s | seconds that the loop waited for saves |
-    | peak_memory_bytes | the largest resident size of the training process so far |
-    | peak_device_memory_bytes | on CUDA, the most that tensors have taken so far |
+    | `steps_per_s` | steps per second |
+    | `samples_per_s` | samples per second, over all ranks |
+    | `data_wait_fraction` | the share of the time that the loop waited for batches |
+    | `checkpoint_stall_s` | the seconds that the loop waited for saves |
+    | `peak_memory_bytes` | the largest resident size of the training process so far |
+    | `peak_device_memory_bytes` | on CUDA, the most memory that tensors have taken so far |
 
     Args:
-        every: Steps between reports. By default, the run's `log_every`. The last step has one too.
+        every: The number of steps between reports. The default is the run's `log_every`. The last step reports too.
     """
 
     draws_random = False

@@ -27,13 +27,13 @@ from treadle.checkpointing.storage.location import Location, open_location
 
 @dataclasses.dataclass(frozen=True)
 class Parent:
-    """The checkpoint that `Checkpointer.branch` started from.
+    """The checkpoint that `Checkpointer.branch` started from, and what was taken from it.
 
     Attributes:
-        step: Its step.
-        path: Its absolute path or URL.
-        entries: The names in the state that were restored.
-        notes: A sentence for each thing that could not carry over, or that had to be inferred.
+        step: The checkpoint's step.
+        path: The checkpoint's absolute path or URL.
+        entries: The names of the entries that were restored.
+        notes: One sentence for each thing that could not be carried over, or that had to be inferred.
     """
 
     step: int

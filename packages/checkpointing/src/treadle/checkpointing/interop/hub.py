@@ -14,13 +14,22 @@ _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def fetch_from_hub(repository: str, fetch: Callable[..., T]) -> T:
-    """Return `fetch(local_files_only=True)`, or if the cache lacks a file, `fetch(local_files_only=False)`.
+    """Run a Hugging Face download so that the local cache is tried first, and a failure says what to do.
 
-    So what is in the cache loads with no connection. A download that fails is an OSError that says what to do.
+    This calls `fetch(local_files_only=True)`, so a cached model loads without a connection. If the cache lacks a
+    file, it calls `fetch(local_files_only=False)`.
 
     Args:
-        repository: The hub id, for messages.
-        fetch: A function of `huggingface_hub` or `transformers` with its other arguments bound, or one that calls them.
+        repository: The hub id, which is used only in error messages.
+        fetch: A function that takes `local_files_only`, such as `functools.partial(snapshot_download, repository)`.
+
+    Returns:
+        What `fetch` returns.
+
+    Raises:
+        PermissionError: The repository is gated, or the hub refuses your token.
+        FileNotFoundError: The repository, the revision or a file does not exist.
+        OSError: The download failed for another reason, such as a lost connection or a full disk.
     """
     with suppress(OSError, AttributeError):  # transformers 4 raises the second for weights that are not in the cache.
         return fetch(local_files_only=True)

@@ -24,16 +24,21 @@ _SIGNATURE = "\n<!-- Treadle wrote this card, and replaces it only while it is u
 
 @dataclass(frozen=True)
 class ModelCard:
-    """What a model folder's `README.md` says. A model keeps its card from loading, through training, to saving.
+    """The origin, licence and scores of a model's weights, from which a Hugging Face model card is written.
+
+    Give a card to `save_model_folder`, and read it back with `read_model_card`. Cards are immutable, so change a
+    field with `dataclasses.replace`.
 
     Attributes:
-        about: Markdown that says what the model is, and how to use it. The other texts are plain.
-        tags: The hub's tags.
+        about: Markdown that says what the model is and how to use it. All other fields are plain text.
+        tags: The tags that the hub shows.
         base_model: The hub id of the model that this one was made from.
-        license: The hub's name for the licence, such as "apache-2.0". "other" needs `license_name` and `license_link`.
-        history: A sentence for each stage that made the weights, oldest first, such as the data of a run.
-        scores: Validation scores. Set them with `with_scores`.
-        scored_weights: A digest of the weights that had these scores. Other weights are saved without them.
+        license: The hub's identifier of the licence, such as "apache-2.0", or "other".
+        license_name: The name of the licence, if `license` is "other".
+        license_link: The URL of the licence, if `license` is "other".
+        history: One sentence for each stage that made the weights, such as a training run, oldest first.
+        scores: Validation scores by name. Set them with `with_scores`.
+        scored_weights: A hash of the weights that had these scores. `with_scores` sets it.
     """
 
     about: str = ""
@@ -48,33 +53,43 @@ class ModelCard:
 
     @classmethod
     def of_unknown_weights(cls, source: Path) -> Self:
-        """Return the card of a file or folder that has none."""
+        """Return a card for weights that came without one. It gives the name of the file or folder, and no licence."""
         name = Path(os.path.abspath(source)).name  # noqa: PTH100  A link keeps its own name.
         return cls(history=(f"Loaded from {name}, whose origin is not recorded here. Its own licence applies.",))
 
     def after(self, stage: str, *, resumed: bool = False) -> Self:
-        """Return the card without its scores, and with `stage` added to its history, unless that is only `resumed`."""
+        """Return a copy for weights that have changed, with one more sentence of history and without the scores.
+
+        Args:
+            stage: A sentence that says what changed the weights, such as "Trained on 500 clips."
+            resumed: Whether the stage was resumed. The sentence is then not added if the history already ends with it.
+        """
         history = self.history if resumed and self.history[-1:] == (stage,) else (*self.history, stage)
         return dataclasses.replace(self, history=history, scores={}, scored_weights=None)
 
     def with_scores(self, scores: Mapping[str, object], weights: Mapping[str, "Tensor"]) -> Self:
-        """Return the card with the scores of these weights. What is not a finite number is left out."""
+        """Return a copy with these scores, tied to the weights that earned them.
+
+        Args:
+            scores: Scores by name. Values that are not finite numbers are left out.
+            weights: The state dict that was scored. `save_model_folder` drops the scores if it saves other weights.
+        """
         kept = {name: x for name, x in scores.items() if isinstance(x, int | float) and math.isfinite(x)}
         return dataclasses.replace(self, scores=kept, scored_weights=_digest(weights))
 
     def for_weights(self, weights: Mapping[str, "Tensor"]) -> Self:
-        """Return the card, without its scores if they belong to other weights."""
+        """Return the card to publish with this state dict: without the scores if other weights earned them."""
         if self.scores and self.scored_weights != _digest(weights):
             return dataclasses.replace(self, scores={}, scored_weights=None)
         return self
 
     def write_json(self, folder: Path) -> None:
-        """Keep the card in a folder that is no model folder, such as a run's, for `read_model_card`."""
+        """Write the card as `card.json`, so that `read_model_card` finds it in a folder that is not a model folder."""
         with atomic_output(folder / CARD_FILE) as temporary:
             temporary.write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
 
     def write_readme(self, folder: Path) -> None:
-        """Write `README.md`. One that somebody wrote or edited stays as it is, with a warning."""
+        """Write the card as `README.md` in `folder`. A README that someone wrote or edited is kept, with a warning."""
         if (folder / README).exists() and not self.is_unedited(folder / README):
             warnings.warn(f"The {README} there is your own, so no model card was written.", stacklevel=2)
             return
@@ -83,7 +98,7 @@ class ModelCard:
 
     @staticmethod
     def is_unedited(readme: Path) -> bool:
-        """Return whether this file is a card just as `write_readme` left it."""
+        """Return whether the file `readme` exists and is exactly as `write_readme` wrote it."""
         text = readme.read_bytes() if readme.is_file() else b""
         return text == _signed(text[: -len(_signed(b""))])
 

@@ -31,14 +31,20 @@ def save_model_folder(
     weights: Mapping[str, "Tensor"],
     card: ModelCard | None = None,
 ) -> None:
-    """Write a model folder. A new folder appears whole; in an existing one, other files are left alone.
+    """Write a finished model as a model folder, which holds `config.json` and `model.safetensors`.
+
+    A new folder appears completely or not at all. In an existing folder, other files are left alone.
 
     Args:
-        folder: Where to write.
-        kind: Which model this is, such as "videotokenizer". Readers name the kind that they expect.
-        config: JSON values. Tuples come back as lists.
+        folder: The local folder to write.
+        kind: A name for the type of model, such as "videotokenizer". The readers refuse a folder of another kind.
+        config: The settings needed to build the model, as JSON values. Tuples come back as lists.
         weights: A state dict, on any device. Tied and non-contiguous tensors are fine.
-        card: Where the weights came from. It is kept in the config's file, and written out as `README.md`.
+        card: The model card. It is stored in `config.json`, and also written out as `README.md`.
+
+    Raises:
+        FileExistsError: The folder has a `config.json` or a `model.safetensors` that another program wrote.
+        ValueError: A weight is sparse, sharded, on the meta device, or a tensor subclass such as torchao's.
     """
     from treadle.checkpointing.interop.weights import write_safetensors
 
@@ -77,7 +83,7 @@ def save_model_folder(
 
 
 def is_model_folder(folder: str | os.PathLike[str]) -> bool:
-    """Return whether `folder` has a `config.json` of this format, of any kind and version, and not another tool's."""
+    """Return whether `folder` is a Treadle model folder, of any kind and version. Another tool's folder is not."""
     path = Path(folder).expanduser() / CONFIG
     if not path.is_file():
         return False
@@ -90,14 +96,32 @@ def is_model_folder(folder: str | os.PathLike[str]) -> bool:
 
 
 def read_model_config(folder: str | os.PathLike[str], *, kind: str) -> dict[str, Any]:
-    """Return the config that `save_model_folder` was given. This reads no weights and does not import torch."""
+    """Return the `config` that `save_model_folder` was given. This reads no weights and does not import torch.
+
+    Args:
+        folder: A model folder.
+        kind: The kind of model that the folder must hold.
+
+    Raises:
+        FileNotFoundError: The folder has no `config.json`.
+        ValueError: The folder holds another kind of model, or its `config.json` is damaged or another program's.
+        NewerFormatError: A later release wrote the folder.
+    """
     return dict(_read_record(Path(folder).expanduser(), kind)["config"])
 
 
 def read_model_card(folder: str | os.PathLike[str], *, kind: str, default: ModelCard | None = None) -> ModelCard:
-    """Return the card of a model folder, or what `ModelCard.write_json` left in another folder.
+    """Return the model card of a model folder, or the card that `ModelCard.write_json` wrote to any other folder.
 
-    If there is none, return `default`, or else a card that names the folder as the source.
+    The card is read from `config.json` or `card.json`, so edits to `README.md` do not show in it.
+
+    Args:
+        folder: A model folder, a run folder or an export.
+        kind: The kind of model that a model folder must hold.
+        default: The result if the folder has no card. Without it, that is `ModelCard.of_unknown_weights(folder)`.
+
+    Raises:
+        ValueError: The card is damaged, or the folder holds another kind of model.
     """
     folder = Path(folder).expanduser()
     if is_model_folder(folder):
@@ -114,7 +138,17 @@ def read_model_card(folder: str | os.PathLike[str], *, kind: str, default: Model
 def read_model_weights(
     folder: str | os.PathLike[str], *, kind: str, prefix: str | tuple[str, ...] = ""
 ) -> dict[str, "Tensor"]:
-    """Read only the weights whose keys start with `prefix` (or with one of several). Keys keep their prefix."""
+    """Return the state dict of a model folder, on the CPU.
+
+    Args:
+        folder: A model folder.
+        kind: The kind of model that the folder must hold.
+        prefix: Read only the weights whose keys start with this text. A tuple gives several prefixes. The returned
+            keys keep their prefix.
+
+    Raises:
+        ValueError: The folder holds another kind of model, or its config and weights come from different models.
+    """
     from treadle.checkpointing.interop.weights import read_weights
 
     folder = Path(folder).expanduser()

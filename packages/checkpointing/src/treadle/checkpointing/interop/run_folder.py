@@ -15,9 +15,12 @@ MODEL_FOLDER = "model"
 
 
 def find_run(path: str | os.PathLike[str]) -> Path | None:
-    """Return the run folder that `path` belongs to, or None if it belongs to none.
+    """Return the run folder that `path` belongs to, or None if there is none.
 
-    `path` may be the run folder, its `checkpoints` folder or one checkpoint in that, or a symbolic link to any of them.
+    A run folder is what a `train` command writes, and is recognised by its `config.yaml`.
+
+    Args:
+        path: A run folder, its `checkpoints` folder, one checkpoint in that, or a symbolic link to any of them.
     """
     folder = Path(path).expanduser()
     if is_model_folder(folder):
@@ -33,14 +36,19 @@ def find_run(path: str | os.PathLike[str]) -> Path | None:
 
 
 def read_run_weights(path: str | os.PathLike[str], *, ema: bool = True) -> dict[str, Tensor] | None:
-    """Read the model's weights from a run's newest good checkpoint, or from the one checkpoint that `path` names.
+    """Read the model's state dict from a checkpoint of a run folder.
 
     Args:
-        path: Anything that `find_run` finds a run for.
-        ema: Lay the averaged weights over the raw ones, if the checkpoint has them.
+        path: One checkpoint of a run. For a run folder or its `checkpoints`, the newest undamaged one is read.
+        ema: Return the averaged weights in place of the trained ones, where the checkpoint has an average.
 
     Returns:
-        A state dict, or None if the checkpoints were deleted. The run's model folder, `model`, then has the weights.
+        A state dict on the CPU, or None if the checkpoints were deleted and only the run's `model` folder is left.
+        Read that folder with `read_model_weights`.
+
+    Raises:
+        FileNotFoundError: `path` is not part of a run folder, or the run has no checkpoint yet. With `ema=False`,
+            deleted checkpoints raise this too, because the `model` folder holds only the averaged weights.
     """
     if (run := find_run(path)) is None:
         raise FileNotFoundError(f"{path} is not a run folder, or a checkpoint in one.")

@@ -20,13 +20,13 @@ from treadle.checkpointing.state.trees import as_tuple, dotted
 
 @dataclass(frozen=True)
 class Weights:
-    """What `read_weights` found in a file.
+    """The contents of a weight file, as `read_weights` returns them.
 
     Attributes:
-        content: The values as they were nested when saved. A TorchScript module is a dict of its attributes.
+        content: The values, nested as they were saved. A TorchScript module becomes a dict of its attributes.
         tensors: Every tensor of `content` by its dotted path, such as "model.network.conv.weight".
-        left_out: The path and class of each object that only its own code could have rebuilt.
-        metadata: The text metadata of a safetensors file.
+        left_out: The path and class of each object that was skipped because rebuilding it would run its code.
+        metadata: The text metadata of a safetensors file. It is empty for other files.
     """
 
     content: Any
@@ -36,18 +36,19 @@ class Weights:
 
 
 def read_weights(path: str | os.PathLike[str], *, prefix: str | tuple[str, ...] = "", meta: bool = False) -> Weights:
-    """Read a safetensors file, a `torch.save` file or a TorchScript archive, whatever its suffix.
+    """Read a safetensors file, a `torch.save` file or a TorchScript archive, without running any code from it.
 
-    Tensors arrive on the CPU in their stored dtype, in memory of their own. Keys stay as they are in the file.
+    The kind of file is recognised by its content. Nothing that the file names is imported or called. Tensors are
+    copied into CPU memory with their stored dtype, and keys stay as they are in the file.
 
     Args:
         path: The file.
-        prefix: Read only values whose dotted path starts with this, or with one of these.
-        meta: Read no tensor data: give tensors on the meta device, for their keys, shapes and dtypes.
+        prefix: Read only the values whose dotted path starts with this text. A tuple gives several prefixes.
+        meta: Return tensors on the meta device and read no tensor data, to see only the keys, shapes and dtypes.
 
     Raises:
         ValueError: The file is damaged or of another kind.
-        MemoryError: Its tensors do not fit in memory.
+        MemoryError: The tensors do not fit in memory.
     """
     prefixes = as_tuple(prefix)
     with Path(path).expanduser().open("rb") as file, reading_into_memory(path):

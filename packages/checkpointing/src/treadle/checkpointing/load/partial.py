@@ -26,7 +26,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The entries that `read_checkpoint` read, as plain values. In `state`, a per-rank entry is a list by rank."""
+    """The contents of a checkpoint, as `read_checkpoint` returns them.
+
+    Attributes:
+        step: The checkpoint's step.
+        path: The checkpoint's absolute path or URL.
+        metrics: The metrics that were saved with it.
+        state: The state of each entry that was read, by name. A per-rank entry is a list with one state for each rank.
+    """
 
     step: int
     path: str
@@ -36,14 +43,14 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What `load_weights` did, by the module's keys.
+    """Which keys `load_weights` loaded, and which it did not. Printing the report gives a summary on one line.
 
     Attributes:
-        step: The step that was read.
-        matched: Loaded.
-        missing: In the module only, and left as they were.
-        unexpected: In the checkpoint only, and not read.
-        mismatched: In both with different shapes, and left as they were.
+        step: The step of the checkpoint that was read.
+        matched: The keys that were loaded.
+        missing: The keys that only the module has. Their tensors are unchanged.
+        unexpected: The keys that only the checkpoint has, after renaming. Their tensors were not read.
+        mismatched: The keys that both have, but with different shapes. Their tensors are unchanged.
     """
 
     step: int
@@ -72,15 +79,20 @@ def read_checkpoint(
     prefix: str | tuple[str, ...] = "",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    """Read entries as nested plain values with whole CPU tensors, however many ranks saved them.
+    """Read a checkpoint's entries as plain values, without building the objects that they belong to.
+
+    Tensors arrive whole and on the CPU, however many ranks saved them. Only the requested tensors are read and
+    verified. This takes no lock, so you can read from a run that is still training.
 
     Args:
-        path: A folder of checkpoints, whose newest one that verifies is read, or one checkpoint or snapshot.
-        entries: The entries to read; by default all.
-        step: Read this step from a folder of checkpoints.
-        optional: Entries to read as well, if the checkpoint has them.
-        prefix: Read only the values whose dotted path within their entry starts with this, or with one of these.
-        storage_options: For the fsspec file system of a URL.
+        path: One checkpoint or snapshot, a folder of checkpoints, or a run folder that contains `checkpoints`, as a
+            path or a URL. From a folder, the newest undamaged checkpoint is read.
+        entries: The names of the entries to read. The default is all of them.
+        step: Read this step instead of the newest.
+        optional: The names of further entries to read if the checkpoint has them.
+        prefix: Read only the values whose dotted path within their entry starts with this text, such as "encoder.".
+            A tuple gives several prefixes.
+        storage_options: Keyword arguments for the fsspec file system of a URL.
 
     Raises:
         CheckpointError: There is no usable checkpoint, or it lacks one of `entries`.
@@ -112,20 +124,24 @@ def load_weights(
     strict: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> LoadReport:
-    """Load the weights that fit `module`, reading no others, and report what matched.
+    """Load into `module` the weights of a checkpoint whose keys and shapes match, and report the rest.
+
+    Use this to start a changed model from a trained one. Only the matching tensors are read and verified. This takes
+    no lock, so you can read from a run that is still training.
 
     Args:
-        module: Plain, compiled, wrapped in DDP or sharded.
-        path: As for `read_checkpoint`.
-        entry: The entry that holds the weights. Nested mappings in it give dotted keys.
-        step: Read this step from a folder of checkpoints.
-        rename: Turns stored keys into the module's: a mapping from old prefixes to new ones, of which the
-            longest that fits applies, or a function, which returns None to drop a key.
+        module: The model. It may be compiled, wrapped in DDP or sharded.
+        path: A checkpoint, a snapshot or a folder, as for `read_checkpoint`.
+        entry: The entry that holds the weights. The keys of nested dicts are joined with dots.
+        step: Read this step instead of the newest.
+        rename: Turns stored keys into the module's keys. Give a dict from old prefixes to new ones, of which the
+            longest match applies. Or give a function that returns the new key, or None to drop the key.
         strict: Raise unless every key matches.
-        storage_options: For the fsspec file system of a URL.
+        storage_options: Keyword arguments for the fsspec file system of a URL.
 
     Raises:
-        ValueError: No key matches, or `strict` is set and one does not. The module is left as it was.
+        CheckpointError: There is no usable checkpoint, or it lacks `entry`.
+        ValueError: No key matches, or `strict` is set and some key does not. The module is then unchanged.
     """
     target = Entry({entry: module}, entry)
     own = target.state

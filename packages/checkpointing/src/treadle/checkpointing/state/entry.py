@@ -30,9 +30,17 @@ _STATE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_
 
 @dataclass
 class PerRank:
-    """Marks an entry whose state differs from rank to rank, such as a generator or a data position.
+    """Marks an entry whose state differs between ranks, so that every rank saves and loads its own.
 
-    `value` is anything that an entry can be. Loading restores it in place, or replaces it if it is immutable.
+    Use it for a random generator or a position in the data: `{"noise": PerRank(generator)}`. An object of your own
+    class can have the attribute `per_rank = True` instead.
+
+    On another number of ranks, `load` leaves the entry unchanged and warns. If the object has a method
+    `load_rank_states(states)`, `load` calls that instead, with a list of every saved rank's state.
+
+    Attributes:
+        value: Anything that can be an entry. Loading restores it in place, or replaces it if it is immutable.
+        per_rank: Always True. The checkpointer recognises a per-rank entry by this attribute.
     """
 
     value: Any

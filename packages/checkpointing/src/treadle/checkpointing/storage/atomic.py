@@ -20,18 +20,23 @@ _SHORT_WRITE = re.compile(r"inline_container.*(unexpected pos|failed writing)|^\
 
 @contextlib.contextmanager
 def atomic_output(path: str | os.PathLike[str], *, replace_folder: bool = False) -> Iterator[Path]:
-    """Yield a temporary path, and move what the block made there to `path` once it is on disk.
+    """Write a file or a folder so that it appears completely or not at all. Use it in a `with` statement.
 
-    The temporary path is in a hidden folder beside `path`, and has the same suffix. It does not exist yet: write a
-    file there, or make a folder and fill it. If the block raises, `path` is left as it was. Missing parent
-    folders are made, an existing file is replaced, and what a killed writer of `path` left is cleared. The output's
-    permissions follow the umask, whatever wrote it.
+    The block gets a temporary path that does not exist yet. Write a file there, or make a folder and fill it. When
+    the block ends, the result is flushed to disk and moved to `path`. If the block raises, `path` is left unchanged.
+    Missing parent folders are made, an existing file is replaced, and the output's permissions follow the umask.
+
+    The temporary path has the suffix of `path`, and lies in a hidden `*.partial` folder beside it. A killed process
+    leaves that folder behind, and the next writer of `path` removes it: at once on the same machine, and on another
+    machine after five minutes without a sign of life. If the kill interrupted the replacement of a folder, the next
+    writer also puts the old folder back.
 
     Args:
         path: Where the output belongs. A symbolic link is followed.
-        replace_folder: Allow a folder that holds files to be replaced, which deletes them.
+        replace_folder: Allow replacing a folder that holds files, which deletes those files.
 
     Raises:
+        FileExistsError: `path` is a folder that holds files, and `replace_folder` is not set.
         OSError: A write failed, here or in the block. The message names `path`.
     """
     target = Path(path).expanduser().resolve()

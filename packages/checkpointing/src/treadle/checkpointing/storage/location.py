@@ -45,5 +45,13 @@ def open_location(location: Location, options: Mapping[str, Any] | None = None) 
 def list_steps(
     folder: Location, *, snapshots: bool = False, storage_options: Mapping[str, Any] | None = None
 ) -> list[int]:
-    """Return the steps of the published checkpoints (or snapshots) in `folder`, ascending. They are not verified."""
+    """Return the steps of the completely written checkpoints in `folder`, in ascending order.
+
+    This takes no lock, and does not verify the files.
+
+    Args:
+        folder: A folder of checkpoints, as a path or a URL. For a run folder, give the `checkpoints` folder in it.
+        snapshots: List the snapshots instead of the checkpoints.
+        storage_options: Keyword arguments for the fsspec file system of a URL.
+    """
     return open_storage(folder, storage_options).published_steps(SNAPSHOT if snapshots else CHECKPOINT)
