@@ -36,6 +36,7 @@ def test_one_clip_is_enough_to_fine_tune(folder, capsys):
     flowaudio("train", folder / "lora/config.yaml", "steps=3", f"run_dir={folder / 'again'}")
     out, err = capsys.readouterr()
     assert "Trained for 3 steps, without validation" in out and "warning" not in err
+    assert "Training on 1 clip (" in err and "Trained on 1 clip of" in (folder / "lora/model/README.md").read_text()
 
 
 def test_a_val_fraction_of_0_trains_on_everything(folder, tmp_path, capsys):

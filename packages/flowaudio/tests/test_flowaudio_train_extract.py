@@ -169,5 +169,5 @@ def test_mmaudio_s_stores_open(tmp_path, with_video):
     with pytest.raises(ValueError, match=r"\(250, 20\); this model needs \(345, 40\)"):
         store.check(PRESETS["small_44k"], FrozenParts.from_config(PRESETS["small_44k"]))
     (tmp_path / "vgg.train.tsv").write_text("id\tlabel\n0012\train\n")
-    with pytest.raises(ValueError, match="has 1 rows"):
+    with pytest.raises(ValueError, match="has 1 row,"):
         open_store(folder)

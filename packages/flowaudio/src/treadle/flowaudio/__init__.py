@@ -9,6 +9,7 @@ networks/         the arithmetic, as plain modules; kernels/ has their tuned CPU
 sound/            sound files, spectrograms, and sound into a video.
 chunks.py         runs a function over a long sequence in bounded memory.
 memory.py         says which file it was when memory runs out.
+wording.py        counts things in messages.
 loading/          from a name or a path to weights; lora.py merges adapters into them.
 data/             from a folder of media to stored features.
 evaluation/       scores generated sound against real sound.

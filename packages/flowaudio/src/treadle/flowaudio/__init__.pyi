@@ -6,10 +6,11 @@ from .model_config import CodecConfig as CodecConfig
 from .model_config import EncoderConfig as EncoderConfig
 from .model_config import ModelConfig as ModelConfig
 from .networks.flow import FlowNetwork as FlowNetwork
-from .networks.flow import NetworkShape as NetworkShape
+from .networks.flow_shape import NetworkShape as NetworkShape
 from .networks.synchformer import Synchformer as Synchformer
 from .networks.vae import AudioVAE as AudioVAE
 from .networks.vocoder import Vocoder as Vocoder
+from .parts.custom_codec import Codec as Codec
 from .sound.audio import Audio as Audio
 from .sound.pictures import draw_spectrogram as draw_spectrogram
 from .sound.soundtrack import save_video as save_video

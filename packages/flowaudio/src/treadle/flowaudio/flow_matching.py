@@ -15,6 +15,7 @@ from treadle.flowaudio.generation.request import MAX_STEPS
 __all__ = ["SOLVERS", "guide", "interpolate", "loss", "sample_times", "solve", "target_velocity"]
 
 SOLVERS = ("euler", "midpoint", "multistep", "adaptive", "corrector")
+"""The names that `solve` takes as its `solver`."""
 
 Field = Callable[[Tensor, float], Tensor]
 
@@ -27,7 +28,20 @@ def sample_times(
     generator: torch.Generator | None = None,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """Sample logit-normal times. They favour the middle of the path, where the velocity is hardest to predict."""
+    """Sample training times from a logit-normal distribution: the sigmoid of a Gaussian.
+
+    The defaults favour the middle of the path, where the velocity is hardest to predict.
+
+    Args:
+        count: How many times to sample.
+        mean: The Gaussian's mean. A negative one moves the times towards the noise.
+        std: The Gaussian's standard deviation.
+        generator: The random generator, on `device`. By default torch's global one is used.
+        device: Where the result is made.
+
+    Returns:
+        Times between 0 and 1, (count,).
+    """
     _check_finite(mean=mean, std=std)
     if count < 0:
         raise ValueError(f"count must be at least 0, not {count}.")
@@ -35,26 +49,49 @@ def sample_times(
 
 
 def interpolate(noise: Tensor, data: Tensor, t: Tensor, *, min_sigma: float = 0.0) -> Tensor:
-    """Return the point at `t` on the path: (1 − (1 − min_sigma)·t)·noise + t·data."""
+    """Return the point at time `t` on the straight path: `(1 − (1 − min_sigma)·t)·noise + t·data`.
+
+    Args:
+        noise: Unit Gaussian noise, shaped as `data`.
+        data: Clean samples, (batch, ...).
+        t: The time of each item, (batch,), from 0 for noise to 1 for data.
+        min_sigma: The standard deviation of the noise that is left at time 1.
+    """
     _check_finite(min_sigma=min_sigma)
     t = t.reshape(-1, *[1] * (data.ndim - 1))
     return (1 - (1 - min_sigma) * t) * noise + t * data
 
 
 def target_velocity(noise: Tensor, data: Tensor, *, min_sigma: float = 0.0) -> Tensor:
-    """Return the velocity that a model should predict: the path's derivative, which is the same at every time."""
+    """Return the velocity that a model should predict: `data − (1 − min_sigma)·noise`, the same at every time.
+
+    The arguments are those of `interpolate`.
+    """
     _check_finite(min_sigma=min_sigma)
     return data - (1 - min_sigma) * noise
 
 
 def loss(velocity: Tensor, noise: Tensor, data: Tensor, *, min_sigma: float = 0.0) -> Tensor:
-    """Return the mean squared error of each item's predicted velocity: (batch,), in float32."""
+    """Return each item's mean squared error against `target_velocity`, as a float32 tensor of shape (batch,).
+
+    Args:
+        velocity: The model's prediction, shaped as `data`.
+        noise: The noise that was given to `interpolate`.
+        data: The clean samples that were given to `interpolate`.
+        min_sigma: The standard deviation of the noise that is left at time 1.
+    """
     error = velocity.float() - target_velocity(noise.float(), data.float(), min_sigma=min_sigma)
     return error.square().reshape(len(error), -1).mean(1)
 
 
 def guide(conditional: Tensor, unconditional: Tensor, strength: float) -> Tensor:
-    """Apply classifier-free guidance to two velocities. A strength of 1 gives `conditional`, and 0 `unconditional`."""
+    """Apply classifier-free guidance: `unconditional + strength·(conditional − unconditional)`.
+
+    Args:
+        conditional: The velocity predicted with the conditions.
+        unconditional: The velocity predicted without them, or with a negative prompt.
+        strength: 1 gives `conditional`, and 0 gives `unconditional`. More than 1 follows the conditions more closely.
+    """
     _check_finite(strength=strength)
     return torch.lerp(unconditional, conditional, strength)
 
@@ -70,13 +107,28 @@ def solve(
     rtol: float = 1e-7,
     atol: float = 1e-9,
 ) -> Tensor:
-    """Follow dx/dt = field(x, t) from `start` to `end`, and return the last point. With `end < start` it inverts.
+    """Integrate `dx/dt = field(x, t)` from `start` to `end`, and return the last point.
+
+    | `solver` | Method | Order | Calls of `field` a step |
+    | --- | --- | --- | --- |
+    | `"euler"` | Euler | 1 | 1 |
+    | `"midpoint"` | Midpoint | 2 | 2 |
+    | `"multistep"` | Adams–Bashforth | 2 | 1 |
+    | `"corrector"` | Adams–Bashforth, corrected by the trapezoid rule, on a cosine grid | 2 | 1 |
+    | `"adaptive"` | Dormand–Prince 5(4) | 5 | 6 |
 
     Args:
-        solver: "euler" (order 1, one evaluation a step), "midpoint" (order 2, two a step), "multistep"
-            (Adams–Bashforth: order 2, one a step), "corrector" (the same, corrected by the trapezoid rule, with
-            shorter steps near both ends) or "adaptive" (Dormand–Prince 5(4), six a step).
-        steps: How many steps. "adaptive" chooses its own, to meet `rtol` and `atol` for the batch as a whole.
+        field: A function that takes a point and a time, which is a float, and returns the velocity there.
+        x: The starting point. For sampling, it is unit Gaussian noise.
+        solver: One of the names above. The cosine grid of `"corrector"` takes shorter steps near both ends.
+        steps: How many steps to take. `"adaptive"` chooses its own.
+        start: The time of `x`.
+        end: The time to stop at. With `start=1, end=0`, data is turned back into its noise.
+        rtol: The relative tolerance of `"adaptive"`, for the batch as a whole.
+        atol: The absolute tolerance of `"adaptive"`.
+
+    Raises:
+        ValueError: The adaptive solver met a velocity that is not finite, or did not arrive in 10,000 steps.
     """
     check_solver(solver, steps)
     _check_finite(start=start, end=end, rtol=rtol, atol=atol)

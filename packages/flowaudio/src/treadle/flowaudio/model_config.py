@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from treadle.flowaudio.networks.flow_shape import check_predicts
+
+CUSTOM_CODEC = "custom:"  # Stored. The kind of a user's codec is `custom:IDENTITY:SAMPLES_PER_LATENT`.
 _MAX_WIDTH = 1 << 16
 _MAX_BLOCKS = 1000
 _MIN_CLIP_S, _MAX_CLIP_S = 1e-4, 3600
@@ -14,13 +17,15 @@ _MIN_CLIP_S, _MAX_CLIP_S = 1e-4, 3600
 class CodecConfig:
     """The settings of the codec, which turns sound into latents and back.
 
-    Attributes:
-        kind: "bands" (keeps level and pitch), "mel" (smoothed log-mel frames) or "vae" (MMAudio's VAE and vocoder).
-            Only "vae" has weights.
-        sample_rate: 16000 or 44100.
-        channels: Width of the latents, but for "vae". More keep more detail, and take a wider network to learn.
-        vae: Weights file of the "vae" codec's VAE; by default the published one.
-        vocoder: Weights file of its vocoder; by default the published one.
+    Args:
+        kind: `"bands"` keeps the amplitudes of frequency bands, `"mel"` keeps smoothed log-mel frames, and `"vae"` is
+            MMAudio's VAE and vocoder. Only `"vae"` has weights. A model with a `Codec` of your own records a kind that
+            starts with `custom:`, which you do not set yourself.
+        sample_rate: The rate of the model's sound in Hz: 16000 or 44100.
+        channels: How many channels a latent of `"bands"` or `"mel"` has, at most 160 at 16 kHz and 256 at 44.1 kHz.
+            More channels keep more detail, and need a wider network. `"vae"` has a fixed number.
+        vae: For `"vae"`, the VAE's weights file. By default the published one is downloaded.
+        vocoder: For `"vae"`, the vocoder's weights file. By default the published one is downloaded.
     """
 
     kind: str = "mel"
@@ -30,6 +35,10 @@ class CodecConfig:
     vocoder: str | None = None
 
     def __post_init__(self) -> None:
+        if is_custom(self):
+            if not 8000 <= self.sample_rate <= 192_000:
+                raise ValueError(f"A custom codec's sample_rate must be from 8000 to 192000, not {self.sample_rate}.")
+            return
         if self.sample_rate not in (16_000, 44_100):
             raise ValueError(f"The codec's sample_rate must be 16000 or 44100, not {self.sample_rate}.")
         most = 160 if self.sample_rate == 16_000 else 256
@@ -41,9 +50,12 @@ class CodecConfig:
 class EncoderConfig:
     """The settings of a frozen encoder of video or text.
 
-    Attributes:
-        kind: Which encoder. "small" needs no download; "clip" and "synchformer" are MMAudio's.
-        source: Where its weights are (hub id, folder or file); by default the published ones.
+    Args:
+        kind: Which encoder. `"small"` has no weights, and serves as `clip`, `sync` or `text`. MMAudio's are `"clip"`,
+            as `clip` or `text`, and `"synchformer"`, as `sync`. `"hub"` is any `transformers` model, as `clip` or
+            `text`. `"tokenizer"` is a continuous video `Tokenizer`, as `clip` or `sync`.
+        source: Where the weights are: a hub id, a folder or a file. `"hub"` and `"tokenizer"` need one. MMAudio's
+            encoders default to the published weights.
     """
 
     kind: str = "small"
@@ -52,18 +64,27 @@ class EncoderConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The settings of a whole model. The widths of the network's inputs follow from the codec and the encoders.
+    """The settings of a whole model: the size of its flow network, its codec and its three encoders.
 
-    Attributes:
-        version: 1 or 2, as MMAudio's networks.
-        predicts: What the network's last layer gives: the "velocity", as MMAudio's, or the clean "data", from which
-            the velocity follows. A narrow network then need not carry the noise, and leaves less of it in the sound.
-        duration_s: Length of the training clips, and so the default length of a generated window.
-        min_sigma: Noise left at the data end of the flow-matching path.
-        clip: Encoder of what the video shows, named after MMAudio's, which is CLIP. Its tokens are attended to.
-        sync: Encoder of when things happen. Its tokens are added to the latents' conditions, in time order.
-        trained_with: By role, a digest of the weights that a part had in training, for those read from a local path.
-            Training fills it in, and a model warns if it finds other weights there.
+    The widths of the network's inputs follow from the codec and the encoders. `PRESETS` holds MMAudio's five configs.
+
+    Args:
+        version: Which of MMAudio's two architectures, 1 or 2. They differ in the input layers and the time embedding.
+        width: The transformer's hidden size. It must be a multiple of twice `heads`.
+        heads: The number of attention heads.
+        joint_blocks: The number of blocks that attend over the sound, the video and the text together.
+        fused_blocks: The number of blocks after the joint ones, which attend over the sound alone.
+        duration_s: The length of a training clip in seconds. It is also the default length of a generated window.
+        min_sigma: The standard deviation of the noise that is left at the data end of the flow-matching path.
+        codec: The codec, which turns sound into latents and back.
+        clip: The encoder of what the video shows. It is named after CLIP, which MMAudio uses here. The joint blocks
+            attend to its tokens.
+        sync: The encoder of when things happen in the video. Each latent is conditioned on the token of its moment.
+        text: The encoder of prompts and captions.
+        trained_with: Digests of the codec and encoder weights that training read from local paths. Training fills this
+            in. The model warns if it later finds other weights at those paths.
+        predicts: What the network's last layer outputs: `"velocity"`, as in MMAudio, or `"data"`, the clean latents.
+            With `"data"`, a narrow network need not carry the noise through its layers, and leaves less in the sound.
     """
 
     version: int = 1
@@ -83,8 +104,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.version not in (1, 2):
             raise ValueError(f"The model's version must be 1 or 2, not {self.version}.")
-        if self.predicts not in ("velocity", "data"):
-            raise ValueError(f"The model predicts velocity or data, not {self.predicts!r}.")
+        check_predicts(self.predicts)
         if min(self.heads, self.width) < 1 or self.width % (2 * self.heads):
             raise ValueError(f"The model's width ({self.width}) must be a multiple of twice its heads ({self.heads}).")
         if self.width > _MAX_WIDTH:
@@ -104,6 +124,11 @@ def network_settings(config: ModelConfig) -> dict[str, Any]:
     """Return the keys of `config` that describe the flow network, under the names that `NetworkShape` has too."""
     keys = ("version", "width", "heads", "joint_blocks", "fused_blocks", "predicts")
     return {key: getattr(config, key) for key in keys}
+
+
+def is_custom(codec: CodecConfig) -> bool:
+    """Return whether `codec` stands for a user's own `Codec`, which no config can build."""
+    return codec.kind.startswith(CUSTOM_CODEC)
 
 
 def has_weights(config: ModelConfig) -> bool:
@@ -148,3 +173,4 @@ PRESETS = {
     "large_44k": _published(1, 44_100, heads=14, joint_blocks=7),
     "large_44k_v2": _published(2, 44_100, heads=14, joint_blocks=7),
 }
+"""The `ModelConfig` of each of MMAudio's published models, by the name that `FlowAudio.from_pretrained` takes."""

@@ -23,9 +23,23 @@ def add_command(commands: Subcommands) -> None:
     add_fast(add_model_options(parser))
     add = parser.add_argument_group("page").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine only)")
-    add("--port", type=count_argument, metavar="N", help="default: the first free one from 7860")
-    add("--max-upload-mb", type=count_argument, default=200, metavar="N", help="default: %(default)s")
-    add("--max-duration", type=float, default=60, metavar="S", help="the longest sound (default: %(default)s)")
+    add(
+        "--port", type=count_argument, metavar="N", help="the port to listen on (default: the first free one from 7860)"
+    )
+    add(
+        "--max-upload-mb",
+        type=count_argument,
+        default=200,
+        metavar="N",
+        help="the largest upload, in MB (default: %(default)s)",
+    )
+    add(
+        "--max-duration",
+        type=float,
+        default=60,
+        metavar="S",
+        help="the longest sound, in seconds (default: %(default)s)",
+    )
 
 
 def _serve(args: argparse.Namespace) -> None:

@@ -31,16 +31,32 @@ def add_command(commands: Subcommands) -> None:
     add, add_folder = parser.add_argument, partial(parser.add_argument, type=path_argument, metavar="FOLDER")
     add("folder", metavar="FOLDER", help="a media folder, tar shards or a store")
     add("--json", action="store_true", help="print the scores as one JSON object")
-    add_folder("-o", "--output", help="also write the sounds, as av-benchmark reads them")
+    add_folder("-o", "--output", help="also write the sounds here, as av-benchmark reads them")
     add("--captions", metavar="FILE", help="a media folder's captions (default: its own)")
     add("--media", metavar="FOLDER", help="the folder that a store came from, for its recordings and videos")
-    add("--embedder", metavar="MODEL", help="hub id or folder of an audio model (default: log-mel statistics)")
-    add("--limit", type=count_argument, metavar="N", help="take N clips, evenly spread")
-    add("--videos", type=int, default=4, metavar="N", help="with -o, mux N into their videos (default: %(default)s)")
-    add_folder("--cache", help="for the real clips' features (default: ~/.cache/treadle)")
+    add(
+        "--embedder",
+        metavar="MODEL",
+        help="the audio model for the distribution scores: a hub id or folder (default: log-mel statistics)",
+    )
+    add("--limit", type=count_argument, metavar="N", help="score only N clips, evenly spread")
+    add(
+        "--videos",
+        type=int,
+        default=4,
+        metavar="N",
+        help="with -o, also write N clips as videos (default: %(default)s)",
+    )
+    add_folder("--cache", help="where to keep the real clips' features (default: ~/.cache/treadle)")
     add_model_options(parser)
     add = add_sampling_options(parser).add_argument
-    add("--batch-size", type=count_argument, default=8, metavar="N", help="clips at once a rank (default: %(default)s)")
+    add(
+        "--batch-size",
+        type=count_argument,
+        default=8,
+        metavar="N",
+        help="clips generated at once on each rank (default: %(default)s)",
+    )
 
 
 def _evaluate(args: argparse.Namespace) -> None:

@@ -16,8 +16,13 @@ def add_command(commands: Subcommands) -> None:
     parser.set_defaults(handler=_export)
     add_source_options(parser)
     add = parser.add_argument
-    add("-o", "--output", type=path_argument, required=True, metavar="FOLDER")
-    add("--sigma-rel", type=float, metavar="X", help="make this average of the weights from a run's EMA snapshots")
+    add("-o", "--output", type=path_argument, required=True, metavar="FOLDER", help="the model folder to write")
+    add(
+        "--sigma-rel",
+        type=float,
+        metavar="X",
+        help="build the weight average of this relative width from a run's EMA snapshots",
+    )
 
 
 def _check_output(source: Path, output: Path) -> None:

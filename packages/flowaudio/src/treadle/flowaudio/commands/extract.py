@@ -4,6 +4,7 @@ from functools import partial
 
 from treadle.flowaudio.commands.options import Subcommands, add_frame_batch, add_precision, dtype_of
 from treadle.flowaudio.model_config import has_weights
+from treadle.flowaudio.wording import counted
 from treadle.trainloop.cli import count_argument, path_argument
 
 log = logging.getLogger(__name__)
@@ -20,17 +21,29 @@ def add_command(commands: Subcommands) -> None:
     parser.set_defaults(handler=_extract)
     add, add_path = parser.add_argument, partial(parser.add_argument, type=path_argument)
     add("media", metavar="MEDIA", help="a media folder, or tar shards: a file, folder, glob, brace pattern or URL")
-    add_path("-o", "--output", required=True, metavar="STORE", help="a folder; an unfinished store is resumed")
-    add_path("--captions", metavar="FILE", help="CSV, TSV or JSON (default: the media's own captions)")
+    add_path(
+        "-o",
+        "--output",
+        required=True,
+        metavar="STORE",
+        help="the store's folder; an existing store is resumed or updated",
+    )
+    add_path("--captions", metavar="FILE", help="a caption table: CSV, TSV or JSON (default: the media's own captions)")
     add("--model", metavar="M", help="use this model's codec, encoders and clip length (default: the laptop model's)")
-    add("--config", nargs="+", default=[], metavar="ARG", help="or set them as for train: CONFIG.yaml, key=value")
+    add(
+        "--config",
+        nargs="+",
+        default=[],
+        metavar="ARG",
+        help="set the codec, encoders and clip length as for train: ready configs, YAML files and key=value",
+    )
     add("--max-clips", type=count_argument, metavar="N", help="take only the first N clips of each file")
     add("--no-normalize", action="store_true", help="keep each file's level, as for a validation or test set")
     add("--workers", type=count_argument, metavar="N", help="files decoded at once (default: one a core, 8 at most)")
     add("--batch-size", type=count_argument, metavar="N", help="clips encoded at once (default: 8, but 1 on a CPU)")
     add_frame_batch(parser)
     add_precision(parser)
-    add("--device", help="auto (the default), cpu, cuda, cuda:N or mps")
+    add("--device", help="where to compute: auto (the default), cpu, cuda, cuda:N or mps")
     parser.set_defaults(frame_batch=None)  # An option that is not given leaves the config's key as it is.
 
 
@@ -71,6 +84,6 @@ def _extract(args: argparse.Namespace) -> None:
         log.warning("%s", line)
     if args.frame_batch and not videos:
         log.warning("--frame-batch does nothing, as there is no video.")
-    print(f"{args.output}: {len(store.items)} clips ({videos} with video), {len(store.skipped)} skipped")
+    print(f"{args.output}: {counted(len(store.items), 'clip')} ({videos} with video), {len(store.skipped)} skipped")
     for line in note_lines({**skipped, **media.notes, GONE: gone}):
         print(f"  {line}")

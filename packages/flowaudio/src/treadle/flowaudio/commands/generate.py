@@ -43,27 +43,67 @@ def add_command(commands: Subcommands) -> None:
 
     add = parser.add_argument_group("what to make").add_argument
     add("--video", type=path_argument, help="a video, a folder of frames or a still image")
-    add("--prompt", help="what the sound is")
-    add("--prompt-at", nargs=2, action="append", default=[], metavar=("S", "PROMPT"), help="a new prompt from second S")
-    add("--negative-prompt", default="", metavar="PROMPT", help="what the sound is not")
-    add("--duration", type=float, metavar="S", help="seconds (default: the video's, or the training length)")
+    add("--prompt", help="a description of the sound")
+    add(
+        "--prompt-at",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("S", "PROMPT"),
+        help="change to this prompt at second S; may be repeated",
+    )
+    add("--negative-prompt", default="", metavar="PROMPT", help="what guidance steers away from")
+    add(
+        "--duration",
+        type=float,
+        metavar="S",
+        help="the sound's length in seconds (default: the video's, or that of the model's training clips)",
+    )
     add("--variations", type=int, default=1, metavar="N", help="make N sounds from consecutive seeds, as OUT-seedK")
-    add("--span", nargs=2, type=float, metavar=("START", "END"), help="remake only these seconds of an existing sound")
+    add(
+        "--span",
+        nargs=2,
+        type=float,
+        metavar=("START", "END"),
+        help="regenerate only these seconds of an existing sound",
+    )
     add("--audio", type=path_argument, help="the existing sound for --span (default: the video's)")
-    add("--list", type=path_argument, metavar="FILE", help=f"a table of {', '.join(COLUMNS)}")
+    add(
+        "--list",
+        type=path_argument,
+        metavar="FILE",
+        help=f"make a sound for each row of a table with the columns {', '.join(COLUMNS)}",
+    )
 
     add = parser.add_argument_group("output").add_argument
     suffixes = " ".join(_SOUND_SUFFIXES + _VIDEO_SUFFIXES)
-    add("-o", "--output", type=path_argument, required=True, metavar="OUT", help=f"{suffixes}; with --list, a folder")
+    add(
+        "-o",
+        "--output",
+        type=path_argument,
+        required=True,
+        metavar="OUT",
+        help=f"the file to write: {suffixes}; with --list, a folder",
+    )
     add("--mix", action="store_true", help="add to the video's own sound instead of replacing it")
-    add("--spectrogram", action="store_true", help="also draw the sound, as OUT.png")
+    add("--spectrogram", action="store_true", help="also write a spectrogram, as OUT.png")
 
     add = add_model_options(parser).add_argument
     add("--compile", action="store_true", help="compile the network, and on CUDA replay it as a graph")
 
     add = add_sampling_options(parser).add_argument
-    add("--window", type=float, metavar="S", help="seconds made at a time (default: the training length)")
-    add("--overlap", type=float, metavar="S", help="seconds that a window continues (default: a quarter of it)")
+    add(
+        "--window",
+        type=float,
+        metavar="S",
+        help="seconds generated at a time (default: the length of the model's training clips)",
+    )
+    add(
+        "--overlap",
+        type=float,
+        metavar="S",
+        help="seconds that consecutive windows share (default: a quarter of a window)",
+    )
 
 
 def _generate(args: argparse.Namespace) -> None:

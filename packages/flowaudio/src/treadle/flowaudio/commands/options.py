@@ -20,10 +20,16 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 def add_source_options(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="M", help="a preset, hub id, model folder, run folder or file")
-    add("--no-ema", dest="ema", action="store_false", help="take the raw weights, not their average")
-    add("--adapter", type=path_argument, metavar="FILE", help="add this LoRA adapter to the model")
-    add("--adapter-scale", type=float, default=1.0, metavar="X", help="its strength: 0 is none, and 1 as trained")
+    add("--model", required=True, metavar="M", help="the model: a preset, hub id, model folder, run folder or file")
+    add("--no-ema", dest="ema", action="store_false", help="take a run's raw weights, not their average")
+    add("--adapter", type=path_argument, metavar="FILE", help="merge in this LoRA adapter: its file or run folder")
+    add(
+        "--adapter-scale",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="the adapter's strength: 0 is none, and 1 (the default) is as trained",
+    )
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -35,31 +41,49 @@ def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
 
 
 def add_device_options(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
+    parser.add_argument(
+        "--device", default="auto", help="where to compute: auto (the default), cpu, cuda, cuda:N or mps"
+    )
     add_precision(parser)
 
 
 def add_precision(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--precision", choices=_DTYPES, default="fp32", help="default: %(default)s")
+    parser.add_argument(
+        "--precision",
+        choices=_DTYPES,
+        default="fp32",
+        help="the dtype of the weights; bf16 and fp16 halve their memory (default: %(default)s)",
+    )
 
 
 def add_fast(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--fast", action="store_true", help="as accurate as the default solver, in under half the passes"
+        "--fast", action="store_true", help="sample in 22 passes through the network, where the default solver takes 50"
     )
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("sampling")
     add = group.add_argument
-    add("--seed", type=int, default=0, help="default: %(default)s")
-    add("--guidance", type=float, metavar="W", help="1 is none (default: 4.5 for MMAudio, 3 for foley, 1.5 for laptop)")
+    add("--seed", type=int, default=0, help="the seed of the noise (default: %(default)s)")
+    add(
+        "--guidance",
+        type=float,
+        metavar="W",
+        help="classifier-free guidance; 1 is none (default: 4.5 for MMAudio, 3 for foley, 1.5 for laptop)",
+    )
     add(
         "--solver",
         default=GenerationRequest.solver,
-        help="euler (the default), midpoint, multistep, corrector or adaptive",
+        help="the ODE solver: euler (the default), midpoint, multistep, corrector or adaptive",
     )
-    add("--steps", type=count_argument, default=GenerationRequest.steps, metavar="N", help="default: %(default)s")
+    add(
+        "--steps",
+        type=count_argument,
+        default=GenerationRequest.steps,
+        metavar="N",
+        help="steps of the solver (default: %(default)s)",
+    )
     add_fast(group)
     add_frame_batch(group)
     parser.set_defaults(default_of=parser.get_default)  # For `warn_of_unused`.
@@ -68,7 +92,7 @@ def add_sampling_options(parser: argparse.ArgumentParser) -> argparse._ArgumentG
 
 def add_frame_batch(parser: argparse._ActionsContainer) -> None:
     default = GenerationRequest.frame_batch
-    summary = f"frames encoded at once (default: {default})"
+    summary = f"video frames encoded at once; lower it to save memory (default: {default})"
     parser.add_argument("--frame-batch", type=count_argument, default=default, metavar="N", help=summary)
 
 

@@ -17,11 +17,20 @@ def add_command(commands: Subcommands) -> None:
     parser.set_defaults(handler=_reconstruct)
     add = parser.add_argument
     add("sound", type=path_argument, metavar="SOUND", help="a sound, or a video that has one")
-    add("-o", "--output", type=path_argument, required=True, metavar="OUT", help=".wav, .flac, .mp3 or .opus")
+    add(
+        "-o",
+        "--output",
+        type=path_argument,
+        required=True,
+        metavar="OUT",
+        help="the file to write: .wav, .flac, .mp3 or .opus",
+    )
     add("--json", action="store_true", help="print the distances as one JSON object")
     add_codec = parser.add_mutually_exclusive_group(required=True).add_argument
     add_codec("--model", metavar="M", help="use this model's codec: a preset, hub id, model folder, run folder or file")
-    add_codec("--config", nargs="+", metavar="ARG", help="or set the codec as for train: CONFIG, key=value")
+    add_codec(
+        "--config", nargs="+", metavar="ARG", help="set the codec as for train: ready configs, YAML files and key=value"
+    )
     add_device_options(parser)
 
 

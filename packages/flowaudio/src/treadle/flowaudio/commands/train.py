@@ -2,6 +2,7 @@ from typing import Any
 
 from treadle.flowaudio import training
 from treadle.flowaudio.commands.options import Subcommands
+from treadle.flowaudio.wording import counted
 from treadle.trainloop.cli import add_train_command
 
 
@@ -24,12 +25,13 @@ def _report(config: "training.TrainConfig", summary: dict[str, Any]) -> None:
     from treadle.flowaudio.data.store import by_reason
     from treadle.videotokenizer.video import note_lines
 
+    steps = counted(summary["step"], "step")
     if summary["after"] is None:
-        print(f"Trained for {summary['step']} steps, without validation")
+        print(f"Trained for {steps}, without validation")
     else:
-        step, after = summary["step"], summary["after"]
+        after = summary["after"]
         losses = (summary["before"]["loss"], after["raw_loss"], after["loss"])
         before, raw, averaged = ("not finite" if loss is None else f"{loss:.4f}" for loss in losses)
-        print(f"Validation loss: {before} before, {raw} after {step} steps ({averaged} with averaged weights)")
+        print(f"Validation loss: {before} before, {raw} after {steps} ({averaged} with averaged weights)")
     for line in note_lines(by_reason(SkippedInput(**skip) for skip in summary["skipped"])):
         print(line)

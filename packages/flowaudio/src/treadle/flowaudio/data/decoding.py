@@ -15,7 +15,7 @@ from treadle.flowaudio.data.media import MediaFile
 from treadle.flowaudio.data.recording import Recording
 from treadle.flowaudio.memory import naming_out_of_memory
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
-from treadle.flowaudio.parts.interfaces import Codec
+from treadle.flowaudio.parts.interfaces import FrozenCodec
 from treadle.flowaudio.parts.video_features import span_frames
 from treadle.videotokenizer.video import VIDEO_SUFFIXES, probe
 
@@ -51,7 +51,9 @@ class DecodedClip:
     frames: list[Tensor]
 
 
-def clip_samples(recording: Recording, start_s: float, duration_s: float, codec: Codec, *, normalize: bool) -> Tensor:
+def clip_samples(
+    recording: Recording, start_s: float, duration_s: float, codec: FrozenCodec, *, normalize: bool
+) -> Tensor:
     """Return a recording's clip from `start_s`: a whole number of latents long, padded with zeros.
 
     With `normalize`, it is scaled by what brings the whole recording to the common peak.

@@ -188,7 +188,7 @@ class Extraction:
         groups |= {number: Group.read(path, number) for number, _ in plan.new}
         if not any(group.shards for group in groups.values()):
             self._report(stores.by_reason([skip for group in groups.values() for skip in group.skipped]))
-            raise ValueError(f"None of the {len(self.media.files)} files gave a clip: each was silent or unreadable.")
+            raise ValueError("No file gave a clip: each was silent, had no sound, or could not be read.")
         files = {file.name: file for group in groups.values() for file in group.files or ()}
         key = store_key(self._settings, [files[name] for name in self._sources.media])
         manifest = {**self._settings, "groups": max(groups) + 1, "key": key}

@@ -87,7 +87,10 @@ def has_media(source: Path) -> bool:
 
 
 def sample_sounds() -> Path:
-    """Return the folder of the embedded sounds: 98 FLAC files, most of them percussion, and `captions.csv`."""
+    """Return the folder of the sample sounds that come with the package.
+
+    It holds 98 short FLAC files, most of them percussion, and model-written captions in `captions.csv`.
+    """
     return SAMPLE_SOUNDS
 
 

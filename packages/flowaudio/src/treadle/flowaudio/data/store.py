@@ -19,6 +19,7 @@ from treadle.flowaudio.data.groups import VIDEO_ARRAYS, Group, SkippedInput, Sto
 from treadle.flowaudio.data.media import MediaFile, without_suffix
 from treadle.flowaudio.model_config import ModelConfig
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
+from treadle.flowaudio.wording import counted
 from treadle.videotokenizer.video import read_text
 
 FORMAT = "treadle.flowaudio.store"
@@ -163,7 +164,7 @@ class _MMAudioStore(FeatureStore):
             if meta[stem]["dtype"] != "torch.float32" or file.stat().st_size != 4 * math.prod(shape):
                 raise ValueError(f"{file} does not hold the float32 array of shape {shape} that meta.json lists.")
             if shape[0] != len(rows):
-                raise ValueError(f"{table} has {len(rows)} rows, but {file} has {shape[0]}.")
+                raise ValueError(f"{table} has {counted(len(rows), 'row')}, but {file} has {shape[0]}.")
             self._arrays[name] = file, shape[1:]
         self.key = digest([rows, self.read(0, "mean").tolist()])
         sample = hashlib.sha256(self.key.encode())

@@ -29,7 +29,7 @@ from treadle.flowaudio.evaluation.embedders import Embedder, Embedding
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.memory import naming_out_of_memory
 from treadle.flowaudio.networks.flow import FlowNetwork
-from treadle.flowaudio.parts.interfaces import Codec
+from treadle.flowaudio.parts.interfaces import FrozenCodec
 from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.trainloop import Ranks
 
@@ -40,7 +40,7 @@ Scores = dict[str, Any]
 class ClipSounds:
     """Gives the generated and the real sound of a dataset's clips, each `duration_s` long."""
 
-    codec: Codec
+    codec: FrozenCodec
     sampler: Sampler
     duration_s: float
     seed: int = 0

@@ -4,18 +4,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.checkpointing import ModelCard
-from treadle.flowaudio.model_config import ModelConfig
+from treadle.flowaudio.model_config import ModelConfig, is_custom
 
 _NON_COMMERCIAL = "cc-by-nc-4.0"  # MMAudio's.
 _ABOUT = """\
 # Sound for a video or a prompt
 
 A flow-matching model that makes mono sound at {rate:g} kHz, {duration_s:g} s at a time.
+"""
+_USE = """\
 It runs with `treadle-flowaudio`:
 
 ```sh
 flowaudio generate --video clip.mp4 --prompt "what it sounds like" -o out.mp4 --model THIS_FOLDER_OR_ITS_HUB_ID
 ```
+"""
+_USE_WITH_CODEC = """\
+It runs with `treadle-flowaudio`, and **needs a custom codec that this folder does not hold**, `{kind}`.
+In Python, call `FlowAudio.from_pretrained(THIS_FOLDER_OR_ITS_HUB_ID, codec=THAT_CODEC)`.
 """
 _INCOMPLETE = """\
 **This folder refers to files outside it, and loads only where those are.** Before you share it, copy them in with
@@ -33,7 +39,8 @@ def with_licence(card: ModelCard, config: ModelConfig) -> ModelCard:
 def described(card: ModelCard, config: ModelConfig) -> ModelCard:
     """Return `card` with the words and tags for this model."""
     card = with_licence(card, config)
-    paragraphs = [_ABOUT.format(rate=config.codec.sample_rate / 1000, duration_s=config.duration_s)]
+    use = _USE_WITH_CODEC.format(kind=config.codec.kind) if is_custom(config.codec) else _USE
+    paragraphs = [_ABOUT.format(rate=config.codec.sample_rate / 1000, duration_s=config.duration_s) + use]
     if card.license == _NON_COMMERCIAL:
         paragraphs.append("**No commercial use:** the licence is CC BY-NC 4.0, as is that of MMAudio's weights.\n")
     if any(each.kind not in ("small", "synchformer") for each in (config.clip, config.sync, config.text)):

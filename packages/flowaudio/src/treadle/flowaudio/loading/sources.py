@@ -23,7 +23,8 @@ from treadle.flowaudio.model_config import (
     network_settings,
     with_paths,
 )
-from treadle.flowaudio.networks.flow import FlowNetwork, NetworkShape
+from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.networks.flow_shape import NetworkShape
 from treadle.trainloop.config import from_mapping, read_config
 
 KIND = "flowaudio"  # What a model folder's config.json calls our models.

@@ -1,7 +1,6 @@
 """MMAudio's flow network (arXiv 2412.15322): the velocity of sound latents, given time, video and text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,38 +10,11 @@ from torch import Tensor, nn
 
 from treadle.flowaudio.kernels.prepared import with_prepared_layers
 from treadle.flowaudio.networks import flow_layers as layers
+from treadle.flowaudio.networks.flow_shape import NetworkShape
 from treadle.flowaudio.networks.weights import build_with_weights, preset_named
 
 _CONSTANTS = ("latent_rot", "clip_rot", "t_embed.freqs")  # In MMAudio's checkpoints, but computed here.
 _LEAST_TIME_LEFT = 0.05  # Bounds the velocity of a network that predicts the data, at the end of the path.
-
-
-@dataclass(frozen=True)
-class NetworkShape:
-    """The sizes of a flow network. `sample_rate` is used only to count the tokens that stand for an absent video.
-
-    Its last layer `predicts` the "velocity" or the "data". Either way, the network returns a velocity.
-    """
-
-    version: int
-    sample_rate: int
-    latent_dim: int
-    width: int
-    heads: int
-    joint_blocks: int
-    fused_blocks: int
-    clip_dim: int = 1024
-    sync_dim: int = 768
-    text_dim: int = 1024
-    text_len: int = 77
-    predicts: str = "velocity"
-
-    def __post_init__(self) -> None:
-        if self.predicts not in ("velocity", "data"):
-            raise ValueError(f"A network predicts velocity or data, not {self.predicts!r}.")
-        for name, size in vars(self).items():
-            if name != "predicts" and not (low := 0 if name == "fused_blocks" else 1) <= size < 2**31:
-                raise ValueError(f"A network's {name} must be at least {low} and under 2**31, not {size}.")
 
 
 PRESETS = {
@@ -92,11 +64,18 @@ Velocity = Callable[[Tensor, Tensor, Conditions], Tensor]  # `FlowNetwork.veloci
 
 
 class FlowNetwork(nn.Module):
-    """A transformer that predicts the velocity of noisy sound latents, given the time, a video and a text.
+    """MMAudio's transformer, which predicts the velocity of noisy sound latents from the time, a video and a text.
 
-    It works in normalised units; `normalize` and `denormalize` convert a codec's latents. A new network has MMAudio's
-    initialisation, and whoever trains it must fill in three buffers: `latent_mean` and `latent_std` (1, 1, channels),
-    and `empty_string_feat`, the text encoder's tokens for "".
+    It works on normalised latents, which `normalize` and `denormalize` convert. A new network has MMAudio's
+    initialisation. If you train it in a loop of your own, first fill in the three buffers below.
+
+    Args:
+        shape: The network's sizes.
+
+    Attributes:
+        latent_mean: The mean of each channel of the training latents, (1, 1, channels).
+        latent_std: The standard deviation of each channel, (1, 1, channels).
+        empty_string_feat: The text encoder's tokens for the empty string, (text_len, text_dim).
     """
 
     latent_mean: Tensor
@@ -154,16 +133,26 @@ class FlowNetwork(nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str | NetworkShape) -> "FlowNetwork":
-        """Return a float32 CPU network in eval mode that holds `state`, which has MMAudio's keys."""
+        """Return a float32 network on the CPU, in eval mode, that holds the given weights.
+
+        Args:
+            state: A state dict with MMAudio's keys, with or without its constant buffers.
+            preset: The name of one of MMAudio's five models, such as `"small_16k"`, or a `NetworkShape`.
+
+        Raises:
+            ValueError: The weights do not fit the preset. The message names the keys.
+        """
         shape = preset_named(PRESETS, preset) if isinstance(preset, str) else preset
         return build_with_weights(
             lambda: cls(shape), {key: value for key, value in state.items() if key not in _CONSTANTS}
         )
 
     def normalize(self, latents: Tensor) -> Tensor:
+        """Convert a codec's latents, (batch, latents, channels), into the units that the network works in."""
         return (latents - self.latent_mean) / self.latent_std
 
     def denormalize(self, latents: Tensor) -> Tensor:
+        """Convert normalised latents, (batch, latents, channels), back into the codec's units."""
         return latents * self.latent_std + self.latent_mean
 
     def forward(
@@ -177,16 +166,17 @@ class FlowNetwork(nn.Module):
         video_exist: Tensor | None = None,
         text_exist: Tensor | None = None,
     ) -> Tensor:
-        """Return the velocity, shaped as `latent`.
+        """Return the velocity at a point of the path from noise to data, shaped as `latent`.
 
         Args:
-            latent: (batch, latents, channels), normalised.
-            t: (batch,), 0 for noise and 1 for data.
-            clip: (batch, tokens, clip_dim). None is the empty condition, with as many tokens as MMAudio's would have.
-            sync: (batch, tokens, sync_dim), likewise.
-            text: (batch, tokens, text_dim), likewise.
-            video_exist: (batch,) booleans. Where false, the item's clip and sync are replaced by the empty ones.
-            text_exist: The same for its text.
+            latent: Noisy, normalised latents, (batch, latents, channels).
+            t: The time of each item, (batch,), from 0 for noise to 1 for data.
+            clip: Tokens of what the video shows, (batch, tokens, clip_dim). `None` stands for no video, and becomes as
+                many empty tokens as MMAudio would use.
+            sync: Tokens of when things happen, (batch, tokens, sync_dim), or `None` for no video.
+            text: Tokens of the prompt, (batch, tokens, text_dim), or `None` for the empty text.
+            video_exist: Booleans, (batch,). An item that has `False` gets the empty `clip` and `sync` tokens.
+            text_exist: Booleans, (batch,). An item that has `False` gets the empty text.
         """
         batch, length = latent.shape[:2]
         duration_s = length * (512 if self.shape.sample_rate == 16_000 else 1024) / self.shape.sample_rate
@@ -196,7 +186,14 @@ class FlowNetwork(nn.Module):
         return self.velocity(latent, t, self.prepare(length, clip, sync, text))
 
     def prepare(self, length: int, clip: Tensor, sync: Tensor, text: Tensor) -> Conditions:
-        """Project (batch, tokens, dim) features into the conditions of `length` latents."""
+        """Project the video and text tokens once, so that every step of a solver can pass them to `velocity`.
+
+        Args:
+            length: How many latents the sound has.
+            clip: As for `forward`, but not `None`.
+            sync: As for `forward`, but not `None`.
+            text: As for `forward`, but not `None`.
+        """
         device, dtype = clip.device, self.sync_pos_emb.dtype
         tokens = torch.arange(sync.shape[1], device=device)
         clip = self.clip_input_proj(clip.to(dtype))
@@ -215,9 +212,13 @@ class FlowNetwork(nn.Module):
         )
 
     def velocity(self, latent: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
-        """Return what `forward` does, for conditions that `prepare` has already projected.
+        """Return the velocity as `forward` does, for conditions that `prepare` has projected.
 
-        If there are several times as many conditions and times as latents, the batch of latents is repeated for them.
+        Args:
+            latent: Noisy, normalised latents, (batch, latents, channels). If the batch of `conditions` is a multiple of
+                this one, as in classifier-free guidance, the latents are repeated to match.
+            t: The time for each item of `conditions`.
+            conditions: What `prepare` returned.
         """
         dtype = self.sync_pos_emb.dtype
         # `overall` conditions a whole item. `timed` adds each sync token to it, and so changes along the sound.

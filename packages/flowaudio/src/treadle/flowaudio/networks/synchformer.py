@@ -119,9 +119,10 @@ class SegmentEncoder(nn.Module):
 
 
 class Synchformer(nn.Module):
-    """Encodes frames (batch, time, 3, 224, 224) in [-1, 1], 25 a second, as (batch, tokens, width).
+    """The video encoder that tells MMAudio's models when things happen. Build one with `from_state_dict`.
 
-    Segments of 16 frames start every 8, and each gives 8 tokens. Leftover frames are dropped.
+    Args:
+        shape: The sizes, as in the attribute `shape` of another `Synchformer`.
     """
 
     def __init__(self, shape: SynchformerShape):
@@ -131,11 +132,28 @@ class Synchformer(nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str = "synchformer") -> "Synchformer":
-        """Return a float32 CPU model in eval mode. The audio branch and 2D patch embedding in `state` are ignored."""
+        """Return a float32 encoder on the CPU, in eval mode, that holds the given weights.
+
+        Args:
+            state: A state dict with Synchformer's keys. Its audio branch and 2D patch embedding are ignored.
+            preset: The name of the sizes. `"synchformer"` is the published one.
+
+        Raises:
+            ValueError: The weights do not fit the preset. The message names the keys.
+        """
         used = {k: v for k, v in state.items() if k.startswith(PREFIX) and not k.startswith(f"{PREFIX}patch_embed.")}
         return build_with_weights(lambda: cls(preset_named(PRESETS, preset)), used)
 
     def forward(self, frames: Tensor) -> Tensor:
+        """Encode video frames as tokens in time order.
+
+        Args:
+            frames: (batch, time, 3, 224, 224) in [-1, 1], at 25 frames a second, and at least 16 frames long.
+
+        Returns:
+            (batch, tokens, 768). A segment of 16 frames starts every 8 frames, and gives 8 tokens. Frames after the
+            last whole segment are dropped.
+        """
         if frames.shape[2:] != (3, IMAGE_SIZE, IMAGE_SIZE) or frames.shape[1] < SEGMENT_FRAMES:
             raise ValueError(f"Synchformer takes (batch, 16 or more, 3, 224, 224) frames, not {tuple(frames.shape)}.")
         segments = frames.unfold(1, SEGMENT_FRAMES, SEGMENT_STRIDE).permute(0, 1, 2, 5, 3, 4)

@@ -136,7 +136,17 @@ class VAEDecoder(nn.Module):
 
 
 class AudioVAE(nn.Module):
-    """Encodes log-mel (batch, bands, 2N) as latents (batch, channels, N), and decodes them. Either half is optional."""
+    """MMAudio's VAE, which turns log-mel frames into latents and back. Build one with `from_state_dict`.
+
+    Args:
+        shape: The sizes, as in the attribute `shape` of another `AudioVAE`.
+        encoder: Whether to build the half that `encode` needs.
+        decoder: Whether to build the half that `decode` needs.
+
+    Attributes:
+        data_mean: The mean of each log-mel band, (1, bands, 1). `encode` and `decode` apply it themselves.
+        data_std: The standard deviation of each band, (1, bands, 1).
+    """
 
     data_mean: Tensor
     data_std: Tensor
@@ -153,14 +163,23 @@ class AudioVAE(nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str) -> "AudioVAE":
-        """Return a float32 CPU model in eval mode that holds `state`, which has MMAudio's keys."""
+        """Return a float32 VAE on the CPU, in eval mode, that holds the given weights.
+
+        Args:
+            state: A state dict with MMAudio's keys.
+            preset: `"vae_16k"` or `"vae_44k"`.
+
+        Raises:
+            ValueError: The weights do not fit the preset. The message names the keys.
+        """
         return build_with_weights(lambda: cls(preset_named(PRESETS, preset)), state)
 
     def encode(self, mel: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the posterior's mean and log-variance."""
+        """Turn log-mel frames, (batch, bands, 2N), into a mean and a log-variance, each (batch, channels, N)."""
         mean, logvar = self.encoder(((mel - self.data_mean) / self.data_std).to(self.data_std.dtype)).chunk(2, dim=1)
         return mean, logvar.clamp(-30, 20)
 
     def decode(self, latent: Tensor) -> Tensor:
+        """Turn latents, (batch, channels, N), into log-mel frames, (batch, bands, 2N)."""
         mel: Tensor = self.decoder(latent.to(self.data_std.dtype)) * self.data_std + self.data_mean
         return mel

@@ -86,9 +86,16 @@ class VocoderBlock(nn.Module):
 
 
 class Vocoder(nn.Module):
-    """Turns log-mel (batch, bands, frames) into samples (batch, 1, frames · hop) in [-1, 1]."""
+    """BigVGAN, the vocoder that turns log-mel frames into sound. Build one with `from_state_dict`.
 
-    # No sample depends on a frame further away than this.
+    Args:
+        shape: The sizes, as in the attribute `shape` of another `Vocoder`.
+
+    Attributes:
+        context_frames: No sample depends on a frame that is further away than this. Use it as the margin if you
+            decode a long sound in chunks.
+    """
+
     context_frames = 48
 
     def __init__(self, shape: VocoderShape):
@@ -106,10 +113,19 @@ class Vocoder(nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str) -> "Vocoder":
-        """Return a float32 CPU model in eval mode. Weight norm in `state` may be in either torch form, or folded."""
+        """Return a float32 vocoder on the CPU, in eval mode, that holds the given weights.
+
+        Args:
+            state: A state dict with BigVGAN's keys. Weight norm may be in either of torch's forms, or folded in.
+            preset: `"vocoder_16k"` or `"vocoder_44k"`.
+
+        Raises:
+            ValueError: The weights do not fit the preset. The message names the keys.
+        """
         return build_with_weights(lambda: cls(preset_named(PRESETS, preset)), _fold_weight_norm(state))
 
     def forward(self, mel: Tensor) -> Tensor:
+        """Turn log-mel frames, (batch, bands, frames), into samples in [-1, 1], (batch, 1, frames × hop)."""
         taps = lowpass_filter().to(mel.device)
         x = self.conv_pre(mel.to(self.conv_pre.weight.dtype)[:, :, None].contiguous(memory_format=torch.channels_last))
         for stage, upsample in enumerate(self.ups):

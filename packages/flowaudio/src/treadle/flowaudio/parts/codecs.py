@@ -12,7 +12,7 @@ from treadle.flowaudio.chunks import in_chunks
 from treadle.flowaudio.loading.weight_files import VAE_FILES, VOCODER_FILES, weights_file, write_weights
 from treadle.flowaudio.networks import vae, vocoder
 from treadle.flowaudio.networks.weights import build_with_weights, preset_with, size_of
-from treadle.flowaudio.parts.interfaces import Codec, Posterior, weights_digest
+from treadle.flowaudio.parts.interfaces import FrozenCodec, Posterior, weights_digest
 from treadle.flowaudio.sound.bands import BandPowers
 
 # About 70 dB under full-scale noise. With the front end's own floor, digital silence would be an outlier.
@@ -20,7 +20,7 @@ _MEL_FLOOR = 2e-4
 _VAE_MARGIN = 48  # Latents. Its convolutions reach about 24; only its attention reaches further.
 
 
-class _WeightlessCodec(Codec):
+class _WeightlessCodec(FrozenCodec):
     """A codec that its config describes in full."""
 
     @property
@@ -85,7 +85,7 @@ class BandCodec(_WeightlessCodec):
         return self._bands.invert(latents.to(self.device).clamp(0, 1).mT ** (2 / self.exponent))
 
 
-class VAECodec(Codec):
+class VAECodec(FrozenCodec):
     """MMAudio's codec: a VAE between log-mel and latents, and a vocoder. Each network is read when first used."""
 
     @property

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from treadle.flowaudio.model_config import ModelConfig, network_settings
-from treadle.flowaudio.networks.flow import NetworkShape
+from treadle.flowaudio.model_config import ModelConfig, is_custom, network_settings
+from treadle.flowaudio.networks.flow_shape import NetworkShape
 from treadle.flowaudio.parts.codecs import BandCodec, MelCodec, VAECodec
+from treadle.flowaudio.parts.custom_codec import Codec, CustomCodec
 from treadle.flowaudio.parts.hub_encoders import HubImageEncoder, HubTextEncoder
-from treadle.flowaudio.parts.interfaces import Codec, TextEncoder, VideoEncoder
+from treadle.flowaudio.parts.interfaces import FrozenCodec, TextEncoder, VideoEncoder
 from treadle.flowaudio.parts.mmaudio_encoders import ClipFrameEncoder, ClipTextEncoder, SynchformerEncoder
 from treadle.flowaudio.parts.small_encoders import SmallClipEncoder, SmallSyncEncoder, SmallTextEncoder
 from treadle.flowaudio.parts.tokenizer_encoder import TokenizerEncoder
@@ -33,18 +34,27 @@ _CLASSES: dict[str, dict[str, Any]] = {
 class FrozenParts:
     """A model's codec and its three encoders: everything in it but the flow network."""
 
-    codec: Codec
+    codec: FrozenCodec
     clip: VideoEncoder
     sync: VideoEncoder
     text: TextEncoder
 
     @classmethod
     def from_config(
-        cls, config: ModelConfig, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+        cls,
+        config: ModelConfig,
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        codec: Codec | None = None,
     ) -> "FrozenParts":
-        """Make the four parts. No weights are read yet."""
-        parts = {}
+        """Make the four parts. No weights are read yet. `codec` is the user's own, if the config records one."""
+        parts: dict[str, Any] = {}
+        if codec is not None or is_custom(config.codec):
+            parts["codec"] = CustomCodec(config.codec, codec, device=device)
         for role, kinds in _CLASSES.items():
+            if role in parts:
+                continue
             settings = getattr(config, role)
             if settings.kind not in kinds:
                 nearest = difflib.get_close_matches(settings.kind, kinds, n=1)

@@ -69,8 +69,8 @@ class Posterior(NamedTuple):
     std: Tensor
 
 
-class Codec(FrozenPart[CodecConfig]):
-    """Turns mono sound into latents and back. A latent spans two mel frames."""
+class FrozenCodec(FrozenPart[CodecConfig]):
+    """Turns mono sound into latents and back. A built-in codec's latent spans two mel frames."""
 
     default_guidance = 4.5  # MMAudio's.
 

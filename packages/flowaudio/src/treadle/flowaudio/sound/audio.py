@@ -37,9 +37,13 @@ _MAX_SAMPLE_RATE = 768_000  # The highest in use. The resampler's filter grows w
 
 
 class Audio(NamedTuple):
-    """A sound: float32 samples on the CPU, full scale at ±1. They are (samples,) if mono, else (channels, samples).
+    """A sound: its samples and their rate. It unpacks as `samples, sample_rate`.
 
-    As the result of a notebook's cell, it shows as a player.
+    As the result of a notebook cell, a sound of up to 30 million samples shows as a player.
+
+    Attributes:
+        samples: A float32 CPU tensor with full scale at ±1. It is (samples,) for mono, otherwise (channels, samples).
+        sample_rate: Samples a second, in Hz.
     """
 
     samples: Tensor
@@ -47,26 +51,32 @@ class Audio(NamedTuple):
 
     @property
     def duration_s(self) -> float:
+        """The length of the sound in seconds."""
         return self.samples.shape[-1] / self.sample_rate
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, sample_rate: int | None = None, mono: bool = True) -> "Audio":
-        """Read a sound file, or a video's sound from the moment of its first frame.
+        """Read a sound file, or the sound of a video from the moment of its first frame.
 
         Args:
-            sample_rate: Resample to this; by default keep the file's.
-            mono: Average the channels. If they cancel, there is a warning.
+            path: The sound or video file.
+            sample_rate: Resample to this rate in Hz. By default the file's rate is kept.
+            mono: Average the channels, as `mono` does.
+
+        Raises:
+            FileNotFoundError: There is no such file.
+            ValueError: The file has no sound, or cannot be read.
         """
         return cls(*load_at_most(path, math.inf, sample_rate=sample_rate, mono=mono))
 
     def mono(self) -> "Audio":
-        """Average the channels. If they cancel, there is a warning."""
+        """Return the average of the channels, with a warning if they cancel each other."""
         if self.samples.ndim == 1 or not self.samples.numel():
             return Audio(self.samples.flatten(), self.sample_rate)
         return _to_audio(np.concatenate(list(_averaged(_split_blocks(self), "this sound"))), self.sample_rate)
 
     def resample(self, sample_rate: int) -> "Audio":
-        """Change the rate with a Kaiser-windowed sinc, without delay."""
+        """Return the sound at another rate in Hz. The filter is a Kaiser-windowed sinc, and adds no delay."""
         _check_rate(self.sample_rate, "The sound's sample rate")
         _check_rate(sample_rate, "sample_rate")
         if sample_rate == self.sample_rate or not self.samples.numel():
@@ -75,7 +85,12 @@ class Audio(NamedTuple):
         return _to_audio(np.concatenate(list(blocks)), sample_rate)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write .wav or .flac (16 bits), .mp3 or .opus, whole or not at all. Too loud a sound is turned down."""
+        """Write the sound to a file, which appears whole or not at all. A sound that would clip is turned down.
+
+        Args:
+            path: Its suffix chooses the format: `.wav` or `.flac` (16 bits), `.mp3` or `.opus`. An `.mp3` holds two
+                channels at most, and the others eight.
+        """
         suffix = check_sound_suffix(path)
         if not self.samples.numel():
             raise ValueError(f"There are no samples to write to {path}.")

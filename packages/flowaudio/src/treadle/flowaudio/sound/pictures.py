@@ -35,7 +35,14 @@ def spectrogram(audio: Audio) -> NDArray[np.uint8]:
 
 
 def draw_spectrogram(audio: Audio, title: str = "") -> Image.Image:
-    """Return a Pillow image of a sound's log-mel, with a title, axes in seconds and hertz, and its scale of colours."""
+    """Return a Pillow image of a sound's log-mel spectrogram, with axes in seconds and hertz.
+
+    The colours span a fixed 90 dB, so that two pictures can be compared.
+
+    Args:
+        audio: The sound. Its channels are averaged.
+        title: Text to write above the plot.
+    """
     image = Image.new("RGB", (_LEFT + _WIDTH + _RIGHT, _TOP + _HEIGHT + _BOTTOM), "white")
     image.paste(Image.fromarray(spectrogram(audio)).resize((_WIDTH, _HEIGHT)), (_LEFT, _TOP))
     pen, font, bottom = ImageDraw.Draw(image), ImageFont.load_default(12), _TOP + _HEIGHT

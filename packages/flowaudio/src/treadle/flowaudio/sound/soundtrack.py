@@ -15,13 +15,19 @@ _RESAMPLER_REACH_S = 1.0
 def save_video(
     video: Video | str | os.PathLike[str], audio: Audio, path: str | os.PathLike[str], *, mix: bool = False
 ) -> None:
-    """Write `video` with `audio` as its sound, whole or not at all. The picture is copied, not encoded again.
+    """Write a video with `audio` as its sound. The file appears whole or not at all.
 
-    The picture ends with the sound, and a still is shown for as long as the sound lasts.
+    The picture is copied without being encoded again. If the sound is shorter than the video, the picture ends with the
+    sound. A still image is shown for as long as the sound lasts.
 
     Args:
-        path: A .mp4, .mov, .mkv or .webm file.
-        mix: Add `audio` to the video's own sound, which keeps its channels, instead of replacing it.
+        video: The path of a video, of a folder of frames or of a still image, or a `Video`.
+        audio: The sound, which starts with the first frame. It is turned down if it would clip.
+        path: The file to write: `.mp4`, `.m4v`, `.mov`, `.mkv` or `.webm`.
+        mix: Add `audio` to the video's own sound instead of replacing it. The video's sound keeps its channels.
+
+    Raises:
+        ValueError: The container of `path` cannot hold the picture's codec.
     """
     source = video if isinstance(video, Video) else probe(video)
     check_add_sound(source, path)

@@ -19,7 +19,12 @@ _MAX_SIGMA_REL = 12**-0.5  # The relative width of a plain mean over all steps.
 
 @dataclass
 class MoreData:
-    """A further store or set of media. Each of its clips is sampled `weight` times as often as one of `data`."""
+    """A further training set, beside `data`.
+
+    Args:
+        path: A feature store, a media folder or tar shards.
+        weight: How often each of its clips is sampled, relative to a clip of `data`.
+    """
 
     path: str
     weight: float = 1.0
@@ -30,7 +35,15 @@ class MoreData:
 
 @dataclass
 class ObjectiveConfig:
-    """The loss's settings: the Gaussian whose sigmoid is `t`, and the chances of dropping an item's video and text."""
+    """The settings of the flow-matching loss.
+
+    Args:
+        t_mean: The mean of the Gaussian whose sigmoid is a clip's training time. A negative mean trains more near the
+            noise, where the prompt decides what the sound is.
+        t_std: The standard deviation of that Gaussian.
+        drop_video: The chance of hiding a clip's video, so that the model learns what classifier-free guidance needs.
+        drop_text: The chance of hiding a clip's caption. It is drawn independently of `drop_video`.
+    """
 
     t_mean: float = 0.0
     t_std: float = 1.0
@@ -45,13 +58,15 @@ class ObjectiveConfig:
 
 @dataclass
 class AugmentConfig:
-    """The largest random changes to a training clip. The first three need the codec "bands".
+    """Random changes to each training clip, which keep a model from learning a small set by heart. 0 turns one off.
 
-    Attributes:
-        gain_db: Of its level, up or down.
-        tilt_db: Of the level of its highest band. The lowest goes the other way.
-        shift_bands: Of its pitch, up or down. With 80 bands at 16 kHz, one is about a semitone in the middle range.
-        drop_words: The chance of leaving out each token of its caption.
+    Args:
+        gain_db: The largest change of level in dB, up or down. It needs the codec `bands`.
+        tilt_db: The largest change of spectral slope. The highest band moves by up to this many dB, and the lowest
+            band moves the other way. It needs the codec `bands`.
+        shift_bands: The largest change of pitch in bands, up or down. With 80 bands at 16 kHz, one band is about a
+            semitone in the middle range. It needs the codec `bands`.
+        drop_words: The chance of leaving out each token of the caption.
     """
 
     gain_db: float = 0.0
@@ -66,10 +81,10 @@ class AugmentConfig:
 
 @dataclass(kw_only=True)
 class FlowOptimizer(OptimizerConfig):
-    """The settings of AdamW and its schedule.
+    """The settings of fused AdamW and its learning-rate schedule. Norms and biases have no weight decay.
 
-    Attributes:
-        rates: Learning rates by module name or pattern, for the modules that should not have `lr`.
+    Args:
+        rates: Learning rates by module name or pattern, for the modules that should not use `lr`.
     """
 
     lr: float = 1.5e-3
@@ -87,12 +102,17 @@ class FlowOptimizer(OptimizerConfig):
 
 @dataclass
 class FlowEMAConfig:
-    """The settings of the weight averages, each given by its relative width (Karras et al., arXiv 2312.02696).
+    """The settings of the exponential moving averages (EMA) of the weights.
 
-    Attributes:
+    An average is given by its width relative to the length of the run (Karras et al., arXiv 2312.02696), which must be
+    under 0.2886. A wider one reaches further back.
+
+    Args:
         sigma_rel: The width of the average that is validated, sampled from, and written as the final model.
-        tracked: The widths of those kept as snapshots, from which any other can be made afterwards.
-            Empty turns the snapshots off.
+        tracked: The widths of the averages that are saved as snapshots. From the snapshots, `flowaudio export
+            --sigma-rel` builds an average of any width after the run. An empty list turns the snapshots off.
+        snapshot_every: The number of steps between snapshots.
+        update_every: The number of steps between updates of the `tracked` averages.
     """
 
     sigma_rel: float = 0.05
@@ -113,7 +133,14 @@ class FlowEMAConfig:
 
 @dataclass
 class LoRAConfig:
-    """LoRA's settings. With a `rank`, only updates of the `targets` layers train. `alpha` defaults to the rank."""
+    """The settings of LoRA, which freezes the model of `init_from` and trains low-rank updates of some layers.
+
+    Args:
+        rank: The rank of the updates. Setting it turns LoRA on.
+        alpha: The updates are scaled by `alpha / rank`. By default `alpha` equals the rank.
+        targets: Glob patterns for the names of the linear and convolution layers to adapt. The default is each block's
+            attention and MLP.
+    """
 
     rank: int | None = None
     alpha: float | None = None
@@ -126,7 +153,13 @@ class LoRAConfig:
 
 @dataclass
 class SamplingConfig:
-    """The solver's settings for previews and periodic inference. `guidance` defaults to the codec's own."""
+    """How previews and periodic inference generate their sound.
+
+    Args:
+        guidance: The strength of classifier-free guidance. The default depends on the codec, as in `generate`.
+        steps: How many steps the solver takes.
+        solver: `euler`, `midpoint`, `multistep`, `corrector` or `adaptive`.
+    """
 
     guidance: float | None = None
     steps: int = 25
@@ -139,7 +172,12 @@ class SamplingConfig:
 
 @dataclass
 class PreviewConfig:
-    """The previews' settings: `count` held-out and `count` training clips go to TensorBoard `every` so many steps."""
+    """The settings of previews: the real and the generated sound of a few clips, logged to TensorBoard.
+
+    Args:
+        every: The number of steps between previews. There is also one before the first step and one after the last.
+        count: How many training clips, and how many held-out clips, to preview. 0 turns previews off.
+    """
 
     every: int = 500
     count: int = 2
@@ -151,15 +189,17 @@ class PreviewConfig:
 
 @dataclass
 class InferenceConfig:
-    """The settings for generating and scoring the held-out set during training.
+    """The settings of periodic inference, which generates and scores sound for the held-out clips during training.
 
-    Attributes:
-        every: How many steps apart; null turns it off.
-        limit: Take at most this many clips.
-        videos: How many are also muxed into their videos.
-        keep: Write each step's output to a folder of its own, instead of replacing the last.
-        embedder: Hub id or folder of the audio model behind the distribution scores; by default log-mel statistics.
-        media: The folder that a held-out store was extracted from, for its videos and its true sound.
+    Args:
+        every: The number of steps between passes. There is also one after the last step. `null` turns inference off.
+        limit: The most held-out clips to take, evenly spread. `null` takes them all.
+        videos: How many of the clips are also written as videos with their generated sound.
+        keep: Write each pass to a folder of its own under `inference/`, instead of replacing `inference/latest`.
+        embedder: The hub id or folder of a `transformers` audio model, for the scores that compare distributions. By
+            default they use log-mel statistics.
+        media: If the held-out clips come from a feature store, the media that it was extracted from. It supplies the
+            videos and the real sound.
     """
 
     every: int | None = 1000
@@ -176,15 +216,37 @@ class InferenceConfig:
 
 @dataclass(kw_only=True)
 class TrainConfig(RunConfig):
-    """The settings of a training run: those that both models share, and flowaudio's own.
+    """The settings of a training run: the keys of `RunConfig`, which both `train` commands share, and flowaudio's own.
 
-    Attributes:
-        captions: The caption table of `data`, if that is a media folder that does not hold its own.
-        video_weight: A clip with video is sampled this many times as often as one of sound alone.
-        val_fraction: Without `val_data`, this share of the source files is held out. 0 trains on them all.
-        init: How a new network starts: "random" as MMAudio's, or "pass_through", which learns sooner.
-        text_gain: A new network starts out this many times as sensitive to the prompt as with MMAudio's start.
-        frame_batch: Frames that go through an encoder at a time, when a media folder is extracted.
+    Build one with `from_arguments`.
+
+    Args:
+        data: The training set: a feature store, a media folder or tar shards. By default the run trains on the sample
+            media that come with the package.
+        val_data: The validation set, in any form that `data` takes. By default `val_fraction` of `data` is held out.
+        init_from: The model to fine-tune: any source that `FlowAudio.from_pretrained` takes. Its settings become the
+            defaults of the keys under `model`.
+        captions: The caption table of `data`, if `data` is a media folder or tar shards. By default the media's own
+            captions are used.
+        more_data: Further training sets, such as `[{path: sounds, weight: 2}]`.
+        video_weight: How often a clip with video is sampled, relative to a clip of sound alone.
+        val_fraction: The share of the source files to hold out if there is no `val_data`, 0.9 at most. At most 1,000
+            videos and 1,000 sounds are held out. With 0, or with only one clip, the run has no validation.
+        init: How a new network is initialised. `random` is MMAudio's way. `pass_through` starts the latents' input
+            projection near a linear map, which shortens a small run.
+        frame_batch: How many frames go through a video encoder at once while media is extracted.
+        shards: The cache of remote or compressed tar shards.
+        model: The network's size, the codec and the encoders.
+        objective: The training times, and how often the video and the caption are hidden.
+        optimizer: AdamW, its learning-rate schedule, and gradient clipping.
+        ema: The moving averages of the weights.
+        lora: Low-rank fine-tuning, which is off unless `lora.rank` is set.
+        sampling: How previews and periodic inference generate their sound.
+        previews: The sounds and spectrograms that are logged during the run.
+        inference: The scoring of generated sound during the run.
+        text_gain: A factor on the initial weights of the layer that reads the prompt's mean token. A large one lets a
+            short prompt count from the first step. It has no effect with `init_from`.
+        augment: Random changes to the level, pitch and caption of training clips.
     """
 
     run_dir: str = "runs/flowaudio"
@@ -219,9 +281,16 @@ class TrainConfig(RunConfig):
 
     @classmethod
     def from_arguments(cls, *arguments: str) -> "TrainConfig":
-        """Build a config as the command does, from YAML files, names of ready configs and `key=value`.
+        """Build a config from the arguments that `flowaudio train` takes.
 
-        With `init_from`, the keys under `model` default to that model's, so only those that are given change it.
+        With `init_from`, the keys under `model` default to that model's values.
+
+        Args:
+            *arguments: Names of ready configs such as `"foley"`, paths of YAML files, and settings such as
+                `"optimizer.lr=1e-4"`. A later file wins over an earlier one, and a setting wins over every file.
+
+        Raises:
+            ConfigError: A key is unknown, or a value is not allowed.
         """
         # Until those defaults are known, the given keys cannot be checked.
         first = load_config(cls, [each for each in arguments if not _MODEL_KEY.match(each)], ready=READY_CONFIGS)

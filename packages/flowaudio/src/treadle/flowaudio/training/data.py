@@ -13,6 +13,7 @@ from torch import Tensor
 from treadle.flowaudio.data.dataset import DatasetOpener, FeatureDataset
 from treadle.flowaudio.data.groups import SkippedInput, digest
 from treadle.flowaudio.training.config import ObjectiveConfig, TrainConfig
+from treadle.flowaudio.wording import counted
 from treadle.trainloop import Mix
 
 log = logging.getLogger(__name__)
@@ -46,9 +47,8 @@ class TrainingData:
         """Return how much is trained on, in words that name no file."""
         items = [item for clips in self.sets for item in clips.items()]
         videos, captioned = sum(item.has_video for item in items), sum(bool(item.caption) for item in items)
-        return (
-            f"{len(items)} clips of {config.model.duration_s:g} s, {videos} with video and {captioned} with a caption"
-        )
+        clips = counted(len(items), "clip")
+        return f"{clips} of {config.model.duration_s:g} s, {videos} with video and {captioned} with a caption"
 
     def mix(self, global_batch: int) -> Mix:
         """Mix the sets into one dataset: a whole number of batches, and long enough to include the smallest share."""
@@ -81,7 +81,7 @@ def load_data(config: TrainConfig, opener: DatasetOpener) -> TrainingData:
     if opener.ranks.is_main:
         videos = sum(len(clips) for clips in sets if clips.item(0).has_video)
         validation = f"validating on {len(held_out)}" if len(held_out) else "without validation"
-        log.info(f"Training on {sum(map(len, sets))} clips ({videos} with video), {validation}.")
+        log.info(f"Training on {counted(sum(map(len, sets)), 'clip')} ({videos} with video), {validation}.")
     stores = {clips.store.path: clips.store for clips in (*(clips for clips, _ in weighted), held_out)}
     return TrainingData(sets, shares, held_out, [skip for store in stores.values() for skip in store.skipped])
 

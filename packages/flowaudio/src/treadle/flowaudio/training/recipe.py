@@ -17,8 +17,9 @@ from treadle.flowaudio.evaluation.embedders import load_embedder
 from treadle.flowaudio.evaluation.evaluator import ClipSounds, Evaluator
 from treadle.flowaudio.generation.sampler import Sampler
 from treadle.flowaudio.networks.flow import FlowNetwork
+from treadle.flowaudio.parts.custom_codec import Codec
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
-from treadle.flowaudio.parts.interfaces import Codec
+from treadle.flowaudio.parts.interfaces import FrozenCodec
 from treadle.flowaudio.training.callbacks import PeriodicInference, Previews
 from treadle.flowaudio.training.config import SNAPSHOTS_FOLDER, AugmentConfig, TrainConfig
 from treadle.flowaudio.training.data import TrainingData, ValidationDataset, load_data
@@ -32,15 +33,23 @@ log = logging.getLogger(__name__)
 _CACHE = "cache"  # Inside the run folder: extracted features, and the real sounds that scores compare with.
 
 
-def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
-    """Do what `flowaudio train` does, and return what `summary.json` holds.
+def train(config: TrainConfig, *, callbacks: Sequence[Callback] = (), codec: Codec | None = None) -> dict[str, Any]:
+    """Train or fine-tune a model, as `flowaudio train` does. If `config.run_dir` has a checkpoint, the run resumes.
 
-    For any further `callbacks`, `run.model` is the `FlowNetwork`.
+    Args:
+        config: The run's settings.
+        callbacks: Callbacks to run after the recipe's own. Their `run.model` is the `FlowNetwork`.
+        codec: A `Codec` of your own, which takes the place of the built-in codec in `config.model.codec`. Media in
+            `config.data` is extracted with it. Pass the same codec to resume the run, and to load its model.
+
+    Returns:
+        The contents of the run's `summary.json`: among them the last `step`, the validation loss `before` and `after`
+        training, and the files and clips that were `skipped`.
     """
     ranks, batch_size = Ranks(config.device), config.batch_size()
     with RunFolder(config, Checkpointer) as folder, ExitStack() as stack:
-        config, trained = resolve_start(config, folder)
-        parts = FrozenParts.from_config(config.model, device=ranks.device)
+        config, trained = resolve_start(config, folder, codec)
+        parts = FrozenParts.from_config(config.model, device=ranks.device, codec=codec)
         config, first_release = record_parts(config, parts), began_in_first_release(folder)
         opener = DatasetOpener(
             config.model, parts, ranks, folder.path / _CACHE, stack, config.frame_batch, first_release, config.shards
@@ -50,13 +59,14 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = ()) -> dict[st
             _warn_of_unused_keys(config, data, opener.cache)
         resumes = bool(folder.checkpointer.steps())
         network = build_network(config, parts, data, trained, resumes=resumes).to(ranks.device)
-        codec = parts.codec
+        frozen_codec = parts.codec
         card = trained.card if trained else card_so_far(folder)
         # The encoders and the starting model have done their work, and may be several gigabytes.
         del parts, opener, trained
 
-        results = FlowResults(config, folder, data, card, began_in_first_release=first_release)
-        ours = [results, *_ema_callbacks(config), *_sampling_callbacks(config, codec, data), *run_loggers(config)]
+        results = FlowResults(config, folder, data, card, codec, began_in_first_release=first_release)
+        sampling = _sampling_callbacks(config, frozen_codec, data)
+        ours = [results, *_ema_callbacks(config), *sampling, *run_loggers(config)]
         trainer = build_trainer(config, network, [*ours, *callbacks], folder)
         training = Loader(data.mix(config.global_batch), batch_size, shuffle=True, workers=config.workers)
         held_out = ValidationDataset(data.held_out, config.objective)
@@ -133,7 +143,7 @@ def _ema_callbacks(config: TrainConfig) -> list[Callback]:
     return callbacks
 
 
-def _sampling_callbacks(config: TrainConfig, codec: Codec, data: TrainingData) -> list[Callback]:
+def _sampling_callbacks(config: TrainConfig, codec: FrozenCodec, data: TrainingData) -> list[Callback]:
     folder, sampling, previews, scoring = Path(config.run_dir), config.sampling, config.previews, config.inference
     guidance = codec.default_guidance if sampling.guidance is None else sampling.guidance
     sampler = Sampler(guidance, sampling.steps, sampling.solver, config.model.min_sigma)

@@ -8,6 +8,7 @@ from typing import Any
 from treadle.checkpointing import ModelCard, read_checkpoint
 from treadle.flowaudio.lora import ADAPTER_FILE, save_adapter, split_adapter
 from treadle.flowaudio.model import FlowAudio
+from treadle.flowaudio.parts.custom_codec import Codec
 from treadle.flowaudio.training.callbacks import SCORES, plain_network
 from treadle.flowaudio.training.config import TrainConfig
 from treadle.flowaudio.training.data import TrainingData
@@ -35,10 +36,12 @@ class FlowResults(Callback, stored_as="results"):
         folder: RunFolder[TrainConfig],
         data: TrainingData,
         start: ModelCard,
+        codec: Codec | None,
         *,
         began_in_first_release: bool,
     ) -> None:
         self._card = start.after(f"Trained on {data.summary(config)}.", resumed=bool(folder.checkpointer.steps()))
+        self._codec = codec
         self._validates = len(data.held_out) > 0
         self._config, self._folder, self._skipped = config, folder, data.skipped
         self._record = {
@@ -74,7 +77,7 @@ class FlowResults(Callback, stored_as="results"):
         base, adapter = split_adapter(weights)
         if adapter:
             save_adapter(adapter, base, self._folder.path / ADAPTER_FILE, base_name=_short_name(self._config.init_from))
-        model = FlowAudio(self._config.model, network=plain_network(run, weights))
+        model = FlowAudio(self._config.model, network=plain_network(run, weights), codec=self._codec)
         summary = self.summary(run.step)
         scores = {"loss": (summary["after"] or {}).get("loss"), **self._scores}
         model.card = self._card.with_scores(scores, model.network.state_dict())

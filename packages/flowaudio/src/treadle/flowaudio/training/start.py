@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from treadle.checkpointing import ModelCard, read_model_card
-from treadle.flowaudio.loading.sources import KIND
+from treadle.flowaudio.loading.sources import KIND, find_model_config
 from treadle.flowaudio.lora import add_lora
 from treadle.flowaudio.model import FlowAudio
-from treadle.flowaudio.model_config import absolute_if_local, network_settings, with_paths
+from treadle.flowaudio.model_config import absolute_if_local, is_custom, network_settings, with_paths
 from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.networks.flow_layers import GatedMLP
+from treadle.flowaudio.parts.custom_codec import Codec, with_codec
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
 from treadle.flowaudio.training.config import TrainConfig
 from treadle.flowaudio.training.data import TrainingData, latent_statistics
@@ -22,12 +23,16 @@ from treadle.trainloop import RunFolder, freeze
 log = logging.getLogger(__name__)
 
 
-def resolve_start(config: TrainConfig, folder: RunFolder[TrainConfig]) -> tuple[TrainConfig, FlowAudio | None]:
+def resolve_start(
+    config: TrainConfig, folder: RunFolder[TrainConfig], codec: Codec | None
+) -> tuple[TrainConfig, FlowAudio | None]:
     """Return the config as the run will use it, and the model to start from unless it is new or has a checkpoint."""
     saved = folder.saved_config()
-    trained = None if saved or config.init_from is None else FlowAudio.from_pretrained(config.init_from, device="cpu")
+    trained = None if saved or config.init_from is None else _starting_model(config.init_from, codec)
     trained_with = saved.model.trained_with if saved else {}
-    model = dataclasses.replace(with_paths(config.model, absolute_if_local), trained_with=trained_with)
+    model = dataclasses.replace(
+        with_paths(with_codec(config.model, codec), absolute_if_local), trained_with=trained_with
+    )
     config = dataclasses.replace(config, run_dir=str(folder.path), model=model)
 
     folder.check_resume(config, fixed=["model", "lora", "freeze"])
@@ -39,6 +44,12 @@ def resolve_start(config: TrainConfig, folder: RunFolder[TrainConfig]) -> tuple[
         optimizer = config.optimizer.resumed(saved.optimizer, "rates")
         config = dataclasses.replace(config, optimizer=optimizer, tf32=saved.tf32)
     return config, trained
+
+
+def _starting_model(source: str, codec: Codec | None) -> FlowAudio:
+    """Load the model of `init_from`. One with a built-in codec keeps that, so that it can be compared with `codec`."""
+    takes_it = codec is not None and is_custom(find_model_config(source).codec)
+    return FlowAudio.from_pretrained(source, device="cpu", codec=codec if takes_it else None)
 
 
 def card_so_far(folder: RunFolder[TrainConfig]) -> ModelCard:
