@@ -16,7 +16,9 @@ from .optimization.schedules import schedule as schedule
 from .replay import ReplayedBatches as ReplayedBatches
 from .requests import Requests as Requests
 from .resume.preemption import Preempted as Preempted
+from .resume.saver import CheckpointerProtocol as CheckpointerProtocol
 from .run import Run as Run
 from .step import Phase as Phase
+from .step import StepFunction as StepFunction
 from .step import StepResult as StepResult
 from .trainer import Trainer as Trainer

@@ -12,23 +12,33 @@ from treadle.trainloop.step import StepResult
 
 
 class Callback(CallbackBase):
-    """The base class for optional work in a run. Override the hooks that you need; they are listed in firing order.
+    """The base class for optional work in a run, such as logging, gradient clipping or a weight average.
 
-    Every hook runs on the training thread of every rank. Hooks run on a fork of the global random generators, so their
-    random numbers never change training. The exceptions are `on_batch` and `before_update`, which are part of the step.
+    Override the hooks that you need. In a step they are called in this order: `on_step_start`, `on_batch`,
+    `before_update`, `on_step_end`. Every hook runs on every rank, on the training thread.
+
+    Hooks run on a copy of the global random generators, so the random numbers that a hook draws never change training.
+    The exceptions are `on_batch` and `before_update`, which are part of the training step.
+
+    A callback that overrides `state_dict` is saved in each checkpoint, under its `name`. Override any of the attributes
+    below to tell the trainer more about your callback.
 
     Attributes:
-        draws_random: Whether any hook makes random numbers outside `Run.evaluating`. False spares each step the fork.
-        makes_requests: Set it to False in a class that never calls `Run`'s `request_` methods. If all callbacks do,
-            several ranks spare a message after most steps. Subclasses do not inherit it.
-        per_rank: Set it to True if `state_dict` differs between ranks. Otherwise rank 0's is stored for all.
-        per_run: Set it to True if the state belongs to one run alone, as a remote run's id does. A branch then starts
-            the callback afresh. Otherwise it takes the state of its parent.
-        in_replay: Set it to False if the callback only watches, writes or stops the run. `Trainer.replay` then calls
-            none of its hooks but `setup`.
-        follows_metric: The name of a value by which the callback steers the run. If that is not one of validation's
-            scores, its `on_validation_end` comes last, and gets all that has been logged at the step.
-        recorded_settings: Plain values by name. A checkpoint holds them, and a resume with others says so.
+        draws_random: Whether any hook draws random numbers outside `Run.evaluating`. Set it to False to save the time
+            of copying the generators in each step.
+        makes_requests: Set it to False in a class that never calls a `request_` method of `Run`. If all callbacks do
+            so, the ranks exchange one message fewer in most steps. Subclasses do not inherit it.
+        per_rank: Set it to True if `state_dict` differs between ranks. Otherwise rank 0's state is saved, and every
+            rank loads it.
+        per_run: Set it to True if the state belongs to one run alone, as the id of a remote logging run does. A branch
+            made with `fit(start_from=...)` then starts the callback afresh, and does not load its parent's state.
+        in_replay: Set it to False if the callback only observes, writes files or stops the run. `Trainer.replay` then
+            calls none of its hooks except `setup`.
+        follows_metric: The name of the metric that the callback acts on, as early stopping does. If that is not one of
+            the validation scores, this callback's `on_validation_end` is called last, and gets every value logged at
+            the step.
+        recorded_settings: The callback's settings as plain values, by name. They are saved in each checkpoint, and a
+            resume with different values gives a warning.
     """
 
     draws_random: bool = True
@@ -47,75 +57,98 @@ class Callback(CallbackBase):
 
     @property
     def name(self) -> str:
-        """The entry that holds this callback's state in a checkpoint. A second callback of one name gets `_2`.
+        """The name of the checkpoint entry that holds this callback's state.
 
-        It is the class's name in snake case, so renaming the class would lose its state. To keep the entry's name
-        apart from the class's, write `class Mine(Callback, stored_as="mine")`. Subclasses do not inherit that.
+        It is the class's name in snake case, and a second callback of the same name gets the suffix `_2`. Renaming the
+        class would therefore lose its saved state. To fix the entry's name, write `class Mine(Callback,
+        stored_as="mine")`. Subclasses do not inherit `stored_as`.
         """
         kind = type(self)
         return vars(kind).get("_stored_as") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower()
 
     def setup(self, run: Run) -> None:
-        """Check settings and allocate. It is called once, with the model on its device, before a checkpoint loads."""
+        """Called once, with the model on its device, before a checkpoint loads. Check settings and allocate here."""
 
     def on_restore(self, run: Run) -> None:
-        """A checkpoint was loaded, on a resume or a rollback. `run.step` is its step."""
+        """Called after a checkpoint was loaded, on a resume or a rollback. `run.step` is the checkpoint's step."""
 
     def on_fit_start(self, run: Run) -> None:
-        """Training starts, or goes on from `run.step` if `run.resumed`."""
+        """Called when training starts. If `run.resumed` is True, training continues from `run.step`."""
 
     def on_step_start(self, run: Run) -> None:
-        """`run.step` steps are done and another begins."""
+        """Called at the start of each step. `run.step` is the number of steps done so far."""
 
     def on_batch(self, run: Run, batch: Any) -> None:
-        """A training or validation batch is on the device and has not been used yet. It may be changed in place.
+        """Called for each training or validation batch, once it is on the device and before it is used.
 
-        A rank whose data has run out gets the padding that it runs in place of a batch.
+        The hook may change the batch in place. It is also called for the padding batch that a rank runs when its own
+        data has run out before the other ranks' data.
         """
 
     def before_update(self, run: Run, optimizer: Optimizer) -> None:
-        """The gradients of `run.phase` are accumulated, synced and unscaled. See `Run.check_finite`."""
+        """Called just before `optimizer` steps, with the gradients accumulated, synchronised and unscaled.
+
+        Clip or inspect gradients here. `run.phase` names the phase, and `Run.check_finite` can skip the update.
+        """
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        """`run.step` has advanced, also if `run.skipped`. Gets the step's last batch and the first phase's result."""
+        """Called after each step, once `run.step` has advanced. That includes steps whose update was skipped.
+
+        Args:
+            run: The run. `run.skipped` tells whether the update was skipped.
+            batch: This rank's last batch of the step.
+            result: What the step function returned for that batch. With phases, it is the first phase's result.
+        """
 
     def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
-        """Numbers were logged for step `run.step`. The loop's own are the same on every rank."""
+        """Called when numbers are logged for step `run.step`. Those from the trainer are the same on every rank."""
 
     def on_media(self, run: Run, name: str, media: Media) -> None:
-        """This rank called `Run.log_media`."""
+        """Called when this rank logs an image, a video, a sound or a text with `Run.log_media`."""
 
     def on_epoch_end(self, run: Run) -> None:
-        """`run.epoch` has advanced."""
+        """Called after the last step of an epoch, once `run.epoch` has advanced."""
 
     def on_validation_start(self, run: Run) -> None:
-        """A validation pass begins, over all the sets."""
+        """Called once at the start of a validation pass, however many validation sets there are."""
 
     def on_validation_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
-        """This rank validated a batch. Ranks may get unequal numbers of these, so do not communicate here."""
+        """Called after each of this rank's validation batches.
+
+        Ranks may have different numbers of batches, so do not communicate with other ranks here.
+        """
 
     def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
-        """A validation pass has ended, before the step's checkpoint. `metrics` are the scores over all ranks.
+        """Called after a validation pass, before the step's checkpoint. `metrics` holds the scores over all ranks.
 
-        A value that is added here with `run.log` can be followed as they can: by `keep_best`, a plateau schedule and
-        early stopping.
+        A value that you log here with `run.log` can be monitored like a validation score: by `keep_best`,
+        `ReduceLROnPlateau` and early stopping.
         """
 
     def on_checkpoint_start(self, run: Run) -> None:
-        """The state is about to be copied: flush what must not fall behind it."""
+        """Called just before the state is copied for a checkpoint. Flush files that must keep up with it here."""
 
     def on_checkpoint_saved(self, run: Run, step: int) -> None:
-        """The checkpoint of `step` is durable. Ranks may learn it at different steps, so do not communicate here."""
+        """Called once the checkpoint of `step` is completely written, which may be several steps later.
+
+        Ranks may get this call at different steps, so do not communicate with other ranks here.
+        """
 
     def on_fit_end(self, run: Run) -> None:
-        """Training reached its budget or was stopped for good, and its last checkpoint is durable."""
+        """Called when training has finished or was stopped early, and the last checkpoint is written.
+
+        It is not called on preemption or on an error.
+        """
 
     def teardown(self, run: Run) -> None:
-        """`fit` is leaving, for any reason: release files and threads. Another rank may be dead."""
+        """Called whenever `fit` exits, also on preemption or on an error. Close files and stop threads here.
+
+        Another rank may have died, so do not communicate with other ranks here.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what this callback needs in order to go on after a resume."""
+        """Return the state that this callback needs in order to continue after a resume."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""

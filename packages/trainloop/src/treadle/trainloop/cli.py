@@ -29,13 +29,15 @@ _BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
 
 
 class CommandParser(argparse.ArgumentParser):
-    """A parser whose mistakes take one line, and whose help ends with an example. Its subparsers are alike.
+    """An argument parser that reports a mistake in one line, has `--version`, and ends its help with an example.
 
-    Give each subparser `example=`, and `set_defaults(handler=function)`; the function gets the parsed arguments.
+    Its subparsers behave in the same way. Give each subparser `example=`, and call its
+    `set_defaults(handler=function)`. `run_command` calls that function with the parsed arguments.
 
     Args:
-        distribution: The installed package whose version `--version` prints. Subparsers take their parent's.
-        example: One command a line.
+        distribution: The installed package whose version `--version` prints. Subparsers inherit it.
+        example: Example commands for the end of the help, one on each line.
+        **options: Further arguments of `argparse.ArgumentParser`.
     """
 
     def __init__(self, *, distribution: str, example: str, **options: Any) -> None:
@@ -46,11 +48,12 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument("--version", action=_Version, const=distribution, nargs=0, help="show the version and exit")
 
     def add_commands(self) -> "argparse._SubParsersAction[Any]":
-        """Return the list of subcommands, one of which must be chosen. Add each with its `add_parser`."""
+        """Make the parser require a subcommand, and return the object whose `add_parser` adds each subcommand."""
         subparser: Any = partial(CommandParser, distribution=self._distribution)
         return self.add_subparsers(required=True, metavar="COMMAND", parser_class=subparser, action=_Commands)
 
     def error(self, message: str) -> NoReturn:
+        """Print `message` in one line on stderr, and exit with status 2."""
         self.exit(2, f"{self.prog}: error: {message} (see '{self.prog} --help')\n")
 
 
@@ -78,14 +81,15 @@ def add_train_command(
     example: str,
     report: Callable[[Any, dict[str, Any]], None],
 ) -> None:
-    """Add a `train` subcommand that takes YAML files and `key=value`, and has `--show-config`.
+    """Add a `train` subcommand that takes YAML files and `key=value` arguments, and has `--show-config`.
 
     Args:
-        commands: What `CommandParser.add_commands` returned.
-        training: A module with `TrainConfig.from_arguments(*settings)`, and `train(config)` which returns a summary.
-        details: The part of the help that names the ready configs and the main keys.
-        example: One command a line.
-        report: Prints the outcome, given the config and the summary. It is called on rank 0 only.
+        commands: The object that `CommandParser.add_commands` returned.
+        training: A module with a class `TrainConfig` and a function `train`. `TrainConfig.from_arguments(*settings)`
+            returns a `RunConfig`, and `train(config)` returns a dict that summarises the run.
+        details: Text for the subcommand's help, such as the names of the ready configs and the main keys.
+        example: Example commands for the end of the help, one on each line.
+        report: A function `report(config, summary)` that prints the result. It is called on rank 0 only.
     """
 
     def train(arguments: argparse.Namespace) -> None:
@@ -119,32 +123,46 @@ def add_train_command(
 
 
 def count_argument(text: str) -> int:
-    """Parse a whole number of 1 or more, as an option's `type=`."""
+    """Parse a whole number of 1 or more. Use it as the `type=` of an argument."""
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
 
 
 def path_argument(text: str) -> Path:
-    """Parse a path, as an option's `type=`. It expands `~`, since the shell leaves that of `--output=~/a` as it is."""
+    """Parse a path and expand its `~`. Use it as the `type=` of an argument.
+
+    A shell does not expand the `~` in `--output=~/a`.
+    """
     return Path(text).expanduser()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Tell whether `error` means that the CPU's or a GPU's memory ran out. On the CPU, torch has no class for that."""
+    """Return whether `error` means that the CPU or a GPU ran out of memory.
+
+    On the CPU torch raises a plain `RuntimeError` for this, so the error's class alone does not tell.
+    """
     said_by_torch = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
     return said_by_torch or isinstance(error, MemoryError)
 
 
 def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
-    """Run the chosen handler and return the exit status.
+    """Parse the arguments, call the chosen subcommand's handler, and return the exit status.
 
-    A ValueError, OSError, ImportError or FloatingPointError, or running out of memory, counts as the user's to mend:
-    one line on stderr, and status 1. With `debug=true` among the arguments, or TREADLE_DEBUG=1, it is raised instead.
-    Warnings, and what the `treadle` loggers say at level INFO and above, take one line each. SIGTERM or SIGUSR1 gives
-    status 75; during training that is `Preempted`, which passes through.
+    A `ValueError`, `OSError`, `ImportError` or `FloatingPointError`, or running out of memory, is printed as one line
+    on stderr. With `debug=true` among the arguments, or `TREADLE_DEBUG=1` in the environment, it is raised instead.
+    Warnings, and messages of the `treadle` loggers at level INFO and above, are printed as one line each.
 
-    Call this before torch is imported, and the command stays fast beside other busy processes.
+    If you call it before torch is imported, it also stops torch's CPU threads from spinning while they wait. That keeps
+    the command fast on a busy machine.
+
+    Args:
+        parser: A parser whose subcommands each set a `handler`, as `CommandParser` describes.
+        argv: The arguments. The default is `sys.argv[1:]`.
+
+    Returns:
+        0 on success, 1 for one of the errors above, 75 after SIGTERM or SIGUSR1, and 130 after Ctrl-C. During training
+        a signal raises `Preempted` instead, which is not caught and also exits with status 75.
     """
     if "torch" not in sys.modules and os.environ.keys().isdisjoint(_BRIEF_SPINNING):  # OpenMP reads them as it loads.
         os.environ.update(_BRIEF_SPINNING)

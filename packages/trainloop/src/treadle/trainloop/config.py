@@ -44,16 +44,40 @@ _LARGEST_FACTOR = 1e30  # torch's optimizers convert their factors to float32, w
 
 @dataclass(kw_only=True)
 class RunConfig:
-    """The keys that every `train` command takes. A subclass adds its own, and may change the defaults.
+    """The keys that every `train` command takes. A subclass adds its own keys, and may change the defaults.
 
-    Attributes:
-        global_batch: Samples in a step, over all ranks and accumulated batches.
-        new_data: Resume although the data has changed.
-        replicas: Under FSDP, the model is sharded within each of this many groups of ranks.
-        tf32: Let a GPU round float32 matrix products to TF32. False leaves torch's own setting.
-        cudnn_benchmark: Let cuDNN time its kernels for each new shape, unless the run is `deterministic`.
-        compile: A `torch.compile` backend, such as "inductor".
-        debug: Log every step, and raise every error.
+    Args:
+        data: The training data, such as a folder of media files or a pattern of tar shards. Without it, both model
+            commands train on the sample media that come with Treadle.
+        val_data: The validation data. Without it, both model commands hold out a part of `data`.
+        run_dir: The folder for the run's checkpoints, logs and results. If it holds a checkpoint, the run resumes.
+        steps: The total number of optimizer updates. A larger value extends a finished run.
+        global_batch: The number of samples in a step, over all ranks and accumulated batches. It must be a multiple of
+            the number of ranks × `accumulate`.
+        accumulate: The number of batches into which each rank splits its part of `global_batch`. Raise it to use less
+            memory.
+        init_from: A trained model to start from. A checkpoint in `run_dir` takes precedence, with a warning if the run
+            began from another model.
+        freeze: The modules or parameters that do not train, as names or as patterns with `*`.
+        new_data: Resume even if the data or the seed differs from the checkpoint's. The run then starts a new epoch.
+        seed: The seed of the run's random numbers, such as the order of the data and the augmentations.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a GPU if there is one.
+        precision: `fp32`, or `bf16` or `fp16` for mixed precision. The weights stay in float32.
+        strategy: How several ranks train the model: `ddp` keeps all of it on each rank, and `fsdp` shards it.
+        replicas: With `strategy=fsdp`, divide the ranks into this many groups, and shard the model within each group.
+            It may change on a resume.
+        deterministic: Use only deterministic kernels, which an exact resume needs on CUDA.
+        tf32: Let Ampere and later GPUs round the inputs of float32 matrix products to TF32, which has 10 bits of
+            mantissa. False leaves torch's own setting. A resumed run keeps its saved value.
+        cudnn_benchmark: Let cuDNN time its kernels for each new shape and use the fastest. `deterministic=true` turns
+            it off. It may change on a resume.
+        compile: The `torch.compile` backend to compile with, such as `inductor`. With `null`, nothing is compiled.
+        workers: The number of data-loading processes on each rank. With 0, the training process reads the data itself.
+        log_every: Report the training metrics every this many steps.
+        validate_every: Validate every this many steps.
+        checkpoint_every: Save a checkpoint every this many steps.
+        keep_last: How many of the newest checkpoints to keep. `null` keeps all of them.
+        debug: Log every step, and show the traceback of every error.
     """
 
     data: str | None = None
@@ -98,7 +122,11 @@ class RunConfig:
                 raise ConfigError(f"compile is {self.compile!r}, which is no backend. Try compile=inductor, or null.")
 
     def batch_size(self) -> int:
-        """Return the share of `global_batch` that one rank takes at a time."""
+        """Return the batch size for each rank's `Loader`: `global_batch` divided by the ranks and by `accumulate`.
+
+        Raises:
+            ConfigError: If `global_batch` does not divide evenly.
+        """
         ranks = place_in_job().world_size
         if self.global_batch % (ranks * self.accumulate):
             raise ConfigError(
@@ -108,7 +136,10 @@ class RunConfig:
         return self.global_batch // (ranks * self.accumulate)
 
     def trainer_options(self) -> dict[str, Any]:
-        """Return the keyword arguments of `Trainer` that these keys decide."""
+        """Return the keyword arguments of `Trainer` that this config sets, as in `Trainer(..., **options)`.
+
+        They include `checkpoint_every`, so the trainer also needs a checkpointer.
+        """
         keys = ("accumulate", "seed", "device", "precision", "strategy", "replicas", "deterministic")
         options = {key: getattr(self, key) for key in (*keys, "validate_every", "checkpoint_every")}
         return {**options, "log_every": 1 if self.debug else self.log_every}
@@ -116,10 +147,19 @@ class RunConfig:
 
 @dataclass(kw_only=True)
 class OptimizerConfig:
-    """The keys under `optimizer` that every `train` command takes. `schedule` describes those from `warmup` on.
+    """The keys under `optimizer` that every `train` command takes.
 
-    Attributes:
-        clip_norm: The gradient's largest norm. 0 turns clipping off.
+    Args:
+        lr: The full learning rate, which the schedule scales. A resumed run keeps its checkpoint's value.
+        betas: Adam's two decay rates, for the first and the second moment. A resumed run keeps its checkpoint's values.
+        eps: The small number that Adam adds to its denominator. A resumed run keeps its checkpoint's value.
+        weight_decay: The weight decay. A resumed run keeps its checkpoint's value.
+        clip_norm: Clip the gradient to this norm. 0 turns clipping off.
+        warmup: The number of steps over which the learning rate rises linearly to `lr`.
+        decay: How the learning rate changes after the warm-up: `constant`, `polynomial`, `cosine` or `step`.
+        power: With `decay=polynomial`, the exponent. 1 gives a linear decay.
+        milestones: With `decay=step`, the steps at which the rate is multiplied by `gamma`. They count the warm-up too.
+        gamma: With `decay=step`, the factor that is applied at each milestone.
     """
 
     lr: float = 1e-3
@@ -145,13 +185,13 @@ class OptimizerConfig:
             raise ConfigError(f"optimizer.milestones is {self.milestones}; none may be negative.")
 
     def resumed(self, saved: Self, *more: str) -> Self:
-        """Return the settings that a resumed run really uses, and warn if they are not these.
+        """Return the settings that a resumed run really uses, and warn if they differ from this config.
 
-        A checkpoint restores the learning rate and the like with the optimizer, whatever the config says.
+        Loading the optimizer's state restores `lr`, `betas`, `eps` and `weight_decay`, whatever the config says.
 
         Args:
             saved: The settings that the checkpoint was trained with.
-            more: A subclass's own keys of that kind.
+            *more: The names of a subclass's own keys that the optimizer's state also restores.
         """
         keys = ("lr", "betas", "eps", "weight_decay", *more)
         if kept := {key: getattr(saved, key) for key in keys if getattr(saved, key) != getattr(self, key)}:
@@ -160,7 +200,10 @@ class OptimizerConfig:
         return dataclasses.replace(self, **kept)
 
     def schedule_options(self) -> dict[str, Any]:
-        """Return the keyword arguments of `schedule` that these keys decide, and warn of any that has no effect."""
+        """Return the keyword arguments of `schedule` that this config sets, and warn of a key that has no effect.
+
+        They do not include `steps`, which you pass yourself.
+        """
         defaults = {"power": type(self).power, "milestones": [], "gamma": type(self).gamma}
         for key, decay in (("power", "polynomial"), ("milestones", "step"), ("gamma", "step")):
             if self.decay != decay and getattr(self, key) != defaults[key]:
@@ -169,7 +212,18 @@ class OptimizerConfig:
 
 
 def check_range(section: object, *keys: str, low: float = 0, high: float = math.inf, prefix: str = "") -> None:
-    """Refuse an attribute of `section` that is neither None nor a finite number in the range. `prefix` names it."""
+    """Check that numeric keys of a config are in a range. Call it in the config's `__post_init__`.
+
+    Args:
+        section: The config, or the nested dataclass that has the keys.
+        *keys: The names of the keys. A key whose value is None passes.
+        low: The lowest value allowed.
+        high: The highest value allowed.
+        prefix: Put before a key's name in the error, such as `"optimizer."`.
+
+    Raises:
+        ConfigError: If a value is outside the range, or is not finite.
+    """
     for key in keys:
         value = getattr(section, key)
         # A whole number can be too large for a float, and is then as good as infinite.
@@ -179,7 +233,11 @@ def check_range(section: object, *keys: str, low: float = 0, high: float = math.
 
 
 def check_choice(key: str, value: str, choices: Sequence[str]) -> str:
-    """Return the choice that `value` names, in any letter case, or refuse it."""
+    """Return the one of `choices` that equals `value`, ignoring letter case.
+
+    Raises:
+        ConfigError: If there is none. The message calls the value `key`, and lists the choices.
+    """
     for choice in choices:
         if choice.casefold() == value.casefold():
             return choice
@@ -187,10 +245,18 @@ def check_choice(key: str, value: str, choices: Sequence[str]) -> str:
 
 
 def load_config(schema: type[T], arguments: Sequence[str] = (), *, ready: Path | None = None) -> T:
-    """Build the dataclass `schema` from a command's arguments: YAML files, and `key=value` with dots for nesting.
+    """Build a config from command-line arguments: YAML files, and `key=value` with dots for nesting.
 
-    Later files win over earlier ones, and `key=value` over files. Text is taken as it is typed: nothing is
-    interpolated, and `run_dir=007` is a folder called 007. `NAME` may stand for `NAME.yaml` in the folder `ready`.
+    Later files override earlier ones, and `key=value` overrides files. Text is taken as it is typed: nothing is
+    interpolated, and `run_dir=007` is a folder called 007.
+
+    Args:
+        schema: The dataclass to build. Its fields are the keys, and their annotations are the types.
+        arguments: The arguments, such as `sys.argv[1:]`.
+        ready: A folder of ready-made configs. The argument `NAME` then stands for the file `NAME.yaml` in it.
+
+    Raises:
+        ConfigError: If a file is missing or malformed, a key is unknown, or a value has the wrong type or range.
     """
     overrides = [text for text in arguments if re.match(r"[\w.-]+=", text) and not os.path.isfile(text)]  # noqa: PTH113
     _warn_of_expanded_braces(overrides)
@@ -212,22 +278,22 @@ def _warn_of_expanded_braces(overrides: Sequence[str]) -> None:
 
 
 def from_mapping(schema: type[T], values: Mapping[str, Any]) -> T:
-    """Build the dataclass `schema` from nested plain values, with the same checks as `load_config`."""
+    """Build the dataclass `schema` from a nested dict of plain values, with the same checks as `load_config`."""
     return _build(schema, [("", values)])
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    """Return the plain values in a file that `save_config` wrote."""
+    """Return the nested dict of plain values in a file that `save_config` wrote. `from_mapping` takes the result."""
     return _without_version(parse_file(Path(path), Any), Path(path))
 
 
 def to_yaml(config: Any) -> str:
-    """Return every key of a dataclass with its value, as YAML that `load_config` reads back."""
+    """Return every key of the dataclass `config` with its value, as YAML that `load_config` can read."""
     return yaml.safe_dump({_VERSION_KEY: _VERSION, **dataclasses.asdict(config)}, sort_keys=False, allow_unicode=True)
 
 
 def save_config(config: Any, path: str | Path) -> None:
-    """Write `to_yaml(config)`. The file appears whole or not at all."""
+    """Write `to_yaml(config)` to `path` atomically, creating missing folders."""
     write_atomically(Path(path), to_yaml(config))
 
 

@@ -15,11 +15,12 @@ from treadle.trainloop.resume.settings import batch_settings, differences
 
 
 class ReplayedBatches(list[Any]):
-    """This rank's batches of one step, as the step function got them.
+    """The list of this rank's batches in one step, as `Trainer.replay` returns it.
 
     Attributes:
-        indices: For each batch, the index of each sample in the dataset; in a `Mix`, the number of the set and the
-            index in that. It is None unless the data is a `Loader` over a map-style dataset.
+        indices: For each batch, the dataset index of each of its samples. For a `Mix`, an index is a pair: the number
+            of the dataset, and the index in that dataset. It is None unless the data is a `Loader` over a map-style
+            dataset.
     """
 
     indices: list[list[Any]] | None = None

@@ -2,11 +2,14 @@ from typing import NamedTuple
 
 
 class Requests(NamedTuple):
-    """What any rank has asked for, as `Run.take_requests` returns it. Read the fields by name.
+    """What the callbacks of any rank have asked for, as `Run.take_requests` returns it. Read the fields by name.
 
     Attributes:
-        unfinished: With `stop`: the run has further to go, so its process should exit as `Preempted`.
-        rollback: The number of bad steps to go back over, or 0.
+        checkpoint: Whether to save a checkpoint before the next step.
+        stop: Whether to save and stop before the next step.
+        unfinished: With `stop`, whether the run is to be resumed later. The loop should then raise `Preempted`.
+        validation: Whether to validate before the next step.
+        rollback: The number of steps to undo, or 0 for no rollback.
     """
 
     checkpoint: bool = False

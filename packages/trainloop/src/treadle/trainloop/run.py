@@ -34,46 +34,65 @@ _HOW_TO_LOG = "A callback may log it in on_validation_end, or after the step if 
 
 
 class Run:
-    """Where training stands, and what callbacks may ask of it.
+    """The state of a training run, as callbacks and step functions see it, and the requests that they can make.
 
-    `Trainer` makes one. A hand-written loop can too: enter it, load `entries()` from a checkpoint, call `start`, call
-    `start_step`, `approve_update` and `end_step` in each step, and `finish` after the last. A loop that acts on
-    `take_requests` says so with `can_checkpoint` and `can_validate`; callbacks that depend on them refuse otherwise.
+    `Trainer` creates a `Run` for you. Create one yourself only to use callbacks in a hand-written loop, which then does
+    the following:
+
+    1. Enter the run in a `with` statement, and load `entries()` from a checkpoint if there is one.
+    2. Call `start`.
+    3. In each step, call `start_step`, `approve_update` and `end_step`.
+    4. Call `finish` after the last step.
+
+    Args:
+        model: The model that the loop trains.
+        optimizer: Its optimizer.
+        callbacks: `Callback` objects. Their hooks are called in the order of this list.
+        steps: The total number of steps, if it is known.
+        log_every: Report the training metrics every this many steps.
+        seed: Seeds the random generators inside `evaluating`.
+        ranks: The `Ranks` to use. By default the run makes its own, for the model's device.
+        can_checkpoint: Pass True if the loop acts on the checkpoint and rollback requests from `take_requests`.
+            Otherwise callbacks that need checkpoints raise an error.
+        can_validate: Pass True if the loop validates at intervals. Otherwise callbacks that need validation raise an
+            error.
 
     Attributes:
-        model: The user's own model.
-        optimizers: By phase name. A list of optimizers is one here, with the groups of all, and them as `members`.
-        callbacks: By checkpoint entry name.
-        ranks: Talks to the other ranks.
-        rank: This process's number, from 0.
-        world_size: How many ranks there are.
+        model: Your model, without any DDP or FSDP wrapper.
+        optimizers: The optimizer of each phase, by the phase's name. Without phases the name is `"main"`. A list of
+            optimizers appears as one optimizer, which has all their parameter groups and lists them as `members`.
+        callbacks: The callbacks, by the name of their checkpoint entry.
+        ranks: The `Ranks`, for exchanging values with the other ranks.
+        rank: This process's rank, from 0.
+        world_size: The number of ranks.
         is_main: Whether this is rank 0.
-        device: Where this rank trains.
-        step: Steps done.
-        steps: The budget in steps, if it is known.
-        epoch: Epochs done.
-        samples: Samples trained on, by all ranks.
-        phase: The name of the phase being updated.
-        loss: The last step's mean loss over all ranks, of the first phase. It is the same number on each.
-        skipped: Whether that phase's update was skipped.
-        metrics: Means for the next report, under `train/`; during validation, those of the pass.
-        logged: The latest value of everything logged. A resume brings back those of rank 0.
-        weight_variants: Other weights to validate with: per name, a function that returns a context in which the
-            model holds them. A callback adds to it in `setup`.
-        fitting: Whether training is under way, rather than validation or prediction alone.
-        replaying: Whether these steps are those of `Trainer.replay`, which must write nothing.
-        resumed: Whether steps or logs came before this call of `fit`.
-        rollbacks: How many there were. A rollback does not undo the count.
-        can_checkpoint: Whether `request_checkpoint` and `request_rollback` have a checkpointer to act on.
-        saves_frozen: Whether checkpoints hold the frozen weights. If not, a callback's state should not either.
-        rollback_reach: How many bad steps a rollback is sure to get behind, given how many checkpoints are kept.
+        device: The device that this rank trains on.
+        step: The number of steps done.
+        steps: The total number of steps, or None if it is not known.
+        epoch: The number of epochs done.
+        samples: The number of samples trained on, over all ranks.
+        phase: The name of the phase that is being updated.
+        loss: The last step's mean loss over all ranks. With phases, it is the first phase's loss.
+        skipped: Whether the last step's update was skipped. With phases, this is about the first phase.
+        metrics: The `Metrics` that collects means for the next report, where they are logged under `train/`. During
+            validation it collects the means of the validation pass.
+        logged: The latest value of everything that was logged, by name. A resume restores rank 0's values.
+        weight_variants: Other weights to validate with, such as `"ema"`. Each name maps to a function that returns a
+            context manager, inside which the model holds those weights. A callback adds its own in `setup`.
+        fitting: Whether training is under way. It is False in a `validate` or `predict` outside `fit`.
+        replaying: Whether `Trainer.replay` is making these steps. A callback must then write nothing.
+        resumed: Whether this call of `fit` continues from a checkpoint or from an earlier call.
+        rollbacks: The number of rollbacks so far. A rollback does not reset this count.
+        can_checkpoint: Whether there is a checkpointer, which `request_checkpoint` and `request_rollback` need.
+        saves_frozen: Whether checkpoints hold the frozen weights. If not, a callback's state should leave them out too.
+        rollback_reach: How many steps a rollback can always go back, given how many checkpoints are kept.
         can_validate: Whether validation runs at intervals during training.
-        validation_sets: The names of the sets that `fit` validates on, if it was given several.
-        validation_set: The name of the one that is being read, or None.
-        closing_validation: Whether the latest validation was made only because the run ended. Ignore it in what
-            steers training, as the run may be extended.
-        data_wait_s: Seconds that this process has waited for training data.
-        checkpoint_stall_s: Seconds that this process has waited for saves.
+        validation_sets: The names of the validation sets, if `fit` was given a dict of them.
+        validation_set: The name of the validation set that is being read, or None.
+        closing_validation: Whether the latest validation took place only because the run ended. Do not let such a
+            validation affect training, because the run may be extended later.
+        data_wait_s: The seconds that this process has spent waiting for training data.
+        checkpoint_stall_s: The seconds that this process has spent waiting for saves.
     """
 
     def __init__(
@@ -132,7 +151,7 @@ class Run:
 
     @property
     def replaying(self) -> bool:
-        """Whether `Trainer.replay` is under way."""
+        """Whether `Trainer.replay` is making these steps. A callback must then write nothing."""
         return self._replaying
 
     @replaying.setter
@@ -143,43 +162,66 @@ class Run:
     # For callbacks and step functions.
 
     def log(self, scalars: Mapping[str, float]) -> None:
-        """Hand numbers to the loggers now, as they are. For means over steps and ranks, use `metrics.add`."""
+        """Log numbers by name at the current step. To log a mean over steps and ranks, use `metrics.add` instead."""
         scalars = {name: float(value) for name, value in scalars.items()}
         self.logged.update(scalars)
         self.logged_at.update(dict.fromkeys(scalars, self.step))
         self.fire("on_log", scalars)
 
     def log_media(self, name: str, media: Media) -> None:
-        """Hand a picture, sound or text to the loggers."""
+        """Log an image, a video, a sound or a text under `name`, at the current step."""
         self.fire("on_media", name, media)
 
     def log_event(self, event: str, /, **details: Any) -> None:
-        """Add a line to the run's `events.jsonl`. Only rank 0's calls count, and only in `fit` with a checkpointer."""
+        """Add a line to the run's `events.jsonl`, with the name `event`, the current step and `details`.
+
+        The call has an effect only on rank 0, during a `fit` with a checkpointer.
+        """
         if self.event_log is not None and self.is_main:
             self.event_log.add({"event": event, "step": self.step, **details})
 
     def request_checkpoint(self) -> None:
-        """Save before the next step."""
+        """Ask for a checkpoint before the next step. A request from one rank holds for all ranks."""
         self.own_requests = self.own_requests._replace(checkpoint=True)
 
     def request_validation(self) -> None:
-        """Validate before the next step, if there is validation data and this step has not been validated."""
+        """Ask for a validation pass before the next step. A request from one rank holds for all ranks.
+
+        Nothing happens if there is no validation data, or if this step has already been validated.
+        """
         self.own_requests = self.own_requests._replace(validation=True)
 
     def request_stop(self, *, unfinished: bool = False) -> None:
-        """Save and stop before the next step. `fit` then returns, or raises `Preempted` if the run is unfinished."""
+        """Ask to save and stop before the next step. A request from one rank holds for all ranks.
+
+        Args:
+            unfinished: With False the run has ended, and `fit` returns. With True the run is to be resumed later, and
+                `fit` raises `Preempted`.
+        """
         self.own_requests = self.own_requests._replace(stop=True, unfinished=self.own_requests.unfinished or unfinished)
 
     def request_rollback(self, bad_steps: int = 1) -> None:
-        """Go back to the newest checkpoint from before the last `bad_steps` steps, and never use their batches."""
+        """Ask to undo the last `bad_steps` steps. A request from one rank holds for all ranks.
+
+        The trainer loads the newest checkpoint from before those steps, and trains on without their batches.
+        """
         check_count("bad_steps", bad_steps)
         self.own_requests = self.own_requests._replace(rollback=max(self.own_requests.rollback, int(bad_steps)))
 
     def value_to_follow(self, name: str, metrics: Mapping[str, float]) -> float | None:
-        """In `on_validation_end`: return `metrics[name]`, or None if this validation must not steer training.
+        """Return the metric that a callback such as early stopping should act on. Call it in `on_validation_end`.
 
-        That is the one before step 1, and a closing one. A name that is missing raises at any other, and before step 1
-        if it looks like one of validation's own.
+        Args:
+            name: The name of the metric.
+            metrics: The mapping that `on_validation_end` was given.
+
+        Returns:
+            `metrics[name]`, or None if this validation must not affect training. That is the case before step 1, and
+            when `closing_validation` is True.
+
+        Raises:
+            ValueError: If `name` is missing from a validation that may affect training. A missing name that looks like
+                a validation score also raises before step 1.
         """
         steers = self.step > 0 and not self.closing_validation
         is_validations = name.startswith(("val/", "val_")) or any(key.endswith(f"/{name}") for key in metrics)
@@ -190,19 +232,27 @@ class Run:
         return metrics[name] if steers else None
 
     def check_finite(self, value: Tensor, *, then: Callable[[float], None] | None = None) -> None:
-        """In `before_update`, on every rank: skip the update unless the scalar `value` is finite on all of them.
+        """Skip the coming update unless `value` is finite on all ranks. Call it in `before_update`, on every rank.
 
-        It is read in the step's one sync with the device. `then` gets its mean over the ranks, and may raise. It is
-        not called after an fp16 overflow, which the scaler handles.
+        The value is read together with the loss, so the check adds no wait for the device.
+
+        Args:
+            value: A scalar tensor, such as the gradient norm.
+            then: A function that gets the value's mean over the ranks, and may raise. It is not called after an fp16
+                overflow, which the loss scaler handles.
         """
         self.finite_checks.append((value, then))
 
     @contextmanager
     def evaluating(self, weights: str | None = None) -> Iterator[None]:
-        """Use the model without affecting training: eval mode, no gradients, generators forked and seeded by step.
+        """Return a context in which you can call the model without affecting training.
 
-        `weights` names one of `weight_variants`, such as "ema". Under FSDP every rank must enter, and all must call
-        the blocks named by `shard=` alike.
+        Inside it the model is in eval mode and gradients are off. The random generators are seeded from the step, and
+        are restored afterwards. Under FSDP every rank must enter the context, and all ranks must call the blocks named
+        by `shard=` in the same order.
+
+        Args:
+            weights: The name of one of the `weight_variants`, such as `"ema"`. The default is the training weights.
         """
         seed = generators.derive_seed(self.seed, "evaluating", self.ranks.data_parallel.rank, self.step)
         with (
@@ -217,12 +267,17 @@ class Run:
             yield
 
     def full_weights(self, weights: str | None = None) -> dict[str, Tensor]:
-        """Return a CPU copy of the model's whole state dict, or a variant's. Under FSDP every rank must call it."""
+        """Return a CPU copy of the model's whole state dict. Under FSDP every rank must call it.
+
+        Args:
+            weights: The name of one of the `weight_variants`, such as `"ema"`. The default is the training weights.
+        """
         return self.weight_switch.copy_of(weights, self.weight_variants)
 
     # For the loop that drives the run.
 
     def __enter__(self) -> Self:
+        """Call the callbacks' `setup`. Leaving the `with` statement calls their `teardown`."""
         self.fire("setup")
         return self
 
@@ -235,11 +290,16 @@ class Run:
                 stack.callback(callback.teardown, self)
 
     def entries(self) -> dict[str, Any]:
-        """Return what to checkpoint beside the model and optimizer: the counters, the metrics and callbacks' state."""
+        """Return what a hand-written loop must checkpoint beside its model, optimizer and loader.
+
+        Returns:
+            Objects with `state_dict` and `load_state_dict`, by entry name: this run, its `metrics`, and each callback
+            that has a state.
+        """
         return {names.RUN: self, names.METRICS: self.metrics, **self._hooks.overriding("state_dict")}
 
     def start(self) -> None:
-        """Begin training, after any checkpoint is loaded."""
+        """Begin training in a hand-written loop. Call it after loading the checkpoint, if there is one."""
         self.fitting = True
         self.resumed = self.resumed or self.step > 0
         if self.resumed:
@@ -255,16 +315,21 @@ class Run:
             self.log_media("torch_version", Media("text", str(torch.__version__)))
 
     def start_step(self, batch: Any) -> None:
-        """Call before the forward pass."""
+        """Begin a step in a hand-written loop. Call it before the forward pass, with the batch on the device."""
         self.fire("on_step_start")
         self.fire("on_batch", batch)
         if self._buffers_before is None:  # A loop that accumulates may call this for each batch of a step.
             self._buffers_before = self._model_buffers.copy()
 
     def approve_update(self, loss: Tensor) -> bool:
-        """Call after `backward`, on every rank. Step the optimizer only if it returns True.
+        """Decide whether a hand-written loop may step its optimizer. Call it after `backward`, on every rank.
 
-        Otherwise the skip is reported, and the model's buffers are put back as they were at `start_step`.
+        It calls the callbacks' `before_update`, and then checks that `loss` and any values given to `check_finite` are
+        finite on all ranks.
+
+        Returns:
+            True if the optimizer should step. With False, the skip has been logged, and the model's buffers are back as
+            they were at `start_step`.
         """
         self.fire("before_update", self.optimizers[self.phase])
         _, (self.loss,), checked = read_checks(self.finite_checks, self.ranks, [], [loss])
@@ -285,7 +350,14 @@ class Run:
         return not self.skipped
 
     def end_step(self, batch: Any, result: StepResult) -> None:
-        """Call after the optimizer has stepped, or has been skipped."""
+        """End a step in a hand-written loop. Call it after the optimizer has stepped, or after a skipped update.
+
+        It advances `step`, calls the callbacks' `on_step_end`, and reports the metrics if a report is due.
+
+        Args:
+            batch: The batch of the step.
+            result: Its loss and metrics, such as `StepResult(loss)`.
+        """
         if not self.step and result.weight is None:
             warn_if_guess_is_doubtful(batch)
         samples, self._buffers_before = guess_count(batch), None
@@ -294,9 +366,14 @@ class Run:
         count_step(self, samples * self.ranks.data_parallel.size, batch, result)
 
     def end_validation(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Call on every rank, with the scores over all of them, under names such as "val/loss". They are logged too.
+        """Log the scores of a hand-written validation pass, and pass them to the callbacks. Call it on every rank.
 
-        Returns them with all else that rank 0 has logged at this step, which is what a plateau schedule may follow.
+        Args:
+            metrics: The scores over all ranks, under names such as `"val/loss"`.
+
+        Returns:
+            The scores, and everything else that rank 0 has logged at this step. `ReduceLROnPlateau` may follow any of
+            these values.
         """
         scores = {name: float(value) for name, value in metrics.items()}
         self.log(scores)
@@ -311,7 +388,7 @@ class Run:
         return followed
 
     def take_requests(self) -> Requests:
-        """Return what any rank has requested since the last call. Every rank must call it."""
+        """Return what any rank has requested since the last call, for a hand-written loop. Call it on every rank."""
         requests, self.own_requests = self.own_requests, NO_REQUESTS
         if self.world_size == 1:
             return requests
@@ -322,27 +399,27 @@ class Run:
         return Requests(bool(checkpoint), bool(stop), bool(unfinished), bool(validation), rollback)
 
     def finish(self) -> None:
-        """Call after the last step."""
+        """End a hand-written loop: report the remaining metrics, and call the callbacks' `on_fit_end`."""
         report_means(self)
         self.fire("on_fit_end")
 
     def fire(self, hook: str, *arguments: Any) -> None:
-        """Call the hook of that name on each callback, with the run and then `arguments`.
+        """Call the hook named `hook` on each callback, with the run and then `arguments`.
 
-        A hand-written loop needs it only for the hooks that the methods above leave out, such as `on_epoch_end`.
+        A hand-written loop needs it only for hooks that no other method calls, such as `on_epoch_end`.
         """
         if self.callbacks:
             self._hooks.call(hook, self, *arguments)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the counters, the latest of what was logged, and which parameters train."""
+        """Return the counters, the latest logged values, and which parameters are frozen."""
         return {name: getattr(self, name) for name in names.RUN_COUNTERS} | {
             names.LOGGED: {name: (value, self.logged_at.get(name)) for name, value in self.logged.items()},
             names.TRAINABLE: self._trainable.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
         for name in names.RUN_COUNTERS:
             setattr(self, name, state[name])
         if (logged := state.get(names.LOGGED)) is not None:

@@ -15,10 +15,10 @@ from treadle.trainloop.checks import check_count, check_number
 from treadle.trainloop.data.feed import Feed
 from treadle.trainloop.data.workers import readable_errors
 from treadle.trainloop.distributed import failures
-from treadle.trainloop.distributed.placement import Placement, Shard
+from treadle.trainloop.distributed.placement import Placement
 from treadle.trainloop.evaluation.metric_objects import check_metric_objects
 from treadle.trainloop.evaluation.passes import Validation, ValidationData, feeds_by_name, predict
-from treadle.trainloop.initializing.initializer import Initialize, Initializer
+from treadle.trainloop.initializing.initializer import Initializer
 from treadle.trainloop.loop import Loop, LoopOptions
 from treadle.trainloop.model.modes import modes_of, set_modes, start_training
 from treadle.trainloop.optimization.optimizers import joined
@@ -46,44 +46,69 @@ AnyLoop = TypeVar("AnyLoop", bound=Loop)
 
 
 class Trainer:
-    """Trains a model with an optimizer and a step function, alone or under torchrun or srun.
+    """Trains a model with an optimizer and a step function, in one process or on many ranks.
+
+    The constructor joins the process group if torchrun or `srun` started the script. It then moves the model to the
+    device and wraps or shards it. A *step* is one optimizer update, made of `accumulate` batches on each rank.
 
     Args:
-        optimizer: One, or a list of them to follow one backward pass, or None to validate and predict only.
-        step: `step(model, batch)` or `step(model, batch, run)`. It returns the loss, a `StepResult`, or None to skip.
-        scheduler: With `scheduler_every` and `monitor`, as in `Phase`.
-        validation_step: By default, `step`.
-        metrics: For validation, by name, the metrics that are not means: anything with `update`, `compute` and `reset`.
-            The step returns the arguments of `update` under the same name, in `StepResult.metrics`.
-        checkpointer: `fit` resumes from it, and saves to it on schedule, on request, on preemption and at the end.
-        checkpoint_every: In steps.
-        checkpoint_every_s: Also save when this many seconds have passed since the last save.
-        save_frozen: False stores a digest of each frozen weight in its place. A resume must build the same weights.
-        extra: Further objects to checkpoint, by name: anything with `state_dict` and `load_state_dict`.
-        validate_every: Steps, or "epoch", which is the default for a budget in epochs. The last step is validated too.
+        model: Any `nn.Module`. The step function always gets this object, never a DDP or FSDP wrapper.
+        optimizer: An optimizer, or a list of optimizers that share one backward pass. Pass None for a trainer that only
+            validates and predicts. Optimizers that need a closure, such as L-BFGS, are not supported.
+        step: The step function, `step(model, batch)` or `step(model, batch, run)`. It returns the batch's mean loss, a
+            `StepResult`, or None to skip the update on all ranks.
+        scheduler: A learning-rate scheduler, or a list of schedulers for a list of optimizers.
+        scheduler_every: Whether the scheduler advances after each `"step"` or each `"epoch"`. `ReduceLROnPlateau`
+            ignores this and advances after each validation.
+        monitor: The name of the validation metric that `ReduceLROnPlateau` follows.
+        validation_step: The step function for validation. The default is `step`.
+        metrics: Validation metrics that are not means, such as AUROC, by name. Each is an object with `update`,
+            `compute` and `reset`. The step function returns the arguments of `update` under the same name in
+            `StepResult.metrics`.
+        callbacks: `Callback` objects. Their hooks are called in the order of this list.
+        checkpointer: A `treadle.checkpointing.Checkpointer`, or your own `CheckpointerProtocol`. `fit` resumes from its
+            newest checkpoint, and saves on schedule, on request, on preemption and at the end. Without a checkpointer
+            nothing is saved.
+        checkpoint_every: Save a checkpoint every this many steps.
+        checkpoint_every_s: Also save when this many seconds have passed since the last save. None turns this off.
+        save_frozen: Whether checkpoints hold the frozen weights. With False they hold only a digest of each, and the
+            script must build the same frozen weights in order to resume.
+        extra: Further objects to checkpoint, by entry name. Each needs `state_dict` and `load_state_dict`.
+        validate_every: Validate every this many steps, or after each `"epoch"`. The default is `"epoch"` if `fit` is
+            given `epochs`. The last step is always validated.
         validate_first: Also validate before the first step.
-        validation_batches: At most this many per rank.
-        log_every: Steps between reports of the training metrics.
-        accumulate: Batches per step. An epoch's last step may have fewer.
-        precision: "fp32", "bf16" or "fp16". The weights stay as they are; forward passes run under autocast.
-        scaler: Replaces the default loss scaler of fp16.
-        max_skips: Updates that may be skipped in a row for being non-finite, before `FloatingPointError`.
-        compile: True, or options for `torch.compile`, to compile the step. `compile_validation` is alike.
-        seed: Of the global generators, and of each `Loader` that has none of its own.
-        deterministic: Use deterministic kernels, which exact resume needs on CUDA.
-        device: "auto" is the model's device if that is not the CPU, and otherwise the best there is.
-        strategy: On several ranks, "ddp", "fsdp", or "own" for a model that you have parallelised.
-        shard: The blocks that FSDP gathers one at a time: a class, a sequence of classes or modules, or a test.
-            Without it the whole model is gathered for each step.
-        replicas: FSDP shards the model within each of this many groups of ranks.
-        data_mesh: With "own", the ranks that get different batches. Without it, all get the same.
-        initialize: Fills a model that was built on the meta device, once its shards have memory: a function that sets
-            its weights and buffers in place, or the path of safetensors weights. A checkpoint is loaded after that.
-        sync_batchnorm: Take batch-norm statistics over all ranks.
-        timeout_s: How long a rank waits for the others.
+        validation_batches: The most batches that each rank reads in a validation pass. The default is all of them.
+        log_every: Report the training metrics every this many steps.
+        accumulate: The number of batches in a step on each rank, for gradient accumulation. The last step of an epoch
+            may have fewer.
+        precision: `"fp32"`, `"bf16"` or `"fp16"`. With the last two, the step function runs under autocast. The weights
+            keep their dtype.
+        scaler: A `GradScaler` to use in place of the default loss scaler of fp16.
+        max_skips: How many updates in a row may be skipped for a non-finite loss or gradient. One more raises
+            `FloatingPointError`.
+        compile: True to compile the step function with `torch.compile`, or a dict of that function's options. Shapes
+            are static unless the dict sets `dynamic`, so that a resumed run uses the same graphs.
+        compile_validation: The same as `compile`, for the validation step.
+        seed: Seeds the global random generators when `fit` starts, and each `Loader` that has no seed of its own. It
+            does not seed the construction of the model, which happens before that.
+        deterministic: Use only deterministic kernels, which an exact resume needs on CUDA.
+        device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. `"auto"` keeps a model on the accelerator where it
+            already is, and otherwise chooses as `choose_device` does.
+        strategy: How several ranks train the model: `"ddp"`, `"fsdp"`, or `"own"` for a model that you have
+            parallelised yourself.
+        shard: With `"fsdp"`, the blocks that FSDP gathers one at a time. Give a module class, a sequence of classes or
+            modules, or a function that returns True for a block. By default the whole model is gathered at once.
+        replicas: With `"fsdp"`, divide the ranks into this many groups, and shard the model within each group.
+        data_mesh: With `"own"`, the `DeviceMesh` of the ranks that get different batches. By default all ranks get the
+            same batches.
+        initialize: Fills a model that was built on the meta device, once its shards have memory. Give a function
+            `initialize(model)` that sets the weights and buffers in place, or the path of a safetensors file or of a
+            folder from `save_pretrained`. A checkpoint is loaded afterwards, if there is one.
+        sync_batchnorm: Compute batch-norm statistics over all ranks. This works on the CPU too.
+        timeout_s: How many seconds a rank waits for the other ranks before it fails.
 
     Attributes:
-        run: The `Run` that callbacks see.
+        run: The `Run`, which holds the step count and the logged values. Callbacks get the same object.
     """
 
     _phases: Sequence[Phase] | None = None  # `from_phases` sets it before it calls `__init__`.
@@ -119,10 +144,10 @@ class Trainer:
         deterministic: bool = False,
         device: str | torch.device = "auto",
         strategy: str = "ddp",
-        shard: Shard | None = None,
+        shard: type[nn.Module] | Sequence[type[nn.Module] | nn.Module] | Callable[[nn.Module], bool] | None = None,
         replicas: int = 1,
         data_mesh: "DeviceMesh | None" = None,
-        initialize: Initialize | None = None,
+        initialize: Callable[[Any], object] | str | os.PathLike[str] | None = None,
         sync_batchnorm: bool = False,
         timeout_s: float = 1800.0,
     ) -> None:
@@ -175,9 +200,15 @@ class Trainer:
 
     @classmethod
     def from_phases(cls, model: nn.Module, phases: Sequence[Phase], **options: Any) -> Self:
-        """Make a trainer whose step runs several phases in order, each on the same batches.
+        """Make a trainer whose step has several backward passes, each with its own optimizer, as a GAN needs.
 
-        The options are the constructor's. The first phase's step is the default `validation_step`.
+        The phases run in order on the same batches, and together they count as one step.
+
+        Args:
+            model: A module that contains the modules of all the phases.
+            phases: The `Phase` objects, in order. The first one's step function is the default `validation_step`.
+            **options: Keyword arguments of `Trainer`. `scheduler`, `scheduler_every` and `monitor` belong in each
+                `Phase` instead.
         """
         if not phases:
             raise ValueError("A run needs at least one phase.")
@@ -191,24 +222,36 @@ class Trainer:
     def fit(
         self,
         data: Iterable[Any],
-        validation: ValidationData | None = None,
+        validation: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         *,
         steps: int | None = None,
         epochs: int | None = None,
         new_data: bool = False,
         start_from: str | os.PathLike[str] | None = None,
     ) -> Run:
-        """Train until the run as a whole has done `steps` or `epochs`, going on from the newest checkpoint if any.
+        """Train until the run has done `steps` or `epochs` in total, resuming from the newest checkpoint if any.
+
+        A finished run trains no further, and a larger total extends it. If both totals are given, training stops at
+        whichever comes first.
 
         Args:
-            data: A `Loader`, or any iterable of batches.
-            validation: The same, or a dict with several such sets by name.
-            new_data: If the data or seed differs from the checkpoint's, start a new epoch rather than refuse.
-            start_from: A checkpoint of another run, or its folder of them. If this run has none of its own yet, it
-                takes the weights, moments, step and data position from there. Its rates and schedule are this script's.
+            data: The training data: a `Loader`, or any other iterable of batches.
+            validation: The validation data in the same form, or a dict of several validation sets by name.
+            steps: The total number of steps, including those made before a resume.
+            epochs: The total number of epochs, counted in the same way.
+            new_data: Resume even if the data or the seed differs from the checkpoint's. The run then starts a new
+                epoch.
+            start_from: A checkpoint of another run, or a folder of its checkpoints, to branch from. The weights, the
+                optimizer's moments, the step count and the data position come from there. The learning rates and the
+                schedule are this script's. It is not read once this run has a checkpoint of its own.
+
+        Returns:
+            The `Run`. Its `logged` holds the latest value of each metric.
 
         Raises:
-            Preempted: After saving, if SIGTERM, SIGUSR1 or Ctrl-C came before the end.
+            Preempted: If SIGTERM, SIGUSR1 or Ctrl-C arrived before the end. The checkpoint is saved first.
+            ValueError: If the data or the seed differs from the checkpoint's, and `new_data` is False.
+            FloatingPointError: If more than `max_skips` updates in a row were not finite.
         """
         if steps is None and epochs is None:
             raise ValueError("fit needs a budget: pass steps= or epochs=.")
@@ -223,10 +266,20 @@ class Trainer:
         return self.run
 
     def restore(self, step: int | Literal["best"] | None = None) -> int | None:
-        """Load a checkpoint without training, as before `validate` or `predict`. Returns its step, if there is one.
+        """Load a checkpoint without training, for example before `validate` or `predict`.
 
-        That is the newest, the one of `step`, or the "best" by the checkpointer's `monitor`. A later `fit` still goes
-        on from the newest. To train from another, make a branch.
+        A later `fit` still resumes from the newest checkpoint. To train on from an older one, pass it as `start_from`
+        to a trainer with a new checkpoint folder.
+
+        Args:
+            step: The step of the checkpoint, or `"best"` for the best by the checkpointer's `monitor`. The default is
+                the newest.
+
+        Returns:
+            The step that was loaded, or None if there is no checkpoint.
+
+        Raises:
+            FileNotFoundError: If there is no checkpoint and the trainer has no optimizer.
         """
         saver, run = self._needs_saver("to restore from"), self.run
         if isinstance(step, str) and step != "best":
@@ -253,18 +306,26 @@ class Trainer:
         return run.step if has_loaded else None
 
     def replay(
-        self, data: Iterable[Any], validation: ValidationData | None = None, *, step: int, rollbacks: int | None = None
+        self,
+        data: Iterable[Any],
+        validation: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
+        *,
+        step: int,
+        rollbacks: int | None = None,
     ) -> ReplayedBatches:
-        """Train from the checkpoint before `step` up to it, and return this rank's batches of that step.
+        """Repeat the run up to just before `step`, and return the batches that this rank had in that step.
 
-        The model and the random generators are then as the step function found them. Nothing is saved or logged, so the
-        run may be live. Without an earlier checkpoint, a new trainer starts from the model as it is.
+        It loads the last checkpoint before `step` and trains from there. Afterwards the model and the random generators
+        are as the step function found them. Nothing is saved or logged, so the original run may still be training. If
+        no earlier checkpoint is left, a new trainer starts from the model as the script built it.
 
         Args:
-            data: That of `fit`.
-            validation: That of `fit`. It is needed only if training follows it, as a plateau schedule does.
-            step: Counted from 1, as in the logs.
-            rollbacks: The step as it was when the run had made this many rollbacks. By default, after all of them.
+            data: The training data that `fit` was given.
+            validation: The validation data that `fit` was given. It is needed only if validation affects training, as
+                it does with `ReduceLROnPlateau`.
+            step: The step to look at, counted from 1 as in the logs.
+            rollbacks: Replay the step as it was when the run had made this many rollbacks. The default is after all of
+                them.
         """
         saver = self._needs_saver("to replay from")
         check_count("step", step)
@@ -276,11 +337,21 @@ class Trainer:
             replay = self._loop(Replay, data, validation, None, record.steps, record.epochs)
             return replay.to_step(int(step), record, saver)
 
-    def validate(self, data: ValidationData, *, batches: int | None = None, name: str = "val") -> dict[str, float]:
-        """Return the scores of the validation step on `data`, with the weights as they are. Nothing is logged.
+    def validate(
+        self, data: Iterable[Any] | Mapping[str, Iterable[Any]], *, batches: int | None = None, name: str = "val"
+    ) -> dict[str, float]:
+        """Run the validation step over `data` with the current weights, and return the scores. Nothing is logged.
 
-        `data` may be a dict of sets, as in `fit`. The scores' names begin with `name`, as in "test/loss". Under any
-        name but "val", or from a callback during `fit`, it fires no hook but `on_batch`.
+        Callbacks' validation hooks are called only if `name` is `"val"` and `fit` is not running. `on_batch` is always
+        called.
+
+        Args:
+            data: A `Loader`, any other iterable of batches, or a dict of several such sets by name.
+            batches: The most batches that each rank reads. The default is all of them.
+            name: The prefix of the scores' names. With `"test"`, the loss is `"test/loss"`.
+
+        Returns:
+            Each score over all ranks, by name.
         """
         if not isinstance(name, str) or not name:
             raise ValueError(f"name is {name!r}; it must be a word such as 'test'.")
@@ -303,10 +374,17 @@ class Trainer:
         batches: int | None = None,
         weights: str | None = None,
     ) -> list[Any]:
-        """Return what `step(model, batch)` gives for each of this rank's batches, on the CPU.
+        """Run the model over `data` in eval mode, without gradients, and return its outputs.
 
-        The default step is `model(batch)`. Over all ranks, each sample of a `Loader` is in exactly one batch. `weights`
-        names a variant, such as "ema".
+        Args:
+            data: A `Loader`, or any other iterable of batches. Over all ranks, each sample of a `Loader` is in exactly
+                one batch.
+            step: A function `step(model, batch)` that returns the output. The default calls `model(batch)`.
+            batches: The most batches that each rank reads. The default is all of them.
+            weights: The name of other weights to use, such as `"ema"`. See `Run.weight_variants`.
+
+        Returns:
+            One output for each of this rank's batches, with its tensors on the CPU.
         """
         with self._session():
             self._initializer.check_is_set()

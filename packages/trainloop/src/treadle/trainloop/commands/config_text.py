@@ -24,7 +24,7 @@ _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timesta
 
 
 class ConfigError(ValueError):
-    """A config that cannot be used. The message is one line."""
+    """Raised for a config that cannot be used, such as one with an unknown key. The message is one line."""
 
     def __str__(self) -> str:
         text, half = super().__str__(), _MAX_MESSAGE // 2  # It may quote a key or a value of any length.

@@ -28,15 +28,19 @@ SUMMARY_VERSION = 1
 
 
 class RunFolder(Generic[Config]):
-    """The folder `config.run_dir`, where a `train` command keeps its checkpoints, its config and its results.
+    """The folder `config.run_dir`, in which a `train` command keeps its checkpoints, its config and its results.
 
-    Entering it claims the folder, so that a second job is refused before it writes anything. So is a fresh start where
-    a trained model lies. Under torchrun every rank enters, after `Ranks()` has joined them. As `checkpointer_class`,
-    pass `treadle.checkpointing.Checkpointer`.
+    Use it in a `with` statement, which locks the folder so that a second job is refused before it writes anything.
+    Under torchrun, call `Ranks()` first, and enter the folder on every rank.
+
+    Args:
+        config: A `RunConfig`, or an instance of a subclass.
+        checkpointer_class: Usually `treadle.checkpointing.Checkpointer`. It is called with the checkpoint folder and
+            `keep_last=`, and returns a `CheckpointerProtocol`.
 
     Attributes:
-        path: The folder.
-        checkpointer: The one to give the `Trainer`.
+        path: The folder's path.
+        checkpointer: The checkpointer to pass to `Trainer`.
     """
 
     def __init__(self, config: Config, checkpointer_class: Callable[..., CheckpointerProtocol]) -> None:
@@ -45,6 +49,12 @@ class RunFolder(Generic[Config]):
         self.checkpointer = checkpointer_class(self.path / CHECKPOINTS_FOLDER, keep_last=config.keep_last)
 
     def __enter__(self) -> Self:
+        """Lock the folder for this job.
+
+        Raises:
+            FileExistsError: If the folder holds a trained model but no checkpoint, as a new run would replace the
+                model.
+        """
         checkpoints = self.path / CHECKPOINTS_FOLDER
         self._new_folders = [folder for folder in (checkpoints, *checkpoints.parents) if not folder.exists()]
         try:
@@ -80,9 +90,17 @@ class RunFolder(Generic[Config]):
         return from_mapping(type(self._config), read_config(self.path / CONFIG_FILE))
 
     def check_resume(self, config: Config, fixed: Iterable[str]) -> None:
-        """Refuse to resume if `config` differs from the saved one in any of the `fixed` keys or sections.
+        """Check that `config` can resume the folder's run. If there is nothing to resume, it does nothing.
 
-        A resumed run keeps its `tf32`, so that a ready config that has changed since cannot change its arithmetic.
+        It warns if `init_from` has changed, since the checkpoint takes precedence. A resumed run also keeps its saved
+        `tf32`, so that an updated ready config cannot change its arithmetic.
+
+        Args:
+            config: The config that the run is about to use.
+            fixed: The keys or whole sections that must not change, such as `"model"` or `"clips.crop"`.
+
+        Raises:
+            ValueError: If one of the `fixed` keys differs from the saved config.
         """
         if (saved := self.saved_config()) is None:
             return
@@ -101,7 +119,10 @@ class RunFolder(Generic[Config]):
             log.warning(message, str(saved.tf32).lower(), self.path / CONFIG_FILE)
 
     def fit(self, trainer: Trainer, data: Iterable[Any], validation: Iterable[Any] | None) -> None:
-        """Train to the config's `steps`, with its `tf32` and `cudnn_benchmark`. Warn if the run is past them."""
+        """Call `trainer.fit` with the config's `steps` and `new_data`, under its `tf32` and `cudnn_benchmark`.
+
+        It warns if the run is already past `steps`.
+        """
         steps = self._config.steps
         with fast_kernels(tf32=self._tf32, cudnn_benchmark=self._config.cudnn_benchmark):
             run = trainer.fit(data, validation, steps=steps, new_data=self._config.new_data)
@@ -109,7 +130,11 @@ class RunFolder(Generic[Config]):
             log.warning("The run is at step %d, past steps=%d, so nothing was trained.", run.step, steps)
 
     def write_config(self, config: Config) -> None:
-        """Write `config.yaml`. Call it on rank 0 in `on_fit_start`, so that a resume that is refused leaves the old."""
+        """Write `config` to the folder's `config.yaml`. Call it on rank 0 only.
+
+        The best place is a callback's `on_fit_start`, because a resume that the trainer refuses then leaves the old
+        file in place. A `config.yaml` that no run wrote is kept as `config.1.yaml`.
+        """
         from treadle.trainloop.config import to_yaml
 
         if config.tf32 != self._tf32:
@@ -123,7 +148,7 @@ class RunFolder(Generic[Config]):
         self._write(CONFIG_FILE, text)
 
     def write_json(self, name: str, record: Any) -> None:
-        """Write the file `name`, such as "summary.json", whole or not at all. Call it on rank 0."""
+        """Write `record` atomically to the file `name` in the folder, such as `"summary.json"`. Call it on rank 0."""
         self._write(name, json.dumps(record, indent=2) + "\n")
 
     def _write(self, name: str, text: str) -> None:
@@ -134,7 +159,13 @@ class RunFolder(Generic[Config]):
 
     @staticmethod
     def summary(step: int, before: Any, after: Any) -> dict[str, Any]:
-        """Return what `summary.json` holds, given the validation scores before training and at the last validation."""
+        """Return the record for `summary.json`, with its format version.
+
+        Args:
+            step: The number of steps that the run has done.
+            before: The validation scores before training.
+            after: The scores of the last validation.
+        """
         return {"version": SUMMARY_VERSION, "step": step, "before": before, "after": after}
 
 

@@ -29,27 +29,36 @@ Batching = BatchesOfOneSize | BatchesByLength
 
 
 class Loader:
-    """Reads a dataset in batches, shares them out among the ranks, and can resume at any position.
+    """Reads a dataset in batches, divides the batches among the ranks, and can resume at any position.
 
-    While a sample is read, Python's, NumPy's and torch's generators are seeded by the seed, the epoch and the sample's
-    position. So augmentations need nothing special, and the number of workers or ranks does not change them.
+    Use it in place of torch's `DataLoader`. It needs no `DistributedSampler`. Before it reads a sample of a map-style
+    dataset, it seeds Python's, NumPy's and torch's global generators from the seed, the epoch and the sample's
+    position. Random augmentations therefore do not depend on the number of workers or ranks.
 
-    An iterable dataset is taken as this rank's own share. It resumes through its `state_dict` and `load_state_dict`,
-    and is read by one worker at most, which keeps its order the same for any `workers`.
+    An iterable dataset is not divided: it must yield this rank's own samples. It resumes through its `state_dict` and
+    `load_state_dict`, and at most one worker reads it, so that its order does not depend on `workers`.
 
-    A dataset may have a `fingerprint`, a string that changes whenever its samples do. `Trainer` then refuses to resume
-    on a dataset with another. If it has `set_epoch`, or wraps a dataset that has, that is called with each epoch.
+    If the dataset has a `set_epoch` method, or wraps a dataset that has one, the method is called for each epoch. If it
+    has a `fingerprint` attribute, a string that changes whenever its samples do, `Trainer` refuses to resume on a
+    dataset with another fingerprint.
 
     Args:
-        dataset: Anything with `len` and indexing, such as `Shards`, `Packed` or a `Mix`; or an iterable of samples.
-        batch_size: Per rank. Beside `max_tokens`, one above 1 is the most that a batch may have.
-        weights: One per sample. An epoch is then `len(dataset)` samples, chosen with replacement.
-        drop_last: Leave out an epoch's last samples if they do not fill a batch on every rank.
-        seed: By default the trainer's, or 0 without one.
-        lengths: Each sample's, in tokens; for a `Mix`, a list of those of each set.
-        max_tokens: Per rank: the most tokens in a batch, with its padding. With `shuffle`, samples of like length go
-            together. Without it, they keep their order.
-        max_bad_samples: How many samples of an epoch may fail to decode. They are logged, and left out of their batch.
+        dataset: A map-style dataset, which is anything with `len` and indexing, such as `Shards`, `Packed` or `Mix`. An
+            iterable of samples works too.
+        batch_size: The number of samples in a batch, on each rank. With `max_tokens`, a value above 1 is an upper
+            limit.
+        shuffle: Read the samples in a new random order in each epoch. It needs a map-style dataset.
+        workers: The number of worker processes on each rank. With 0, the training process reads the samples itself.
+        collate_fn: Turns a list of samples into a batch. The default is torch's `default_collate`.
+        weights: A sampling weight for each sample. An epoch then has `len(dataset)` samples, drawn with replacement.
+        drop_last: Leave out the last samples of an epoch if they do not fill a batch on every rank.
+        seed: The seed of the order and of the augmentations. The default is the trainer's seed, or 0 without a trainer.
+        lengths: The length of each sample in tokens, for `max_tokens`. For a `Mix`, give one sequence of lengths for
+            each of its datasets.
+        max_tokens: The most tokens in a batch on each rank, counted as its samples × its longest length. With
+            `shuffle`, samples of similar length are batched together. Without `shuffle`, the samples keep their order.
+        max_bad_samples: How many samples in an epoch, over all ranks, may fail to decode. Each is logged and left out
+            of its batch, and one more raises an error.
     """
 
     def __init__(
@@ -97,13 +106,20 @@ class Loader:
             _plan_shards(batching, 1, self.workers)  # Refuses too small a cache now, not at the first validation.
 
     def __len__(self) -> int:
-        """Return the number of batches in an epoch. With `max_tokens`, other epochs may have a few more or fewer."""
+        """Return the number of batches in an epoch on each rank. With `max_tokens`, it varies a little by epoch.
+
+        Raises:
+            TypeError: If the dataset is iterable and not map-style.
+        """
         if (batching := batching_of(self)) is None:
             raise TypeError("A Loader over an iterable dataset has no length.")
         return batching.count(self.seed or 0, self._position.epoch, data_parallel_over_all_ranks().size)
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield the rest of the epoch, for a hand-written loop. Without `drop_last`, ranks may differ by a batch."""
+        """Yield this rank's remaining batches of the current epoch, for a hand-written loop.
+
+        The next iteration reads the next epoch. Without `drop_last`, some ranks may get one batch fewer than others.
+        """
         if self._position.ended:
             self._position = Position(self._position.epoch + 1, 0, self._position.state)
         epoch, data_parallel = self._position.epoch, data_parallel_over_all_ranks()
@@ -118,18 +134,21 @@ class Loader:
         self._position = Position(epoch + 1, 0, self._position.state)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch that was handed out, for a hand-written loop."""
+        """Return the position after the last batch that was yielded, for a hand-written loop to checkpoint.
+
+        `Trainer` saves the position itself, and does not use this method.
+        """
         # Each rank has a count of its own there, and this state must be the same on all.
         has_own_count = self._max_bad_samples and data_parallel_over_all_ranks().size > 1
         return (without_count(self._position) if has_own_count else self._position).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore the position that `state_dict` returned. The next iteration continues from there."""
         self._position = Position.from_dict(state)
 
     @property
     def per_rank(self) -> bool:
-        """Whether `state_dict` differs between ranks, as it does for an iterable dataset."""
+        """Whether a checkpointer must save `state_dict` for each rank. It is True for an iterable dataset."""
         return self._order is None
 
     @cached_property
@@ -149,13 +168,21 @@ def batching_of(data: Any) -> Batching | None:
     return data._by_length or BatchesOfOneSize(data._order, data.batch_size, data.drop_last)
 
 
-def _plan_shards(batching: Batching, ranks: int, workers: int) -> ShardPlan:
-    steps_apart = 2 * workers + 2  # Each worker reads two batches ahead.
-    return ShardPlan(batching.order, batching.span(ranks), batching.span(ranks * steps_apart))
+def _plan_shards(batching: Batching, ranks: int, workers: int, accumulate: int = 1) -> ShardPlan:
+    # Ranks wait for each other once a step, so one may be a step's batches ahead of another. Each worker reads two
+    # batches ahead, and keeps the shards of the last one that it read. A GPU is sent one more batch ahead.
+    batches_apart = accumulate + 3 * workers + 1
+    return ShardPlan(batching.order, batching.span(ranks), batching.span(ranks * batches_apart))
 
 
 def load_batches(
-    loader: Loader, start: Position, epochs: int | None, seed: int, data_parallel: DataParallel, pin: bool = False
+    loader: Loader,
+    start: Position,
+    epochs: int | None,
+    seed: int,
+    data_parallel: DataParallel,
+    pin: bool = False,
+    accumulate: int = 1,
 ) -> Batches:
     """Return this rank's batches from `start` on.
 
@@ -164,7 +191,7 @@ def load_batches(
     """
     if (batching := batching_of(loader)) is None:
         return _load_stream(loader, start, seed, data_parallel, pin)
-    return _load_indexed(loader, batching, start, epochs, seed, data_parallel, pin)
+    return _load_indexed(loader, batching, start, epochs, seed, data_parallel, pin, accumulate)
 
 
 def count_bad_samples(
@@ -190,12 +217,13 @@ def _load_indexed(
     seed: int,
     data_parallel: DataParallel,
     pin: bool,
+    accumulate: int,
 ) -> Batches:
     def planned() -> Iterator[PlannedBatch]:
         for epoch in itertools.islice(itertools.count(start.epoch), epochs):
             yield from batching.rest_of_epoch(start if epoch == start.epoch else Position(epoch), seed, data_parallel)
 
-    plan = _plan_shards(batching, data_parallel.size, loader.workers)
+    plan = _plan_shards(batching, data_parallel.size, loader.workers, accumulate)
     last_epoch = math.inf if epochs is None else start.epoch + epochs - 1
     reader = BatchReader(loader.dataset, batching.order, plan.shards, loader._collate, seed, loader._max_bad_samples)
     batches, to_read = itertools.tee(planned())  # The workers read ahead, so they get a copy.

@@ -27,23 +27,27 @@ _MEASURED_IN_SILENCE = 100_000
 
 
 class Packed(Dataset[dict[str, Tensor]]):
-    """Documents laid end to end and cut into rows of `length` tokens. Every token is in exactly one row.
+    """A map-style dataset that joins tokenized documents end to end, and cuts them into rows of `length` tokens.
 
-    A row is a dict of four int64 tensors of that length:
+    Every token is in exactly one row. A row is a dict of four int64 tensors of shape `[length]`:
 
-    - "input_ids": the tokens. The last row is filled up with `pad_id`; of `Shards`, the last row of each shard is.
-    - "position_ids": they start from 0 with each document and each row, which is how transformers tells them apart.
-    - "document_ids": the index of each token's document, and -1 for padding.
-    - "labels": the tokens again, not shifted, but -100 for padding and wherever the position is 0.
+    - `"input_ids"`: the tokens. The last row is filled up with `pad_id`. For `Shards`, so is each shard's last row.
+    - `"position_ids"`: each token's position. Positions start from 0 with each document and each row, which is how
+      transformers tells the documents apart.
+    - `"document_ids"`: the index of each token's document, or -1 for padding.
+    - `"labels"`: the tokens again, not shifted. They are -100 for padding and wherever the position is 0.
 
     Args:
-        documents: A map-style dataset. A document is a sequence of token ids, or a dict with those as "input_ids" and
-            perhaps its own "labels". No token is added between two, so end each with your end-of-text token.
-        lengths: Of each document, in tokens. Without them, every document is read once to measure it.
+        documents: A map-style dataset. A document is a sequence of token ids, or a dict with `"input_ids"` and
+            optionally its own `"labels"`. No token is added between documents, so end each with your end-of-text token.
+        length: The number of tokens in a row.
+        lengths: The number of tokens in each document. By default every document is read once to measure it. A document
+            that is given the length 0 is left out.
+        pad_id: The token id that fills up a short row.
 
     Attributes:
-        lengths: Those, as an array that can be saved for the next start.
-        fingerprint: Follows from how the rows are cut.
+        lengths: The documents' lengths, as a NumPy array. Save it and pass it as `lengths` to start faster next time.
+        fingerprint: A string that changes with `length` or `lengths`. `Trainer` compares it on a resume.
     """
 
     def __init__(self, documents: Any, length: int, *, lengths: Sequence[int] | None = None, pad_id: int = 0) -> None:
@@ -70,9 +74,11 @@ class Packed(Dataset[dict[str, Tensor]]):
         self.fingerprint = f"rows of {self._length} from {hash_of(self.lengths)}"
 
     def __len__(self) -> int:
+        """Return the number of rows."""
         return int(self._first_rows[-1])
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
+        """Return the row at `index`, reading the documents that it holds."""
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no row {index}: the documents fill {len(self)}.")
         index %= len(self)

@@ -9,9 +9,17 @@ from treadle.trainloop.distributed.launcher import place_in_job
 
 
 def choose_device(wanted: str | torch.device = "auto") -> torch.device:
-    """Resolve "auto" to this process's GPU, else MPS, else the CPU. A device that is not there is a ValueError.
+    """Return the device that this process should compute on.
 
-    This process's GPU, which "cuda" also means, is the one from `torch.cuda.set_device`, or else its local rank's.
+    This process's GPU is the one that the script chose with `torch.cuda.set_device`, or the only one that
+    `CUDA_VISIBLE_DEVICES` shows, or else the GPU of its local rank.
+
+    Args:
+        wanted: `"cuda"` means this process's GPU. `"auto"` means that GPU if there is one, else MPS if there is only
+            one process, else the CPU. Any other device, such as `"cuda:1"`, is taken as given.
+
+    Raises:
+        ValueError: If the name is not a device, or the GPU or MPS device does not exist.
     """
     if wanted == "auto":
         alone = place_in_job().world_size == 1

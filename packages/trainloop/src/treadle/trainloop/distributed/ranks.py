@@ -36,18 +36,20 @@ def data_parallel_over_all_ranks() -> DataParallel:
 
 
 class Ranks:
-    """Joins the other ranks if torchrun or srun started this process, and otherwise stands for one process alone.
+    """The processes of a job, with methods to exchange small values between them.
 
-    A process group that exists already is used as it is. The methods talk over gloo, so none waits for a GPU; every
-    rank must call them in the same order.
+    The constructor joins the process group if torchrun or `srun` started this process. It uses an existing process
+    group as it is. In a script that runs alone there is one rank, and the methods return at once.
+
+    Every rank must call the same methods in the same order. They communicate over gloo, so they never wait for a GPU.
 
     Args:
-        device: "auto" is this rank's GPU, else MPS, else the CPU. "cuda" is this rank's GPU.
-        timeout_s: How long a rank waits for the others.
+        device: The device of this rank, as `choose_device` takes it. A GPU also becomes torch's current device.
+        timeout_s: How many seconds a rank waits for the other ranks before it fails.
 
     Attributes:
-        rank: This process's number, from 0.
-        world_size: How many ranks there are.
+        rank: This process's rank, from 0.
+        world_size: The number of ranks.
         device: The device that was chosen.
     """
 
@@ -67,15 +69,15 @@ class Ranks:
 
     @property
     def is_main(self) -> bool:
-        """Whether this is rank 0, which writes what is written once."""
+        """Whether this is rank 0. Use it to print or write something only once."""
         return self.rank == 0
 
     def barrier(self) -> None:
-        """Wait for every rank."""
+        """Wait until every rank has called this method."""
         self.maximum([0])
 
     def maximum(self, values: Sequence[int]) -> list[int]:
-        """Return, for each of the values, the largest that any rank has."""
+        """Return the elementwise maximum of `values` over all ranks. Every rank must give equally many integers."""
         if self.world_size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
@@ -90,14 +92,14 @@ class Ranks:
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Return every rank's value, in rank order."""
+        """Return every rank's `value` on every rank, in rank order. The value must be picklable."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, self._group)
         return values
 
     def broadcast(self, value: T, *, source: int = 0) -> T:
-        """Return the value of rank `source`."""
+        """Return the `value` of rank `source` on every rank. The value must be picklable."""
         values = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(values, source, self._group)

@@ -72,17 +72,18 @@ def sharded_like(tensor: Tensor, like: Tensor) -> Tensor:
 
 @torch.no_grad()
 def full_tensor(tensor: Tensor) -> Tensor:
-    """Gather the whole of a sharded tensor, outside autograd. A plain tensor is returned as it is.
+    """Return the whole of a sharded tensor, outside autograd. A plain tensor is returned as it is.
 
-    Every rank must call it. On the CPU, prefer it to the tensor's own `full_tensor()`, which can crash the process:
-    gloo's two threads note each finished operation's name in one string without a lock (torch 2.13), and the name of
-    that method's gather is long enough to be freed twice. An all-reduce's is not.
+    Every rank must call it. On the CPU, use it in place of the DTensor's own `full_tensor()`, which occasionally
+    crashes the process through a race in torch's gloo backend.
     """
     if not is_dtensor(tensor):
         return tensor
     if tensor.device.type != "cpu" or any(placement.is_partial() for placement in tensor.placements):
         return tensor.full_tensor()
-    # Each rank puts its shard in its place among zeros. Adding those up as bytes keeps every bit.
+    # gloo's two threads note each finished operation's name in one string without a lock (torch 2.13). The name of
+    # the gather in `DTensor.full_tensor` is long enough to be freed twice, and an all-reduce's is not.
+    # So each rank puts its shard in its place among zeros. Adding those up as bytes keeps every bit.
     whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     whole[own_part(tensor)] = tensor.to_local()
     for dimension, placement in enumerate(tensor.placements):

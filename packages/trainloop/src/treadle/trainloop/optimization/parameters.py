@@ -13,11 +13,18 @@ from treadle.trainloop.checks import check_number
 def parameter_groups(
     model: nn.Module, *, weight_decay: float, rates: Mapping[str, float] | None = None
 ) -> list[dict[str, Any]]:
-    """Group the trainable parameters for an optimizer. Norms, biases and other vectors get no weight decay.
+    """Return parameter groups for an optimizer, with no weight decay on norms, biases and other vectors.
+
+    Frozen parameters are left out. Each group has a `"name"`, under which its learning rate is logged.
 
     Args:
-        rates: Learning rates by the name of a module or parameter, or a pattern such as "blocks.*.attention". The
-            first that matches wins. The rest take the optimizer's own rate.
+        model: The model whose parameters are grouped.
+        weight_decay: The weight decay of all other parameters.
+        rates: Learning rates, by the name of a module or a parameter, or by a pattern such as `"blocks.*.attention"`.
+            The first match wins. Parameters with no match get the optimizer's own learning rate.
+
+    Raises:
+        ValueError: If a name in `rates` matches no parameter.
     """
     rates = rates or {}
     check_number("weight_decay", weight_decay)
@@ -40,7 +47,15 @@ def parameter_groups(
 
 
 def freeze(model: nn.Module, names: Iterable[str]) -> None:
-    """Stop training the named modules or parameters. Patterns such as "blocks.*.attention" work too."""
+    """Set `requires_grad` to False for the named modules or parameters. Their train or eval mode is not changed.
+
+    Args:
+        model: The model, which is changed in place.
+        names: Names of modules or parameters, or patterns such as `"blocks.*.attention"`.
+
+    Raises:
+        ValueError: If a name matches no parameter.
+    """
     names = [names] if isinstance(names, str) else list(names)
     _check_names(model, names)
     for name, parameter in model.named_parameters(remove_duplicate=False):

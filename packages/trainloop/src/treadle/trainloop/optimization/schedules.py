@@ -27,18 +27,23 @@ def schedule(
     milestones: Sequence[int] = (),
     gamma: float = 0.1,
 ) -> LambdaLR:
-    """Return a scheduler that warms every group's learning rate up, and then lets it decay.
+    """Return a learning-rate scheduler with a linear warm-up, followed by a constant or decaying rate.
 
-    Step `i < warmup`, counted from 0, has `(i + 1) / (warmup + 1)` of the rate. A checkpoint holds only the position in
-    the schedule. When that is loaded, after the optimizer, the rates follow the arguments that are given now.
+    It scales the rate of every parameter group, including groups that are added during the run. A checkpoint holds only
+    the position in the schedule, so a resumed run follows the arguments that the script gives. In a hand-written loop,
+    load the scheduler's state after the optimizer's.
 
     Args:
-        decay: What follows the warm-up: "constant", "polynomial", "cosine" or "step".
-        decay_from: Hold the full rate until this step, as for a cooldown. By default the decay follows the warm-up.
-        steps: Where "polynomial" and "cosine" arrive at `floor`, warm-up included.
-        floor: The share of the rate that is left from then on.
-        power: Of "polynomial"; 1 is linear.
-        milestones: The steps, warm-up included, from which "step" multiplies the rate by another `gamma`.
+        optimizer: The optimizer. Its learning rates are the full rates, which the schedule scales.
+        decay: What follows the warm-up: `"constant"`, `"polynomial"`, `"cosine"` or `"step"`.
+        warmup: The number of warm-up steps. Step `i`, counted from 0, gets `(i + 1) / (warmup + 1)` of the full rate.
+        decay_from: Hold the full rate until this step, and only then start a polynomial or cosine decay. By default the
+            decay starts right after the warm-up.
+        steps: The step at which a polynomial or cosine decay reaches `floor`. It counts the warm-up too.
+        floor: The final rate of a polynomial or cosine decay, as a fraction of the full rate.
+        power: The exponent of a polynomial decay. 1 gives a linear decay.
+        milestones: The steps at which `"step"` multiplies the rate by `gamma`. They count the warm-up too.
+        gamma: The factor that `"step"` applies at each milestone.
     """
     if decay not in ("constant", "polynomial", "cosine", "step"):
         raise ValueError(f"decay is {decay!r}; choose constant, polynomial, cosine or step.")

@@ -13,10 +13,13 @@ UNFINISHED_STATUS = 75
 
 
 class Preempted(SystemExit):
-    """Raised when a run stops before its end. Uncaught, it exits with status 75 (EX_TEMPFAIL, "try again").
+    """Raised by `Trainer.fit` when a signal or a callback stops the run before its end.
+
+    If the trainer has a checkpointer, the checkpoint is saved first. This is a `SystemExit`, so if you do not catch it,
+    the script exits without a traceback. Its exit status is 75 (`EX_TEMPFAIL`), which means "try again".
 
     Attributes:
-        step: Where it stopped.
+        step: The number of steps that the run had done.
     """
 
     def __init__(self, step: int) -> None:

@@ -3,8 +3,9 @@
 import math
 import os
 import time
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any, Protocol
 
 from treadle.trainloop.checks import check_count, check_number
@@ -16,28 +17,114 @@ from treadle.trainloop.run import Run, logged_now
 
 
 class CheckpointerProtocol(Protocol):
-    """What the trainer uses of `treadle.checkpointing.Checkpointer`, where each method is described.
+    """What `Trainer` needs of a checkpointer. `treadle.checkpointing.Checkpointer` is the ready-made one.
 
-    It also uses `monitor`, `mode`, `is_among_best`, `check`, `snapshot_every`, `log_events` and `set_default_timeout`,
-    if those are there. `restore("best")` needs `best_step`, a branch needs `branch`, and going to a step needs `load`
-    to take `step`.
+    To write your own, subclass this protocol and implement `save`, `load`, `steps` and `rewind`. The other members
+    have defaults that do nothing. A class that does not subclass it works too, but must then define all eleven methods
+    and both properties. With several ranks, every rank has a checkpointer and calls its methods.
+
+    The following members are optional. The trainer uses each one only if the checkpointer has it.
+
+    - A keyword argument `step` of `load`, to load the checkpoint of that step. `restore(step)`, `restore("best")` and
+      `replay` need it, and so does a rollback with `save_frozen=False`.
+    - `best_step()` returns the step of the best checkpoint, or None. `restore("best")` needs it.
+    - `monitor`, `mode` and `is_among_best(step, metrics)`. Rank 0 calls the method when the metric named `monitor` has
+      a new value, and the trainer saves a checkpoint if it returns True. `mode` is `"min"` or `"max"`.
+    - `branch(source, state)` loads another run's checkpoint. It returns an object with that checkpoint's `path` and
+      `step`, the names of the loaded `entries`, and a list of `notes` for the user. `fit(start_from=...)` needs it.
+    - `check(state)` raises if the state could not be saved. It is called after the first step, and if it raises, the
+      trainer tries a real save.
+    - `log_events(events)` stores a list of JSON records, such as starts and skipped steps. Only rank 0 calls it.
+    - `set_default_timeout(timeout_s)` is given the trainer's `timeout_s`.
+    - `snapshot_every` is the number of steps between snapshots, or None for no snapshots. With it, the trainer
+      switches a schedule-free optimizer to its averaged weights only when a snapshot is due.
     """
 
     @property
-    def keep_steps(self) -> Collection[int]: ...
+    def keep_steps(self) -> Collection[int]:
+        """Further steps at which the trainer must save. By default there are none."""
+        return ()
+
     @property
-    def keep_last(self) -> int | None: ...
-    def claim(self) -> None: ...
-    def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None: ...
-    def snapshot(self, step: int, state: Mapping[str, Any]) -> None: ...
-    def load(self, state: Mapping[str, Any], *, optional: Collection[str] = ()) -> int | None: ...
-    def steps(self) -> Sequence[int]: ...
-    def rewind(self, step: int) -> None: ...
-    def poll(self) -> None: ...
-    def wait(self) -> None: ...
-    def close(self) -> None: ...
-    def add_listener(self, listener: Any) -> None: ...
-    def remove_listener(self, listener: Any) -> None: ...
+    def keep_last(self) -> int | None:
+        """How many of the newest checkpoints are kept, or None for all, which is the default.
+
+        The trainer deletes nothing. It uses this number to tell callbacks how far back a rollback can go. Override it
+        with a property or a class attribute.
+        """
+        return None
+
+    @abstractmethod
+    def save(self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None) -> None:
+        """Save a checkpoint of `step`, replacing any earlier one of the same step.
+
+        Training continues when this returns, so write or copy the state first. A checkpoint must become visible to
+        `load` and `steps` only once it is complete.
+
+        Args:
+            step: The number of steps done.
+            state: Objects with `state_dict` and `load_state_dict`, by entry name. If an object has `per_rank = True`,
+                its state differs between ranks, and each rank must get its own state back.
+            metrics: The values that were logged at this step, or None if there are none.
+        """
+
+    @abstractmethod
+    def load(self, state: Mapping[str, Any], *, optional: Collection[str] = ()) -> int | None:
+        """Load the newest checkpoint into the objects of `state`, in the order of the mapping.
+
+        Args:
+            state: Objects with `load_state_dict`, by entry name. Only `replay`, `restore("best")` and a rollback with
+                `save_frozen=False` also pass a plain dict as an entry, which is to be updated in place.
+            optional: The names of entries to leave as they are if the checkpoint lacks them.
+
+        Returns:
+            The checkpoint's step, or None if there is no checkpoint.
+        """
+
+    @abstractmethod
+    def steps(self) -> Sequence[int]:
+        """Return the steps that have a complete checkpoint, in ascending order."""
+
+    @abstractmethod
+    def rewind(self, step: int) -> None:
+        """Discard or set aside the checkpoints after `step`, so that `load` ignores them. A rollback calls this."""
+
+    def claim(self) -> None:
+        """Prepare to write, for example by taking a lock. `fit` calls this before it loads."""
+        return
+
+    def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
+        """Write a weights-only snapshot, if you want one of this step. It is called after every step."""
+        return
+
+    def poll(self) -> None:
+        """Tell the listeners of background saves that have ended. It is called after every step, and must not block."""
+        return
+
+    def wait(self) -> None:
+        """Block until every background save is complete, and raise if one has failed."""
+        return
+
+    def close(self) -> None:
+        """Wait for background saves, and release what `claim` took. A later `fit` may use the object again."""
+        return
+
+    def add_listener(self, listener: Any) -> None:
+        """Register an object that wants to hear of saves. There may be several, and each may lack any method below.
+
+        Once a checkpoint is complete, call `listener.on_save_success(step)` on the training thread. Otherwise callbacks
+        never get `on_checkpoint_saved`.
+
+        `save_frozen=False` and `branch` also need `listener.adapt_save(step, states)` before a save, and
+        `listener.adapt_load(step, states)` before the loaded states are applied. `states` is a dict of each entry's
+        state dict, which the listener changes in place. Make both calls or neither. With neither, frozen weights are
+        saved too.
+        """
+        return
+
+    def remove_listener(self, listener: Any) -> None:
+        """Stop calling a listener that `add_listener` registered."""
+        return
 
 
 class Saver:
@@ -213,7 +300,11 @@ class Saver:
     def _loading(self) -> Iterator[None]:
         if self._frozen is not None:
             self._frozen.note_start()
-        with self._schedule_free.loading(), self.listening(FillInFrozen(self._run.model, self._frozen)):
+        # Release 0.1 added one listener only, and a checkpointer written for it may have no room for a second. One with
+        # `branch` is known to call `adapt_load`, so it can fill in the weights that another script has left out.
+        adapts = self._frozen is not None or hasattr(self.checkpointer, "branch")
+        filling_in = self.listening(FillInFrozen(self._run.model, self._frozen)) if adapts else nullcontext()
+        with self._schedule_free.loading(), filling_in:
             yield
 
     @contextmanager
@@ -227,5 +318,5 @@ class Saver:
 
     def _optional_method(self, name: str, needed_for: str) -> Any:
         if not hasattr(self.checkpointer, name):
-            raise TypeError(f"{needed_for} needs a checkpointer with `{name}`. Upgrade treadle-checkpointing.")
+            raise TypeError(f"{needed_for} needs a checkpointer with `{name}`, as treadle-checkpointing's has.")
         return getattr(self.checkpointer, name)

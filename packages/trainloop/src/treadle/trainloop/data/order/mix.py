@@ -12,16 +12,18 @@ from treadle.trainloop.checks import check_count
 from treadle.trainloop.data.order.permutations import Indices, cumulative_shares, permute_each
 
 _MAX_MIX_LENGTH = 2**53  # Shares of an epoch are worked out in floating point.
-_SHUFFLED_TOGETHER = 64
+SHUFFLED_TOGETHER = 64
 
 
 class Mix(Dataset[Any]):
-    """Several datasets as one, for a `Loader`. Set `i` fills `weights[i] / sum(weights)` of each epoch.
+    """Several map-style datasets as one, which a `Loader` samples in fixed proportions.
 
-    A set is gone through without repeats, and goes on in the next epoch from where it stopped.
+    Each dataset is read through before any of its samples repeats. In the next epoch it continues where it stopped.
 
     Args:
-        length: Samples in an epoch; by default, the sum of the sets' lengths.
+        datasets: The map-style datasets.
+        weights: A weight for each dataset. Dataset `i` supplies `weights[i] / sum(weights)` of each epoch's samples.
+        length: The number of samples in an epoch. The default is the sum of the datasets' lengths.
     """
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float], *, length: int | None = None) -> None:
@@ -39,6 +41,7 @@ class Mix(Dataset[Any]):
                 raise ValueError(f"Dataset {index} gets none of the {self._length} samples of an epoch. Raise length=.")
 
     def __len__(self) -> int:
+        """Return the number of samples in an epoch."""
         return self._length
 
     def __getitem__(self, index: int) -> Any:
@@ -62,8 +65,8 @@ def interleave(positions: Indices, counts: Sequence[int], key: int) -> Indices:
     Returns a slot for each position of an epoch, as `permute` would. Each set has `counts` of the slots, end to end.
     """
     total = sum(counts)
-    runs, in_run = np.divmod(positions, _SHUFFLED_TOGETHER)
-    lengths = np.minimum(total - runs * _SHUFFLED_TOGETHER, _SHUFFLED_TOGETHER)
+    runs, in_run = np.divmod(positions, SHUFFLED_TOGETHER)
+    lengths = np.minimum(total - runs * SHUFFLED_TOGETHER, SHUFFLED_TOGETHER)
     slots = []
     for position in (positions - in_run + permute_each(in_run, lengths, runs, key)).tolist():
         # Each set takes evenly spread positions, of those that the sets before it have left.
@@ -79,7 +82,7 @@ def interleave(positions: Indices, counts: Sequence[int], key: int) -> Indices:
 def interleaved_between(start: int, stop: int, counts: Sequence[int]) -> list[range]:
     """Return, for each set, a range of its slots that holds all that `interleave` gives from `start` to `stop`."""
     left, ranges = sum(counts), []
-    start, stop = start - start % _SHUFFLED_TOGETHER, min(left, stop + -stop % _SHUFFLED_TOGETHER)
+    start, stop = start - start % SHUFFLED_TOGETHER, min(left, stop + -stop % SHUFFLED_TOGETHER)
     for count in counts:
         ranges.append(own := range(start * count // max(left, 1), stop * count // max(left, 1)))
         start, stop, left = start - own.start, stop - own.stop, left - count

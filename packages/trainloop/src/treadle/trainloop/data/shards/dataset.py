@@ -17,7 +17,7 @@ from treadle.trainloop.data.shards.copies import Copier
 from treadle.trainloop.data.shards.files import Format, ShardFile, digest
 from treadle.trainloop.data.shards.index import Index, Indexer
 from treadle.trainloop.data.shards.layout import Layout
-from treadle.trainloop.data.shards.listing import Source, list_shards
+from treadle.trainloop.data.shards.listing import list_shards
 from treadle.trainloop.data.shards.reading import OpenShards
 from treadle.trainloop.resume import generators
 
@@ -25,30 +25,36 @@ _MAX_WINDOW = 4096
 
 
 class Shards(Dataset[Any]):
-    """The samples in WebDataset tars, Parquet files or JSON Lines files, as they are, on disk or behind a URL.
+    """A map-style dataset over WebDataset tars, Parquet files or JSON Lines files, on disk or behind a URL.
 
-    A sample is a dict. From a tar it has "__key__", and the bytes of each of its files under their extension.
+    Each file is a *shard*, and each sample is a dict. A sample from a tar has the key `"__key__"`, and the bytes of
+    each of its files under the file's extension.
 
-    Each shard is indexed once. A remote, compressed or Parquet shard is read from an unpacked copy in a cache, which
-    the processes of a machine share.
+    The constructor indexes the shards that have no index yet. Remote, compressed and Parquet shards are read from
+    unpacked copies in a cache, which the processes of a machine share.
 
     Args:
-        source: A file, a folder, a pattern such as "data/*.tar" or "a-{000..099}.tar", an fsspec URL, or a list of any.
-        transform: Turns the dict into what `shards[i]` returns.
-        window: How many shards a shuffling `Loader` draws from at a time.
-        columns: Those of Parquet files to read; by default, all.
-        cache_dir: Where the cache is; by default, in the temporary folder. It should be on the machine's own disk.
-        cache_gb: Its size; by default, half of the room on its disk, up to 100.
-        index_dir: Where the indexes are; by default, beside the shards, or in ~/.cache/treadle if that is read-only.
-        storage_options: For fsspec, such as credentials.
+        source: A file, a folder, a glob such as `"data/*.tar"`, a brace pattern such as `"train-{000..099}.tar"`, an
+            fsspec URL of any of these, or a list. A list or a brace pattern keeps its order. A folder or a glob is
+            sorted as text, so `part-10` comes before `part-2`.
+        transform: A function that turns a sample's dict into what `shards[i]` returns. Decode and augment here.
+        window: How many shards a shuffling `Loader` draws samples from at a time. Raise it for sorted data.
+        columns: The columns to read from Parquet files. The default is all of them.
+        cache_dir: Where the cache is kept. The default is the temporary folder, which `TMPDIR` sets. Choose a local
+            disk, and not a network drive or a RAM disk.
+        cache_gb: The size of the cache in GB. The default is half of the room on its disk, up to 100.
+        index_dir: The folder for the indexes. By default they are kept beside the shards, or in `~/.cache/treadle` if
+            the shards' folder is read-only.
+        storage_options: Options for the fsspec file system of a URL, such as credentials.
 
     Attributes:
-        fingerprint: Follows from the shards' content and order, so it stays the same when they are moved.
+        fingerprint: A string that identifies the shards by their content and order, so moving them does not change it.
+            `Trainer` compares it on a resume.
     """
 
     def __init__(
         self,
-        source: Source | Iterable[Source],
+        source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
         transform: Callable[[dict[str, Any]], Any] | None = None,
         *,
         window: int = 16,
@@ -82,9 +88,15 @@ class Shards(Dataset[Any]):
         self._layout = Layout(self._shards, int(window), np.array(counts, dtype=np.int64))
 
     def __len__(self) -> int:
+        """Return the number of samples in all the shards."""
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
+        """Return the sample at `index`, after `transform`.
+
+        Raises:
+            ValueError: If the sample is broken, or `transform` fails on it. The message names the shard and the sample.
+        """
         shard, number = self._find(index)
         reader = self._shards.reader(shard)
         try:
@@ -96,7 +108,7 @@ class Shards(Dataset[Any]):
             raise BadSample.at(f"{self._shards.files[shard].name}, {reader.place(number)},", error) from error
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield the samples in order, while the next shard is fetched."""
+        """Yield all the samples in order, fetching the next shard in the background."""
         with_samples = np.flatnonzero(self._layout.counts).tolist()
         try:
             for at, shard in enumerate(with_samples):
@@ -107,7 +119,7 @@ class Shards(Dataset[Any]):
             self._shards.close()
 
     def locate(self, index: int) -> tuple[str, int]:
-        """Return the path or URL of the shard that holds a sample, and the sample's number in it, from 0."""
+        """Return the path or URL of the shard that holds sample `index`, and the sample's number in it, from 0."""
         shard, number = self._find(index)
         return self._shards.files[shard].name, number
 
