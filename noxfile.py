@@ -1,4 +1,4 @@
-"""Every task of the project. `nox --list` shows them; plain `nox` runs lint, types and all CPU tests."""
+"""Every task of the project. `nox --list` shows them; plain `nox` runs lint, types, docs and all CPU tests."""
 
 import fcntl
 import os
@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).parent / "tests"))
 from workspace import PACKAGES, ROOT, lowest_pins, tag, with_siblings
 
 SHARED = ROOT / ".nox"
+SOURCES = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
 TOOLS = nox.project.load_toml(ROOT / "pyproject.toml")
 (TORCH,) = nox.project.dependency_groups(TOOLS, "torch")
 HAS_GPU = shutil.which("nvidia-smi") is not None
@@ -22,7 +23,7 @@ SESSIONS_AT_ONCE = int(os.environ.get("NOX_PARALLEL", "1").replace("auto", str(o
 nox.needs_version = ">=2026.10.20"
 # Those that need the most siblings take the longest, and so start first.
 _LONGEST_FIRST = sorted(PACKAGES, key=lambda name: -len(with_siblings(name)))
-nox.options.sessions = ["lint", "integration", *(f"tests({name}, cpu)" for name in _LONGEST_FIRST), "types"]
+nox.options.sessions = ["lint", "integration", *(f"tests({name}, cpu)" for name in _LONGEST_FIRST), "types", "docs"]
 
 
 @nox.session(allow_parallel=True)
@@ -31,8 +32,14 @@ def lint(session: nox.Session) -> None:
     session.install(*group(TOOLS, "lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
-    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": SOURCES})
+
+
+@nox.session(allow_parallel=True)
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/site. A broken link, or a gap in the reference, fails it."""
+    pip_install(session, *group(TOOLS, "docs"))
+    session.run("python", "website/build.py", env={"PYTHONPATH": f"{SOURCES}{os.pathsep}{ROOT / 'tests'}"})
 
 
 @nox.session(allow_parallel=True)

@@ -1,5 +1,6 @@
 """Every page of the manual, followed from top to bottom in a new folder. docs/contributing.md has the rules."""
 
+import ast
 import importlib.metadata
 import multiprocessing
 import os
@@ -14,9 +15,10 @@ from pathlib import Path
 
 import docs_standins
 import pytest
+import yaml
 from docs_blocks import PAGES, blocks, prose
 from torch.distributed.run import get_args_parser
-from workspace import ROOT
+from workspace import PACKAGES, ROOT
 
 OURS = {
     point.name: point
@@ -25,7 +27,7 @@ OURS = {
 }
 NOX = r"(?:python3 bootstrap\.py|nox)"
 # test_installs.py runs the first kind. The second would run this test again, so only its sessions are checked.
-ELSEWHERE = re.compile(rf"pip install |{NOX}( |$)")
+ELSEWHERE = re.compile(rf"pip install |uv |{NOX}( |$)")
 
 
 def name_of(page):
@@ -171,7 +173,32 @@ def test_links_lead_to_a_file_and_a_heading_that_exist():
     assert [(name_of(page), link) for page, link in links if not leads_somewhere(page, link)] == []
 
 
-def test_the_readme_lists_every_page():
-    linked = {ROOT / link for link in re.findall(r"\]\((docs/[^)#]+)", prose(ROOT / "README.md"))}
-    pages = [page for page in PAGES if page.is_relative_to(ROOT / "docs")]
-    assert [name_of(page) for page in pages if not linked & {page, page.parent}] == []
+def test_the_navigation_of_the_site_has_every_page_once():
+    def listed(item):
+        if isinstance(item, str):
+            return [item]
+        return [page for each in (item.values() if isinstance(item, dict) else item) for page in listed(each)]
+
+    pages = [str(page.relative_to(ROOT / "docs")) for page in ROOT.glob("docs/**/*.md")]
+    from_elsewhere = ["overview.md", "examples/README.md", *(f"changelogs/{name}.md" for name in PACKAGES)]
+    navigation = listed(yaml.safe_load((ROOT / "website/site.yml").read_text("utf-8"))["nav"])
+    assert set(navigation) == {*pages, *from_elsewhere}, "Bring `nav` in website/site.yml in line."
+    assert len(navigation) == len(set(navigation))
+
+
+def strings_in(node):
+    """The string literals of a syntax tree, without docstrings. Python has joined those that stand side by side."""
+    if isinstance(node, ast.Constant):
+        yield str(node.value)
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        for child in ast.iter_child_nodes(node):
+            yield from strings_in(child)
+
+
+def test_the_messages_under_troubleshooting_are_in_the_source():
+    trees = (ast.parse(path.read_text("utf-8")) for path in ROOT.glob("packages/*/src/**/*.py"))
+    source = "\n".join(text for tree in trees for text in strings_in(tree)).replace("`", "")
+    headings = re.findall(r"^### (.+)", prose(ROOT / "docs/troubleshooting.md"), re.MULTILINE)
+    pieces = [piece.strip() for heading in headings for piece in heading.replace("`", "").split("...")]
+    assert pieces
+    assert [piece for piece in pieces if piece not in source] == []
