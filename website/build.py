@@ -2,9 +2,9 @@
 
 The pages are written for the repository, so they are first copied to build/pages, with their links adapted.
 
-site.yml             Zensical's settings, and the navigation.
-python_reference.py  the entries of the public names, from the source. It imports none of it, so torch is not needed.
-command_reference.py the commands and the config keys, from the parsers and the dataclasses.
+site.yml              Zensical's settings, and the navigation.
+python_reference.py   the entries of the public names, from the source. It imports none of it, so it needs no torch.
+command_reference.py  the commands and the config keys, from the parsers and the dataclasses.
 """
 
 import json

@@ -68,10 +68,14 @@ def entries(package: str, faults: list[str]) -> str:
         for path in paths:
             found = find(path)
             members = dict(_members(found)) if found.is_class else {}
-            parts.append(f"::: {path}\n    options:\n      members: {json.dumps(list(members))}\n")
+            # A constructor with a private argument is for the package alone.
+            is_built = not found.is_class or not any(each.name.startswith("_") for each in found.parameters)
+            options = {"members": list(members), "merge_init_into_class": is_built}
+            parts.append(f"::: {path}\n    options: {json.dumps(options)}\n")
             shown = {path: found} | {f"{path}.{name}": member for name, member in members.items()}
             faults += [f"{name} has no docstring." for name, each in shown.items() if not each.docstring]
-            covered |= {*shown, *(f"{path}.{name}" for name in (described(found) if found.is_class else ()))}
+            elsewhere = {*described(found), *_of_public_bases(found)} if found.is_class else ()
+            covered |= {*shown, *(f"{path}.{name}" for name in elsewhere)}
     # The record is made from the imported packages, so it also shows what reading the source has missed.
     recorded = re.findall(rf"^{package}(?:\.[a-zA-Z]\w*)+\b(?!\.)", record_of(package).read_text(), re.MULTILINE)
     expected = {f"treadle.{name}" for name in recorded} - {*public_modules(package)}
@@ -86,15 +90,16 @@ def _exported(path: str) -> list[str]:
     return sorted((name for name in names if not find(f"{path}.{name}").is_module), key=str.lower)
 
 
+def _of_public_bases(kind: griffe.Class) -> set[str]:
+    """The members that are described with a base, such as a callback's hooks with `Callback`."""
+    modules = [module for package in PACKAGES for module in public_modules(package)]
+    public = {find(f"{module}.{name}").path for module in modules for name in _exported(module)}
+    return {name for base in kind.mro() if base.path in public for name in base.all_members}
+
+
 def _members(kind: griffe.Class) -> Iterator[tuple[str, griffe.Object]]:
-    """The members with an entry of their own. Those of a public base, such as a callback's hooks, stand there only."""
-    public = {
-        find(f"{module}.{name}").path
-        for package in PACKAGES
-        for module in public_modules(package)
-        for name in _exported(module)
-    }
-    inherited = {name for base in kind.mro() if base.path in public for name in base.all_members}
+    """The members that have an entry of their own."""
+    inherited = _of_public_bases(kind)
     for name, member in kind.all_members.items():
         if name.startswith("__") and name != "__init__":
             wanted = member.docstring

@@ -16,28 +16,59 @@ nav:
   - Guides:
       - Training:
           - guides/trainloop.md
-          - guides/data.md
-          - guides/callbacks.md
-          - guides/experiments.md
+          - guides/trainloop-resume.md
           - guides/configs.md
+          - guides/configs-own-command.md
+      - Data:
+          - guides/data.md
+          - guides/data-shards.md
+          - guides/data-sequences.md
+      - Checkpoints:
+          - guides/checkpointing.md
+          - guides/checkpointing-loading.md
+          - guides/checkpointing-distributed.md
+          - guides/checkpointing-command.md
+          - guides/checkpointing-importing.md
+      - Callbacks:
+          - guides/callbacks.md
+          - guides/callbacks-logging.md
+          - guides/callbacks-ema.md
+          - guides/callbacks-writing.md
       - GPUs and clusters:
           - guides/gpus.md
           - guides/distributed.md
+          - guides/distributed-large-models.md
           - guides/slurm.md
-      - Checkpoints and models:
-          - guides/checkpointing.md
-          - guides/sharing.md
-      - Video:
+      - Experiments:
+          - guides/experiments.md
+          - guides/experiments-optimizers.md
+          - guides/experiments-branches.md
+          - guides/experiments-debugging.md
+      - Video tokenizers:
           - guides/videotokenizer.md
+          - guides/videotokenizer-commands.md
+          - guides/videotokenizer-loading.md
           - guides/videotokenizer-wan.md
-          - guides/videotokenizer-training.md
-          - guides/videotokenizer-evaluation.md
           - guides/videotokenizer-generators.md
+          - guides/videotokenizer-diffusers.md
+          - guides/videotokenizer-training.md
+          - guides/videotokenizer-training-data.md
+          - guides/videotokenizer-evaluation.md
+          - guides/videotokenizer-export.md
+      - Video files:
           - guides/video.md
+          - guides/video-captions.md
+          - guides/video-formats.md
       - Sound:
           - guides/flowaudio.md
+          - guides/flowaudio-models.md
+          - guides/flowaudio-data.md
           - guides/flowaudio-training.md
-      - Your own parts:
+          - guides/flowaudio-finetuning.md
+          - guides/flowaudio-evaluation.md
+          - guides/flowaudio-networks.md
+      - Sharing and extending:
+          - guides/sharing.md
           - guides/extending.md
   - Coming from:
       - coming-from/lightning.md
@@ -66,14 +97,14 @@ nav:
       - examples/README.md
   - Benchmarks:
       - benchmarks/README.md
-      - benchmarks/trainloop.md
-      - benchmarks/data.md
-      - benchmarks/checkpointing.md
-      - benchmarks/callbacks.md
-      - benchmarks/videotokenizer.md
-      - benchmarks/videotokenizer-training.md
-      - benchmarks/flowaudio.md
-      - benchmarks/flowaudio-training.md
+      - Training loop: benchmarks/trainloop.md
+      - Data: benchmarks/data.md
+      - Checkpoints: benchmarks/checkpointing.md
+      - Callbacks: benchmarks/callbacks.md
+      - Video tokenizers: benchmarks/videotokenizer.md
+      - Tokenizer training: benchmarks/videotokenizer-training.md
+      - Sound generation: benchmarks/flowaudio.md
+      - Sound training: benchmarks/flowaudio-training.md
   - Project:
       - architecture.md
       - contributing.md
