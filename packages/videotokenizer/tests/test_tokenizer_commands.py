@@ -244,7 +244,7 @@ def test_running_out_of_memory_says_what_to_lower(run, tmp_path, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     write_clip("in.mkv", 1)
-    monkeypatch.setattr("treadle.videotokenizer.networks.interface.Network.to_latents", exhaust)
+    monkeypatch.setattr("treadle.videotokenizer.networks.interface.Network._to_latents", exhaust)
     run("encode in.mkv -o t.safetensors", fails="in.mkv ran out of memory. Lower --chunk-frames")
     assert [path.name for path in tmp_path.iterdir()] == ["in.mkv"]
 

@@ -17,7 +17,6 @@ from treadle.videotokenizer import PRESETS, TokenFile, Tokenizer
 from treadle.videotokenizer.commands.file_coder import FileCoder
 from treadle.videotokenizer.evaluation.report import evaluate
 from treadle.videotokenizer.export import export
-from treadle.videotokenizer.loading.weights import NETWORKS
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.interface import Network, is_first_chunk
 from treadle.videotokenizer.networks.quantizers import LFQ
@@ -52,9 +51,9 @@ class CausalConv(nn.Conv3d):
         return super().forward(x)
 
 
-class ToyNetwork(Network):
-    halves = {"encoder": ("patchify", "encoder"), "decoder": ("decoder", "unpatchify")}  # noqa: RUF012
-    block_type = CausalConv
+class ToyNetwork(Network, config=ToyConfig):
+    _halves = {"encoder": ("patchify", "encoder"), "decoder": ("decoder", "unpatchify")}  # noqa: RUF012
+    _block_type = CausalConv
 
     def __init__(self, config):
         super().__init__(config)
@@ -73,13 +72,9 @@ class ToyNetwork(Network):
     def decode(self, codes, stream=None):
         return self.unpatchify(self.decoder(codes, stream).tanh())[:, :, int(is_first_chunk(stream)) :]
 
-    def checkpoint_activations(self, enabled):
-        """Its activations are too few to matter."""
-
 
 def register(patch, bottleneck):
-    """All that a new network adds outside its own folder, apart from readers for its files."""
-    patch.setitem(NETWORKS, ToyConfig, ToyNetwork)
+    """Training needs a name for the config."""
     patch.setitem(PRESETS, "toy", ToyConfig(bottleneck))
 
 
@@ -126,7 +121,8 @@ def test_it_is_evaluated(toy, tmp_path):
 def test_it_is_exported(toy, tmp_path):
     clip = noise("clip", (1, 3, 5, 8, 8))
     export(toy, tmp_path, shape=clip.shape)
-    assert json.loads((tmp_path / "config.json").read_text())["config"]["architecture"] == vars(toy.config)
+    stored = json.loads((tmp_path / "config.json").read_text())["config"]["architecture"]
+    assert stored == {"network": "custom", "description": repr(toy.config)}
     for encoder in (
         torch.jit.load(tmp_path / "tokenizer_enc.jit"),
         torch.export.load(tmp_path / "tokenizer_enc.pt2").module(),

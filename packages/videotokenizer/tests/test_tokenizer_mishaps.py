@@ -75,13 +75,13 @@ def test_a_full_disk_is_one_line_that_names_the_output(line, capsys, monkeypatch
 
 @pytest.mark.parametrize(("line", "advice"), [("encode media -o out", "--tile"), ("evaluate media", "--short-side")])
 def test_a_file_too_large_for_the_memory_is_named_and_the_others_are_done(line, advice, capsys, monkeypatch):
-    to_latents = Network.to_latents
+    to_latents = Network._to_latents
 
     def greedy(self, video, stream):
         torch.empty(1 << 60 if video.shape[-1] > 16 else 0, dtype=torch.uint8)
         return to_latents(self, video, stream)
 
-    monkeypatch.setattr(Network, "to_latents", greedy)
+    monkeypatch.setattr(Network, "_to_latents", greedy)
     stills(stills(Path("media"), 2), 1, size=(20, 20))
     assert with_model(line) == line.startswith("encode")
     done, _, skipped = capsys.readouterr().out.partition("Skipped 1 file:")

@@ -167,7 +167,7 @@ def test_tiles_stay_near_the_plain_result(name):
     still, tile = noise("still", (1, 3, 4 * cell - 3, 27 * cell)), 16 * cell
     tokens, tiled = model.encode(still), model.encode(still, tile=tile)
     assert (tiled.shape, tiled.dtype) == (tokens.shape, tokens.dtype)
-    assert distance(*(model.network.to_codes(found.unsqueeze(-3)) for found in (tiled, tokens))) < 0.35
+    assert distance(*(model.network._to_codes(found.unsqueeze(-3)) for found in (tiled, tokens))) < 0.35
     pixels = model.decode(tokens, shape=still.shape, tile=tile)
     assert 0 < distance(pixels, model.decode(tokens, shape=still.shape)) < (0.15 if model.config.is_video else 0.55)
 

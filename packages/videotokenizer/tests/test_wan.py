@@ -43,13 +43,13 @@ def cut(tensor, sizes):
     st.sampled_from(VERSIONS),
     st.tuples(st.integers(1, 2), st.just(3), st.integers(1, 22), st.integers(1, 34), st.integers(1, 34)),
     st.lists(st.integers(0, 7), max_size=5),
-    st.sampled_from([1, WanNetwork.pass_pixels]),
+    st.sampled_from([1, WanNetwork._pass_pixels]),
 )
 def test_streamed_equals_whole(version, shape, sizes, pass_pixels):
     model, clip = wan(small(version)), noise("clip", shape)
     whole = model(clip)  # With gradients on, no layer keeps frames.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(WanNetwork, "pass_pixels", pass_pixels)
+        patch.setattr(WanNetwork, "_pass_pixels", pass_pixels)
         assert error(model.encode(clip), whole.latents) < 1e-5
         assert error(model.decode(whole.latents, shape=shape), whole.video) < 1e-5
         assert error(torch.cat(list(model.encode_stream(cut(clip, sizes))), 2), whole.latents) < 1e-5
@@ -75,7 +75,7 @@ def test_streams_and_gradients_through_the_tuned_kernels(model, monkeypatch):
 
 def test_a_long_clip_goes_through_in_passes_and_a_stream_keeps_no_more_as_it_goes(model, monkeypatch):
     model, seen = copy.deepcopy(model), []
-    monkeypatch.setattr(WanNetwork, "pass_pixels", 8 * 16 * 16)
+    monkeypatch.setattr(WanNetwork, "_pass_pixels", 8 * 16 * 16)
 
     def note(_, inputs, pixels):
         seen.append((pixels.shape[2], sum(past.untyped_storage().nbytes() for past in inputs[1].past.values())))
@@ -224,7 +224,7 @@ def test_it_trains_resumes_and_keeps_its_architecture(start, tmp_path):
 
 
 def tune_both_ways(folder, *settings):
-    WanNetwork.pass_pixels = 1  # Validation's video and still must make as many calls of each block all the same.
+    WanNetwork._pass_pixels = 1  # Validation's video and still must make as many calls of each block all the same.
     return [tune(folder / strategy, f"strategy={strategy}", *settings) for strategy in ("ddp", "fsdp")]
 
 

@@ -1,7 +1,11 @@
+from .networks.config import NetworkConfig as NetworkConfig
 from .networks.cosmos.architecture import Architecture as Architecture
+from .networks.interface import Network as Network
 from .networks.interface import Reconstruction as Reconstruction
+from .networks.interface import StreamState as StreamState
 from .networks.latent_stats import LatentStats as LatentStats
 from .networks.posterior import Posterior as Posterior
+from .networks.wan.architecture import WanArchitecture as WanArchitecture
 from .presets import PRESETS as PRESETS
 from .sets.dataset import TokenDataset as TokenDataset
 from .tokenizer import Tokenizer as Tokenizer

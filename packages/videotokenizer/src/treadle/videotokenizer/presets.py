@@ -64,6 +64,12 @@ PRESETS: dict[str, Architecture | WanArchitecture] = {
     "tiny-DI": _tiny("DI", 1, 16, patch=2),
     **WAN_PRESETS,
 }
+"""The architectures that have names: NVIDIA's Cosmos tokenizers, Wan's VAEs, and `tiny-*` models for tests.
+
+In a Cosmos name, `C` is continuous, `D` discrete, `V` video and `I` image. The numbers are the compression in time,
+height and width. `Tokenizer(PRESETS[name])` builds an untrained model, and `Tokenizer.from_pretrained(name)` downloads
+the published weights. The tiny models have none. Add the config of a custom `Network` here to train it as `preset=`.
+"""
 _WAN_REPOS = {"wan2.1": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "wan2.2": "Wan-AI/Wan2.2-TI2V-5B-Diffusers"}
 
 
@@ -73,6 +79,8 @@ def hub_id(name: str) -> str | None:
         if known.lower() == name.lower() and not known.startswith("tiny"):
             if known in _WAN_REPOS:
                 return _WAN_REPOS[known]
+            if not isinstance(architecture, Architecture):  # A user has added it.
+                return None
             if known.startswith("0.1-"):
                 return f"nvidia/Cosmos-0.1-Tokenizer-{known.removeprefix('0.1-')}"
             return f"nvidia/Cosmos-Tokenize1-{known}" + ("" if architecture.is_video else "-360p")
@@ -102,4 +110,4 @@ def to_settings(config: NetworkConfig) -> dict[str, Any]:
     for name, known in PRESETS.items():
         if known == config:
             return {"preset": name}
-    raise ValueError(f"{config} cannot be trained, as it is none of the presets.")
+    raise ValueError(f"{config} cannot be trained, as it is none of the presets. Add it to PRESETS under a name.")

@@ -10,13 +10,18 @@ from treadle.checkpointing import ModelCard
 from treadle.trainloop import choose_device
 from treadle.videotokenizer.loading import model_folder, nvidia, sources
 from treadle.videotokenizer.loading.encoder_sample import encoder_changed, sample_encoder
-from treadle.videotokenizer.loading.weights import FoundWeights, describe, mismatches, network_class, without_other_half
+from treadle.videotokenizer.loading.weights import (
+    FoundWeights,
+    describe,
+    is_custom,
+    mismatches,
+    network_class,
+    without_other_half,
+)
 from treadle.videotokenizer.networks.config import CONTEXT_FRAMES, NetworkConfig
-from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.interface import HALVES, Half, Network, Reconstruction
 from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.networks.posterior import Posterior, posterior_of
-from treadle.videotokenizer.networks.wan.architecture import WanArchitecture
 from treadle.videotokenizer.presets import preset as preset_named
 from treadle.videotokenizer.tokens.checks import (
     are_of_stills,
@@ -34,21 +39,30 @@ log = logging.getLogger(__name__)
 
 
 class Tokenizer(nn.Module):
-    """A model that turns video or images into tokens and back. `Tokenizer(Architecture(...))` is untrained.
+    """A model that encodes video or images as tokens, and decodes tokens back to pixels.
 
-    Pixels are (batch, 3, frames, height, width) in [-1, 1], of any size. Tokens are latents (batch, channels, frames',
-    height', width'), or for a discrete model int32 indices (batch, frames', height', width'); residual FSQ adds its
-    stages as axis 1. An image has no frame axis, nor have its tokens. Inputs are moved to the model's device.
+    `Tokenizer.from_pretrained` loads a trained model, and `Tokenizer(config)` builds an untrained one. `encode`,
+    `decode` and the streaming methods move their input to the model's device, and keep no gradients by default. To
+    train the model, call it like any other module.
 
-    The `encode` and `decode` methods keep no gradients unless asked. Call the model itself to train it.
+    Pixels are floats in [-1, 1] with the shape (batch, 3, frames, height, width). They may have any size. The tokens of
+    a continuous model are latents with the shape (batch, channels, latent frames, rows, columns). The tokens of a
+    discrete model are int32 indices with the shape (batch, latent frames, rows, columns), and residual FSQ adds its
+    stages as axis 1. Images have no frame axis, and neither do their tokens.
+
+    Args:
+        config: An `Architecture` for a Cosmos network, a `WanArchitecture` for a Wan VAE, or the config of your own
+            `Network`. `PRESETS` has the published architectures.
 
     Attributes:
-        config: The architecture.
-        latent_stats: The latents' statistics for these weights, or None. Only `normalize` and `denormalize` apply them.
-        card: Where the weights came from, and their licence. `save_pretrained` writes it as the model card.
+        config: The config that the model was built from. It gives the compression and the shape of the tokens.
+        latent_stats: The statistics of this encoder's latents, or None if they are unknown. Only `normalize` and
+            `denormalize` apply them.
+        card: A `ModelCard` that says where the weights came from and what their licence is. `save_pretrained` writes it
+            to the model folder.
     """
 
-    config: Architecture | WanArchitecture
+    config: NetworkConfig
     latent_stats: LatentStats | None = None
     card = ModelCard()
     # The statistics that the model was loaded with, and a sample of the encoder's weights at that time.
@@ -59,7 +73,10 @@ class Tokenizer(nn.Module):
         self.network: Network
         self.encoder: nn.Module
         self.decoder: nn.Module
-        self._hold(network_class(config)(config))
+        network = network_class(config)(config)
+        if is_custom(config):
+            network._check_contract()
+        self._hold(network)
 
     def _hold(self, network: Network) -> None:
         """Keep `network` for the rest of this package to use, and make its children this module's own.
@@ -94,17 +111,25 @@ class Tokenizer(nn.Module):
         dtype: torch.dtype = torch.float32,
         revision: str | None = None,
     ) -> Self:
-        """Load a model in eval mode. No code in its files is run.
+        """Load a trained model, in eval mode. No code in its files is run.
 
         Args:
-            source: A hub id or a published preset's name; a model, run or diffusers folder; NVIDIA's `.jit` archives
-                or training checkpoints, or Wan's `.pth`, as a file or in a folder; or a file that holds a state dict.
-            preset: The architecture, for weights that neither state theirs nor fit a preset.
-            part: Load this half only.
-            ema: Take the averaged weights where the source has them.
-            device: "auto" is a GPU if there is one.
-            dtype: What the weights are converted to, whatever they are stored as.
-            revision: A branch, tag or commit of a hub repo.
+            source: A Hugging Face hub id, the name of a published preset, a folder or a file. A folder may be a model
+                folder, a run folder or one of its checkpoints, a diffusers VAE or pipeline, or a download of NVIDIA's
+                or Wan's. A file may be NVIDIA's `.jit` archive or training checkpoint, Wan's `.pth`, or a state dict.
+            preset: The architecture, as a config or a name in `PRESETS`. You need it for a custom `Network`, and for a
+                file that neither states its architecture nor fits a preset.
+            part: "encoder" or "decoder" loads only that half, to save memory.
+            ema: Take the averaged (EMA) weights. False takes the raw weights, which only runs and training checkpoints
+                have.
+            device: Where to put the model. "auto" takes a GPU if there is one.
+            dtype: The dtype of the loaded weights, whatever dtype they are stored in.
+            revision: A branch, tag or commit of a hub repository. Without it, a cached download is used without
+                connecting to the hub.
+
+        Raises:
+            FileNotFoundError: If `source` does not exist, or holds no tokenizer.
+            ValueError: If the weights do not fit the architecture. The message names the keys.
         """
         if part is not None and part not in HALVES:
             raise ValueError(f"part is {part!r}; choose 'encoder', 'decoder' or None.")
@@ -121,13 +146,20 @@ class Tokenizer(nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], *, preset: str | NetworkConfig | None = None) -> Self:
-        """Return a float32 CPU model in eval mode, with a copy of weights that have the published keys.
+        """Build a float32 model on the CPU, in eval mode, from a copy of a state dict.
 
-        Constant buffers are ignored, and any other key that is missing or unknown is named in a ValueError. Without
-        `preset`, the one that fits the keys and shapes is taken.
+        Args:
+            state: The weights, under the keys of `Tokenizer.state_dict()`. For Cosmos and Wan these are the published
+                keys. NVIDIA's constant buffers are ignored.
+            preset: The architecture, as a config or a name in `PRESETS`. By default it is recognised from the keys and
+                shapes.
+
+        Raises:
+            ValueError: If a key is missing, unknown or of the wrong shape. The message names the keys.
         """
-        found = FoundWeights(nvidia.published_weights(state, ema=True))
-        return cls._build(found, preset, None, torch.float32, copy=True)
+        config = preset_named(preset) if isinstance(preset, str) else preset
+        weights = dict(state) if config and is_custom(config) else nvidia.published_weights(state, ema=True)
+        return cls._build(FoundWeights(weights), config, None, torch.float32, copy=True)
 
     @classmethod
     def _build(
@@ -135,16 +167,21 @@ class Tokenizer(nn.Module):
     ) -> Self:
         half = half or found.half
         config = found.architecture(preset_named(preset) if isinstance(preset, str) else preset, half)
-        with torch.device("meta"):  # Initialising would take time, and advance the random generator.
+        # Initialising takes time. But a custom network may have tied weights, or tensors outside its state dict.
+        on_meta = not is_custom(config)
+        with torch.device("meta" if on_meta else "cpu"), torch.random.fork_rng(devices=[]):
             model = cls(config)
         if half is not None:
-            for child in model.network.halves["decoder" if half == "encoder" else "encoder"]:
+            for child in model.network._halves["decoder" if half == "encoder" else "encoder"]:
                 delattr(model, child)
         weights = without_other_half(found.weights, type(model.network), half)
         if mismatched := mismatches(weights, model.state_dict()):
             raise ValueError(f"The weights do not fit the architecture: {describe(mismatched)}.")
-        weights = {key: value.detach().to("cpu", dtype, copy=copy).contiguous() for key, value in weights.items()}
-        model.load_state_dict(weights, assign=True)
+        if on_meta:
+            weights = {key: value.detach().to("cpu", dtype, copy=copy).contiguous() for key, value in weights.items()}
+            model.load_state_dict(weights, assign=True)
+        else:
+            model.to(dtype).load_state_dict(weights)
         model.card = found.card or ModelCard()
         if found.latent_stats is not None:
             model.latent_stats = found.latent_stats
@@ -152,9 +189,13 @@ class Tokenizer(nn.Module):
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write `config.json`, `model.safetensors` in the model's dtype, and a model card.
+        """Write a model folder that `from_pretrained` loads.
 
-        Statistics that the model was loaded with are left out, with a warning, if its encoder has changed since.
+        The folder gets `config.json`, `model.safetensors` in the model's dtype, and a model card. If the encoder has
+        changed since the model was loaded, its old `latent_stats` are left out, with a warning.
+
+        Args:
+            folder: The folder to write. It is created if needed, and a model in it is replaced.
         """
         weights = self.state_dict()
         model_folder.write(folder, self.config, weights, self._stats_of(weights), self.card)
@@ -173,12 +214,18 @@ class Tokenizer(nn.Module):
         return self.latent_stats
 
     def as_diffusers(self, *, context_frames: int | None = CONTEXT_FRAMES) -> nn.Module:
-        """Return a module to set as a diffusers pipeline's `vae`. It shares these weights, and codes as a stream.
+        """Wrap the model so that a diffusers pipeline can use it as its `vae`.
 
-        Its config has the `latent_stats` that this model has now, by which the pipeline normalises.
+        The wrapper shares this model's weights, and processes a video a few frames at a time. Its config holds the
+        current `latent_stats`, which the pipeline uses to normalise.
 
         Args:
-            context_frames: As in `encode_stream`. diffusers' own VAE has no limit.
+            context_frames: How far back attention looks, as in `encode_stream`. None matches diffusers' own VAE, which
+                has no limit.
+
+        Raises:
+            ImportError: If the `diffusers` extra is not installed.
+            ValueError: If the model is discrete.
         """
         try:
             from treadle.videotokenizer.diffusers_vae import stand_in
@@ -191,26 +238,38 @@ class Tokenizer(nn.Module):
         return vae
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Compile the encoder and the decoder in place with `torch.compile`, for training and for every method."""
+        """Compile the encoder and the decoder in place, for training and for every method.
+
+        The arguments are passed to `torch.compile`.
+        """
         for name, child in self.named_children():
             if name in HALVES:
                 child.compile(*args, **kwargs)
 
     def checkpoint_activations(self, enabled: bool = True) -> None:
-        """Recompute each block in the backward pass, in place of keeping its activations."""
+        """Save memory in training by recomputing each block's activations in the backward pass.
+
+        Args:
+            enabled: False turns activation checkpointing off again.
+        """
         self.network.checkpoint_activations(enabled)
 
     def forward(self, video: Tensor, *, latent_mask: Tensor | None = None) -> Reconstruction:
-        """Encode and decode with gradients. A VAE samples in training mode, and uses its mean otherwise.
+        """Encode and decode a batch with gradients, for training.
+
+        In training mode a VAE decodes a sample of its posterior. In eval mode it decodes the mean.
 
         Args:
-            video: (batch, 3, frames, height, width) or (batch, 3, height, width) in [-1, 1], of any size.
-            latent_mask: How much each latent position counts in LFQ's statistics over the batch, shaped as
-                `quantizer_loss`. The caller masks the loss maps themselves.
+            video: (batch, 3, frames, height, width) or (batch, 3, height, width), in [-1, 1], on the model's device.
+            latent_mask: For LFQ, the weight of each latent position in the entropy over the batch, with the shape
+                (batch, 1, latent frames, rows, columns). It does not mask the loss maps that are returned.
+
+        Returns:
+            The decoded pixels, the latents, and the KL or quantizer loss at each latent position.
         """
         clip = video.unsqueeze(FRAMES) if video.ndim == 4 else video
         frames, height, width = clip.shape[2:]
-        result = self.network.reconstruct(pad_clip(self.config, clip), latent_mask)
+        result = self.network._reconstruct(pad_clip(self.config, clip), latent_mask)
         fields = [result.video[:, :, :frames, :height, :width], *result[1:]]
         if video.ndim == 4:
             fields = [None if field is None else field.squeeze(FRAMES) for field in fields]
@@ -219,10 +278,20 @@ class Tokenizer(nn.Module):
     def encode(
         self, video: Tensor, *, window: int | None = None, tile: int | None = None, grad: bool = False
     ) -> Tensor:
-        """Return the tokens of a whole clip or image: 1 + ceil((frames − 1) / temporal compression) latent frames.
+        """Encode a batch of whole clips or images as tokens.
 
-        The last frame, row and column are repeated to fill the last tokens. Attention sees the whole past. With `grad`,
-        gradients reach the pixels and the weights that require them. See `encode_stream` for the other options.
+        The last frame, row and column are repeated as needed to fill the last tokens. Attention sees all earlier
+        frames, so use `encode_stream` for a long video.
+
+        Args:
+            video: (batch, 3, frames, height, width) or (batch, 3, height, width), as floats in [-1, 1].
+            window: Encode independent windows of this many frames, as in `encode_stream`.
+            tile: Encode overlapping tiles with sides of this many pixels, as in `encode_stream`.
+            grad: Keep gradients to the pixels and to the weights that require them. A discrete model refuses this.
+
+        Returns:
+            Latents, or int32 indices for a discrete model. A VAE returns its posterior's mean. Latents are not
+            normalised. Without `window`, there are `config.latent_frames(frames)` latent frames.
         """
         if video.ndim == 4:
             return self.encode(video.unsqueeze(FRAMES), window=window, tile=tile, grad=grad).squeeze(FRAMES)
@@ -230,12 +299,18 @@ class Tokenizer(nn.Module):
             raise ValueError("Indices have no gradients. Call the model itself: its `codes` and `latents` have them.")
         options = self._options("encoder", None, window, tile)
         video = not_empty(self._checked_pixels(video))
-        return self.network.to_tokens(encode_whole(self.network, video, options, grad=grad))
+        return self.network._to_tokens(encode_whole(self.network, video, options, grad=grad))
 
     def posterior(
         self, video: Tensor, *, window: int | None = None, tile: int | None = None, grad: bool = False
     ) -> Posterior:
-        """Return a VAE's distribution over the latents, whose mean is what `encode` gives. The options are the same."""
+        """Return a VAE's distribution over the latents of a batch of clips or images.
+
+        The arguments are those of `encode`, which returns the mean of this distribution.
+
+        Raises:
+            ValueError: If the model's bottleneck is not `vae`.
+        """
         if self.config.bottleneck != "vae":
             raise ValueError(f"Only a VAE has a posterior, and this model is {self.config.bottleneck}. Use encode.")
         options = self._options("encoder", None, window, tile)
@@ -252,9 +327,22 @@ class Tokenizer(nn.Module):
         tile: int | None = None,
         grad: bool = False,
     ) -> Tensor:
-        """Return the pixels of a whole clip or image, not clamped.
+        """Decode the tokens of a batch of whole clips or images.
 
-        With `grad`, gradients reach the latents and the weights that require them. See `decode_stream` for the rest.
+        Args:
+            tokens: Tokens as `encode` returns them. Latents must not be normalised.
+            shape: The shape of the original pixels, or its (frames, height, width). The padding that `encode` added is
+                then cropped off.
+            window: The `window` that the tokens were encoded with.
+            tile: Decode overlapping tiles with sides of this many pixels, as in `encode_stream`.
+            grad: Keep gradients to the latents and to the weights that require them.
+
+        Returns:
+            Pixels with the shape (batch, 3, frames, height, width), or (batch, 3, height, width) for images. They are
+            not clamped to [-1, 1].
+
+        Raises:
+            ValueError: If the tokens do not fit this model, or do not fit `shape` and `window`.
         """
         if are_of_stills(self.config, tokens):
             shape = None if shape is None else (1, *shape[-2:])
@@ -265,11 +353,23 @@ class Tokenizer(nn.Module):
         return join(decode_chunks(self.network, [tokens], options, checked_shape(shape), streamed=False, grad=grad))
 
     def normalize(self, latents: Tensor, *, first_frame: int = 0) -> Tensor:
-        """Return latents with a mean of 0 and a deviation of 1 by `latent_stats`. See `LatentStats.normalize`."""
+        """Return `(latents − mean) / std`, using the model's `latent_stats`.
+
+        Args:
+            latents: A batch of latents, as `encode` returns them.
+            first_frame: For a chunk of a stream, the number of latent frames before it. It matters only for statistics
+                that differ by frame.
+
+        Raises:
+            ValueError: If `latent_stats` is None.
+        """
         return self._known_stats().normalize(latents, first_frame=first_frame)
 
     def denormalize(self, latents: Tensor, *, first_frame: int = 0) -> Tensor:
-        """Undo `normalize`, so that `decode` can take a generator's output."""
+        """Undo `normalize`, so that `decode` can take a generator's output.
+
+        The arguments are those of `normalize`.
+        """
         return self._known_stats().denormalize(latents, first_frame=first_frame)
 
     def _known_stats(self) -> LatentStats:
@@ -288,21 +388,26 @@ class Tokenizer(nn.Module):
         window: int | None = None,
         tile: int | None = None,
     ) -> Iterator[Tensor]:
-        """Encode a clip that arrives in chunks of any lengths, yielding tokens as soon as their frames are in.
+        """Encode a long video chunk by chunk, in memory that does not grow with its length.
 
-        The tokens do not depend on the chunking, and are those of `encode` for the first `context_frames` frames. The
-        state lives in the iterator, so any number of streams can share the model.
+        The tokens do not depend on how the video is cut into chunks. For the first `context_frames` frames they equal
+        those of `encode`, up to rounding. The iterator holds the state, so several streams can share one model.
 
         Args:
-            chunks: (batch, 3, frames, height, width) each.
-            context_frames: How far back attention looks, which is what keeps memory flat. None is without limit.
-            window: Code windows of this many frames independently, padded as NVIDIA's tools do. Those use 17.
-            tile: Code overlapping tiles of this many pixels a side and blend them. It saves memory on large frames
-                and changes the result, as norms and attention see one tile.
+            chunks: Tensors with the shape (batch, 3, frames, height, width), in order. Only their lengths may differ.
+            context_frames: How many frames back attention looks. None removes the limit, and memory then grows with the
+                video. Wan's VAEs have no attention over time, and ignore this.
+            window: Encode independent windows of this many frames, padded as in NVIDIA's tools, which use 17.
+            tile: Encode overlapping square tiles with sides of this many pixels, and blend them. It must be a multiple
+                of the spatial compression, and at least twice that. Tiles save memory on large frames, but change the
+                result.
+
+        Returns:
+            An iterator that yields tokens as soon as their frames have arrived. Concatenate them along axis -3.
         """
         options = self._options("encoder", context_frames, window, tile)
         chunks = checked_chunks(chunks, self._checked_pixels)
-        return (self.network.to_tokens(latents) for latents in encode_chunks(self.network, chunks, options))
+        return (self.network._to_tokens(latents) for latents in encode_chunks(self.network, chunks, options))
 
     def decode_stream(
         self,
@@ -313,14 +418,20 @@ class Tokenizer(nn.Module):
         window: int | None = None,
         tile: int | None = None,
     ) -> Iterator[Tensor]:
-        """Decode tokens that arrive in chunks of any lengths. The pixels are those of `decode`, as in `encode_stream`.
+        """Decode a long video's tokens chunk by chunk, in memory that does not grow with its length.
+
+        For the first `context_frames` frames the pixels equal those of `decode`, up to rounding.
 
         Args:
-            chunks: Tokens with a frame axis.
-            shape: The encoded clip's shape, or its last three numbers. The padding is then cropped off.
-            context_frames: As in `encode_stream`.
+            chunks: Tokens with a frame axis, in order. They may have any numbers of latent frames.
+            shape: The shape of the whole original video, or its (frames, height, width). The padding is then cropped
+                off.
+            context_frames: How many frames back attention looks, as in `encode_stream`.
             window: The `window` that the tokens were encoded with.
-            tile: As in `encode_stream`; it need not be the same.
+            tile: The side of the tiles in pixels, as in `encode_stream`. It may differ from the one used to encode.
+
+        Returns:
+            An iterator of pixels with the shape (batch, 3, frames, height, width). They are not clamped.
         """
         options = self._options("decoder", context_frames, window, tile)
         chunks = checked_chunks(chunks, self._checked_tokens)

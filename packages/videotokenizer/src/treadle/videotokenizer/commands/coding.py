@@ -8,7 +8,7 @@ from treadle.videotokenizer.commands.shared import Commands, add_model_options, 
 from treadle.videotokenizer.networks.config import CONTEXT_FRAMES
 
 _MODEL = "--model nvidia/Cosmos-Tokenize1-CV8x8x8-720p"
-_MEDIA_HELP = "a video, a still or a folder of frames; for a batch: several files, a folder, a glob or a list file"
+_MEDIA_HELP = "a video, an image or a folder of frames; for a batch: several files, a folder, a glob or a list file"
 _VIDEO_HELP = "a video or image file, or a name without a suffix for a folder of frames; for a batch, a folder"
 _NOTED_SWITCH: dict[str, Any] = {"action": Noted, "nargs": 0, "const": True, "default": False}
 
@@ -26,7 +26,7 @@ def add_commands(commands: Commands) -> None:
         output="a .safetensors file; for a batch or a set, a folder, in which finished work is skipped",
     )
     _add_encoding_options(encode)
-    encode.add_argument("--overwrite", **_NOTED_SWITCH, help="in a batch or a set, replace finished work too")
+    encode.add_argument("--overwrite", **_NOTED_SWITCH, help="in a batch or a set, encode everything again")
     _add_set_options(encode)
     encode.set_defaults(handler=lambda args: import_module(".encode_set", __package__).encode(args))
 
@@ -50,7 +50,7 @@ def add_commands(commands: Commands) -> None:
         output=_VIDEO_HELP,
     )
     _add_encoding_options(reconstruct)
-    reconstruct.add_argument("--side-by-side", action="store_true", help="show the input left of the result")
+    reconstruct.add_argument("--side-by-side", action="store_true", help="put the input to the left of the result")
 
     for parser in (decode, reconstruct):
         parser.add_argument("--lossless", **_NOTED_SWITCH, help="store exact RGB; needs a .mkv output")
@@ -81,9 +81,12 @@ def _command(
     parser.add_argument("inputs", nargs="+", type=path_argument, metavar="INPUT", help=inputs)
     parser.add_argument("-o", "--output", required=True, type=path_argument, help=output)
     add_model_options(parser)
-    text = "code large frames as blended tiles of this side"
+    text = "save memory on large frames by blending square tiles of this size; it changes the result"
     parser.add_argument("--tile", action=Noted, type=count_argument, metavar="PIXELS", help=text)
-    text = "frames per pass: fewer take less memory, for the same result (default: %(default)s; in a set, by size)"
+    text = (
+        "how many frames go through the model at a time; fewer use less memory and give the same result "
+        "(default: %(default)s; for a set, chosen by the frame size)"
+    )
     parser.add_argument("--chunk-frames", action=Noted, type=count_argument, default=8, metavar="N", help=text)
     parser.add_argument("--compile", action="store_true", help="use torch.compile; meant for long jobs on a GPU")
     parser.set_defaults(handler=lambda args: getattr(import_module(".coding_handlers", __package__), name)(args))
@@ -92,36 +95,35 @@ def _command(
 
 def _add_encoding_options(parser: argparse.ArgumentParser) -> None:
     past = parser.add_mutually_exclusive_group()
-    text = "how far back attention looks (default: %(default)s)"
+    text = "how many frames back a Cosmos model's attention looks (default: %(default)s)"
     past.add_argument(
         "--context-frames", action=Noted, type=count_argument, default=CONTEXT_FRAMES, metavar="N", help=text
     )
     add_window_option(past)
-    text = "frames a second of a folder of frames (default: 25)"
+    text = "the frame rate of an input that is a folder of frames (default: 25)"
     parser.add_argument("--rate", action=Noted, type=_rate, default=25, help=text)
 
 
 def _add_set_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
-        "training sets", "Any of these makes the output a set, for TokenDataset."
+        "training sets", "Any of these options makes the output a token set, which TokenDataset reads."
     ).add_argument
-    add("--short-side", type=count_argument, metavar="PIXELS", help="resize each file to this short side")
-    add(
-        "--crop", type=_crop, metavar="HxW", help="keep the centre; a picture that is too small is enlarged to cover it"
-    )
-    add("--fps", action=Noted, type=_rate, help="pick frames by time, at this rate")
+    text = "resize each file to this short side (default: the file's own size, with square pixels)"
+    add("--short-side", type=count_argument, metavar="PIXELS", help=text)
+    text = "crop the centre to this height and width; a smaller picture is enlarged first (default: no crop)"
+    add("--crop", type=_crop, metavar="HxW", help=text)
+    text = "resample to this frame rate, by dropping or repeating frames (default: keep every frame)"
+    add("--fps", action=Noted, type=_rate, help=text)
     text = "cut clips of N frames, and drop a shorter last one (default: each file whole)"
     add("--clip-frames", type=count_argument, metavar="N", help=text)
-    add(
-        "--stride",
-        type=count_argument,
-        metavar="N",
-        help="frames from one clip's start to the next (default: end to end)",
-    )
-    text = "a CSV, TSV or JSON table (default: captions.* or metadata.* in the folder, and NAME.txt beside a file)"
+    text = "the number of frames from one clip's start to the next, after --fps (default: --clip-frames)"
+    add("--stride", type=count_argument, metavar="N", help=text)
+    text = "a CSV, TSV or JSON table of captions (default: captions.* or metadata.*, or NAME.txt beside each file)"
     add("--captions", type=path_argument, metavar="FILE", help=text)
-    add("--shard-clips", type=count_argument, metavar="N", help="clips in a shard (default: by their size)")
+    text = "the number of clips in a shard, 1024 at most (default: by their size; about 70 of 33x256x448)"
+    add("--shard-clips", type=count_argument, metavar="N", help=text)
     add = parser.add_argument_group("a set's speed").add_argument
-    text = "threads that decode (default: 1 for a CPU, up to 8 for a GPU)"
+    text = "the number of threads that decode video (default: 1 for a CPU, up to 8 for a GPU)"
     add("--workers", action=Noted, type=count_argument, metavar="N", help=text)
-    add("--batch-size", action=Noted, type=count_argument, metavar="N", help="clips per pass (default: by their size)")
+    text = "how many clips go through the model at a time (default: chosen by their size)"
+    add("--batch-size", action=Noted, type=count_argument, metavar="N", help=text)

@@ -118,7 +118,7 @@ def start(args: Namespace, context_frames: int | None = None, window: int | None
     tokenizer = load_model(args, ranks.device)
     options.check(tokenizer.config)
     # Wide models are left alone: their tuned kernels are fast only while freed memory is reused.
-    if ranks.device.type == "cpu" and tokenizer.config.channels < _WIDE_CHANNELS:
+    if ranks.device.type == "cpu" and getattr(tokenizer.config, "channels", 0) < _WIDE_CHANNELS:
         return_large_blocks()
     if args.compile:
         tokenizer.compile()
@@ -136,7 +136,7 @@ def _effective_flags(coder: FileCoder, clip: Video | TokenFile, task: FileTask, 
     config, shape = coder.tokenizer.config, ClipShape(clip.frames, clip.height, clip.width)
     effects = {
         "chunk_frames": clip.frames > 1,
-        "context_frames": clip.frames > 1 and config.is_video and coder.tokenizer.network.attends_over_time,
+        "context_frames": clip.frames > 1 and config.is_video and coder.tokenizer.network._attends_over_time,
         "lossless": task.output.suffix.lower() not in (".png", ""),
         "rate": task.source.is_dir(),
         "tile": max(clip.height, clip.width) > (coder.options.tile or 0),

@@ -129,7 +129,7 @@ def _effective_flags(sources: Sequence[Source], encoder: ShardEncoder) -> list[s
     has_motion = any(shape.frames > 1 for shape in shapes)
     effects = {
         "--chunk-frames": has_motion,
-        "--context-frames": has_motion and config.is_video and encoder.network.attends_over_time,
+        "--context-frames": has_motion and config.is_video and encoder.network._attends_over_time,
         "--fps": any(source.video.frames > 1 for source in sources),
         "--rate": any(source.video.path.is_dir() for source in sources),
         "--tile": any(max(shape[1:]) > (encoder.options.tile or 0) for shape in shapes),

@@ -27,7 +27,7 @@ videotokenizer evaluate videos --reconstructions theirs --lpips --embedder faceb
 def add_command(commands: shared.Commands) -> None:
     summary = "measure how well a model reconstructs videos or images"
     parser = commands.add_parser("evaluate", help=summary, example=_EXAMPLE)
-    parser.add_argument("data", metavar="FOLDER", help="a folder, glob, list file or file")
+    parser.add_argument("data", metavar="FOLDER", help="the originals: a folder, a glob, a list file or one file")
     source = parser.add_mutually_exclusive_group(required=True)
     text = "score these files, named like the originals, in place of a model's output"
     source.add_argument("--reconstructions", metavar="FOLDER", help=text)
@@ -35,18 +35,19 @@ def add_command(commands: shared.Commands) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print one JSON object in place of the table")
     add("--csv", type=path_argument, metavar="FILE", help="also write the table to this .csv file")
-    add("--short-side", type=count_argument, metavar="PIXELS", help="resize first (default: each file's own size)")
-    add("--max-frames", action=Noted, type=count_argument, metavar="N", help="take the first N frames of each file")
+    text = "resize each file to this short side first (default: each file's own size)"
+    add("--short-side", type=count_argument, metavar="PIXELS", help=text)
+    add("--max-frames", action=Noted, type=count_argument, metavar="N", help="score only each file's first N frames")
     shared.add_window_option(parser)
     text = "also measure LPIPS: vgg, alex, or the file of its linear layers (default: %(const)s)"
     add("--lpips", nargs="?", const="vgg", metavar="WEIGHTS", help=text)
-    text = "file, folder or hub id of LPIPS's ImageNet network (default for vgg: timm/vgg16.tv_in1k)"
+    text = "the file, folder or hub id of LPIPS's ImageNet network (default for vgg: timm/vgg16.tv_in1k)"
     add("--lpips-backbone", action=Noted, metavar="WEIGHTS", help=text)
     text = "also measure a Fréchet distance, with this hub id or folder of an image or video model"
     add("--embedder", metavar="MODEL", help=text)
-    text = "also measure perceptual distance, with this hub id or folder (default: %(const)s)"
+    text = "also measure the perceptual loss of training, with this hub id or folder (default: %(const)s)"
     add("--perceptual", nargs="?", const="timm/vgg16.tv_in1k", metavar="BACKBONE", help=text)
-    text = "save the model with the measured latent statistics"
+    text = "save the model to this folder, with the latent statistics of these files"
     add("--save-with-stats", metavar="FOLDER", help=text)
     parser.set_defaults(handler=_evaluate)
 

@@ -15,11 +15,14 @@ def add_command(commands: Commands) -> None:
     add_model_options(parser, device="cpu", device_action=Noted)
     parser.add_argument("-o", "--output", required=True, type=path_argument, help="a new folder, or an earlier export")
     formats = ("folder", "pt2", "jit")
-    text = "diffusers goes in place of folder (default: folder pt2 jit)"
+    text = (
+        "what to write: a model folder, torch.export programs (pt2), TorchScript programs (jit), "
+        "or a diffusers VAE in place of the model folder (default: folder pt2 jit)"
+    )
     parser.add_argument("--formats", nargs="+", choices=(*formats, "diffusers"), default=formats, help=text)
-    text = "the programs' input (default: 1,3,17,256,256 or 1,3,256,256)"
+    text = "the shape of the pixels that the programs take (default: 1,3,17,256,256; for images, 1,3,256,256)"
     parser.add_argument("--shape", action=Noted, type=_shape, help=text)
-    text = "trace with strict=False"
+    text = "pass strict=False to torch.export.export and torch.jit.trace"
     parser.add_argument("--no-strict", dest="strict", action=Noted, nargs=0, const=False, default=True, help=text)
     parser.set_defaults(handler=_export)
 

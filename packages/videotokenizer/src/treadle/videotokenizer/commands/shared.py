@@ -28,18 +28,26 @@ def add_model_options(
     `one_of` is a group of flags that may take the place of `--model`. The options that need a model are then `Noted`.
     """
     add, optional = parser.add_argument, one_of is not None
-    text = "a preset, hub id, model folder, run folder or file"
+    text = "the tokenizer: a hub id, a published preset's name, a model, run or diffusers folder, or a weights file"
     (one_of or parser).add_argument("--model", required=not optional, metavar="M", help=text)
     switch: dict[str, Any] = {"action": Noted, "nargs": 0} if optional else {"action": "store_const"}
-    add("--no-ema", dest="ema", const=False, default=True, help="take the raw weights, not their average", **switch)
+    add(
+        "--no-ema",
+        dest="ema",
+        const=False,
+        default=True,
+        help="use the raw weights in place of the averaged (EMA) ones",
+        **switch,
+    )
     text = "where the model runs: auto, cpu, cuda, cuda:N or mps (default: %(default)s)"
     add("--device", action=device_action, default=device, help=text)
     action: Any = Noted if optional else "store"
-    add("--precision", action=action, choices=("fp32", "bf16"), default="fp32", help="default: %(default)s")
+    text = "the dtype of the model's weights and activations (default: %(default)s)"
+    add("--precision", action=action, choices=("fp32", "bf16"), default="fp32", help=text)
 
 
 def add_window_option(parser: argparse._ActionsContainer) -> None:
-    text = "code windows of N frames apart; NVIDIA's tools use 17"
+    text = "process independent windows of N frames in place of one stream; NVIDIA's tools use 17"
     parser.add_argument("--window", action=Noted, type=count_argument, metavar="N", help=text)
 
 

@@ -66,7 +66,7 @@ def _score(tokenizer: Tokenizer, video: Video, tally: FileTally, window: int | N
         # `encode_stream` would not show the latents from before a quantizer.
         for latents in encode_chunks(network, pixels(), options):
             stats.add_latents(latents)
-            chunk = network.to_tokens(latents)
+            chunk = network._to_tokens(latents)
             if network.config.is_discrete:
                 stats.add_indices(chunk)
             yield chunk
@@ -81,7 +81,7 @@ def _score(tokenizer: Tokenizer, video: Video, tally: FileTally, window: int | N
 
 def _protocol(tokenizer: Tokenizer, framing: Framing, window: int | None) -> dict[str, str]:
     streamed = "none: one stream per file"
-    if tokenizer.network.attends_over_time:
+    if tokenizer.network._attends_over_time:
         streamed += f", with attention over the last {CONTEXT_FRAMES} frames"
     no_window = streamed if tokenizer.config.is_video else "1 frame"
     return {

@@ -19,6 +19,7 @@ from torch import Tensor
 from treadle.checkpointing import ModelCard, atomic_output
 from treadle.videotokenizer.export.exporting import DEFAULT_FORMATS, check_replaceable, checked_shape, export
 from treadle.videotokenizer.loading import model_folder
+from treadle.videotokenizer.loading.weights import is_custom
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
@@ -33,9 +34,10 @@ class _Export(NamedTuple):
 
 
 class BackgroundExporter:
-    """Writes exports one at a time in another process, as tracing patches global state that training is using.
+    """Writes exports in another process, one at a time, while training continues.
 
-    That process ignores the signals that a scheduler sends to a whole job. Use `cancel` to end it early.
+    A thread would not do, because tracing patches global state that training uses. The process ignores the signals that
+    a job scheduler sends to the whole job, so call `cancel` to end it early.
     """
 
     def __init__(self) -> None:
@@ -55,7 +57,25 @@ class BackgroundExporter:
         device: str | torch.device = "cpu",
         strict: bool = True,
     ) -> None:
-        """Copy `weights` and start an export, once the one before has ended. The options are those of `export`."""
+        """Copy the weights and start an export. If the previous export is still running, wait for it first.
+
+        Args:
+            config: The model's `Tokenizer.config`.
+            weights: The state dict to export.
+            folder: A new folder, or an earlier export, which is replaced.
+            latent_stats: The latent statistics of these weights, if you have them.
+            card: The model card, such as `Tokenizer.card`.
+            formats: As in `export`.
+            shape: As in `export`.
+            dtype: As in `export`.
+            device: As in `export`.
+            strict: As in `export`.
+
+        Raises:
+            OSError: If the previous export failed.
+            ValueError: If `config` is that of a custom `Network`, whose code the other process does not have.
+        """
+        check_built_in(config)
         self.wait()
         folder = Path(folder).expanduser().absolute()
         check_replaceable(folder, formats)
@@ -81,7 +101,11 @@ class BackgroundExporter:
         thread.shutdown(wait=False)
 
     def wait(self) -> None:
-        """Return once the last export is on disk. If it failed, raise OSError, once."""
+        """Wait until the last export is on disk.
+
+        Raises:
+            OSError: If the export failed. Each failure is raised once.
+        """
         if (running := self._running) is None:
             return
         errors = running.output.result()[1].decode(errors="replace")
@@ -91,7 +115,7 @@ class BackgroundExporter:
             raise OSError(f"The export to {running.folder} failed: {reason}")
 
     def cancel(self) -> None:
-        """End the export that is under way, if any, and leave nothing of it."""
+        """Stop the running export, if there is one, and remove its unfinished files."""
         running, self._running = self._running, None
         if running is None:
             return
@@ -101,6 +125,14 @@ class BackgroundExporter:
             # Beginning the same output clears what a killed writer left of it.
             with suppress(OSError), atomic_output(running.folder, replace_folder=True):
                 pass
+
+
+def check_built_in(config: NetworkConfig) -> None:
+    """Refuse a network that the other process could build only by importing the user's code."""
+    if is_custom(config):
+        raise ValueError(
+            "A custom network cannot be exported in the background. Leave out export.formats, and call export()."
+        )
 
 
 def _start_child(request: str) -> "subprocess.Popen[bytes]":

@@ -38,22 +38,28 @@ def export(
     device: str | torch.device = "cpu",
     strict: bool = True,
 ) -> None:
-    """Write a model folder and programs of the autoencoder, encoder and decoder. `tokenizer` is left untouched.
+    """Export a tokenizer as a model folder, a diffusers VAE, or programs that run with torch alone.
 
-    Each program is read back and compared with the eager model, on several calls, before the folder appears.
+    The export works on a copy, so `tokenizer` may be in training. Each program is read back and compared with the eager
+    model, and the folder appears only if all of them match.
 
     Args:
+        tokenizer: The model to export. It needs both its encoder and its decoder.
         folder: A new folder, or an earlier export, which is replaced.
-        weights: A state dict to export in place of the tokenizer's own, such as its average. The tokenizer's latent
-            statistics go along only if the encoder is the same.
-        formats: Any of "folder" (for `from_pretrained`), "pt2" (`torch.export`) and "jit" (TorchScript). "diffusers"
-            in place of "folder" is for the `from_pretrained` of diffusers' `AutoencoderKLCosmos` or
-            `AutoencoderKLWan`.
-        shape: The programs' pixels: whole tokens, as programs do not pad. By default (1, 3, 17, 256, 256), or
-            (1, 3, 256, 256) for an image model.
-        dtype: Of the weights, and of the programs' pixels and latents.
-        device: Where the programs run.
+        weights: A state dict to export in place of the tokenizer's own, such as its EMA weights. The tokenizer's latent
+            statistics are included only if the encoder's weights are the same.
+        formats: What to write. "folder" is a model folder for `Tokenizer.from_pretrained`. "pt2" gives `torch.export`
+            programs, and "jit" gives TorchScript programs. "diffusers" is a folder for `AutoencoderKLCosmos` or
+            `AutoencoderKLWan`, and cannot be combined with "folder".
+        shape: The shape of the pixels that the programs take. It must fill whole tokens, because programs do not pad.
+            The default is (1, 3, 17, 256, 256), or (1, 3, 256, 256) for an image model.
+        dtype: The dtype of the weights, and of the programs' pixels and latents.
+        device: The device that the programs are traced for.
         strict: Passed to `torch.export.export` and `torch.jit.trace`.
+
+    Raises:
+        FileExistsError: If `folder` holds anything but an earlier export.
+        ValueError: If a program differs from the model, or diffusers has no class that can hold the model.
     """
     folder = Path(folder).expanduser()
     shape = checked_shape(tokenizer.config, formats, shape)

@@ -32,15 +32,15 @@ class Program(nn.Module):
         vars(self)["network"] = network
         self.quantizer = network.quantizer
         for name, child in network.named_children():
-            if f"{name}." in network.key_prefixes(half):
+            if f"{name}." in network._key_prefixes(half):
                 setattr(self, name, child)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.unsqueeze(FRAMES) if self.stills else x
         if self._half != "decoder":
-            x = self.network.to_tokens(self.network.to_latents(x))
+            x = self.network._to_tokens(self.network._to_latents(x))
         if self._half != "encoder":
-            x = self.network.decode(self.network.to_codes(x).to(self.dtype))
+            x = self.network.decode(self.network._to_codes(x).to(self.dtype))
         return x.squeeze(FRAMES) if self.stills else x
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from treadle.checkpointing import ModelCard
+from treadle.videotokenizer.loading.weights import is_custom
 from treadle.videotokenizer.networks.config import NetworkConfig
 
 # By how a hub id starts, in lower case.
@@ -19,9 +20,18 @@ _ABOUT = """\
 
 It turns {subject} into {tokens} and back, and compresses them {compression}. It runs with `treadle-videotokenizer`:
 
+{usage}"""
+_USAGE = """\
 ```sh
 videotokenizer reconstruct INPUT -o OUTPUT --model THIS_FOLDER_OR_ITS_HUB_ID
 ```
+"""
+_CUSTOM_USAGE = """\
+```python
+Tokenizer.from_pretrained(THIS_FOLDER_OR_ITS_HUB_ID, preset=config)
+```
+
+The network is a custom one, and its code is not in this folder. `config.json` describes the `config` to pass.
 """
 
 
@@ -39,5 +49,6 @@ def described(card: ModelCard, config: NetworkConfig) -> ModelCard:
     if config.is_video:
         compression += f" and {config.frames_per_token} times in time"
     tokens = "discrete tokens" if config.is_discrete else f"latents of {config.latent_channels} channels"
-    about = _ABOUT.format(kind=kind, subject=subject, tokens=tokens, compression=compression)
+    usage = _CUSTOM_USAGE if is_custom(config) else _USAGE
+    about = _ABOUT.format(kind=kind, subject=subject, tokens=tokens, compression=compression, usage=usage)
     return replace(card, about=about, tags=("videotokenizer", "autoencoder"))

@@ -12,7 +12,7 @@ _VALUES = 16  # Of each weight.
 
 def sample_encoder(network: Network, weights: Mapping[str, Tensor]) -> Tensor:
     """Return a float32 copy of a few values from each of the encoder's weights in this state dict."""
-    prefixes = tuple(f"{child}." for child in network.halves["encoder"])
+    prefixes = tuple(f"{child}." for child in network._halves["encoder"])
     chosen = (weights[key].detach().flatten() for key in sorted(weights) if key.startswith(prefixes))
     return torch.cat([torch.empty(0), *(each[:: 1 + len(each) // _VALUES].float().cpu() for each in chosen)])
 

@@ -22,7 +22,7 @@ from treadle.checkpointing import (
 )
 from treadle.trainloop.config import from_mapping, read_config
 from treadle.videotokenizer.loading.cards import described
-from treadle.videotokenizer.loading.weights import FoundWeights, network_class, only_half
+from treadle.videotokenizer.loading.weights import FoundWeights, StoredCustomConfig, is_custom, network_class, only_half
 from treadle.videotokenizer.networks.config import NetworkConfig
 from treadle.videotokenizer.networks.cosmos.architecture import Architecture
 from treadle.videotokenizer.networks.interface import Half
@@ -35,7 +35,8 @@ Config = TypeVar("Config", bound=NetworkConfig)
 KIND = "videotokenizer"
 MODEL_FOLDER_FILES = CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 # A stored architecture names its network under this key, unless that is Cosmos.
-_NETWORK, _WAN = "network", "wan"
+_NETWORK, _WAN, _CUSTOM = "network", "wan", "custom"
+_DESCRIPTION = "description"  # Of a custom network's config.
 
 
 def write(
@@ -69,7 +70,8 @@ def _is_run(folder: Path) -> bool:
 def read(folder: Path, half: Half | None) -> FoundWeights:
     record = read_model_config(folder, kind=KIND)
     config = parse_architecture(record.get("architecture"), folder / CONFIG_FILE)
-    weights = read_model_weights(folder, kind=KIND, prefix=network_class(config).key_prefixes(half) if half else "")
+    prefix = network_class(config)._key_prefixes(half) if half and not is_custom(config) else ""
+    weights = read_model_weights(folder, kind=KIND, prefix=prefix)
     stats = parse_stats(record.get("latent_stats"), folder / CONFIG_FILE)
     card = read_model_card(folder, kind=KIND)
     return FoundWeights(weights, config, half=only_half(weights), latent_stats=stats, card=card)
@@ -88,7 +90,7 @@ def read_run(run: Path, source: Path, half: Half | None, *, ema: bool) -> FoundW
     model = _parsed(Architecture, settings.get("model"), run / "config.yaml")
     wan = None if settings.get("wan") is None else _parsed(WanArchitecture, settings["wan"], run / "config.yaml")
     config = from_settings(settings.get("preset"), model, wan)
-    prefixes = network_class(config).key_prefixes(half)  # A run also holds the weights of its discriminator.
+    prefixes = network_class(config)._key_prefixes(half)  # A run also holds the weights of its discriminator.
     weights = {key: value for key, value in weights.items() if key.startswith(prefixes)}
     card = read_model_card(run, kind=KIND)
     return FoundWeights(weights, config, latent_stats=_own_stats(checkpoint), offers_raw=True, card=card)
@@ -116,11 +118,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def architecture_record(config: NetworkConfig) -> dict[str, Any]:
     """Return an architecture as it is stored."""
+    if is_custom(config):
+        return {_NETWORK: _CUSTOM, _DESCRIPTION: repr(config)}
     return {_NETWORK: _WAN, **vars(config)} if isinstance(config, WanArchitecture) else vars(config)
 
 
 def parse_architecture(values: object, origin: Path) -> NetworkConfig:
     """Take back what `architecture_record` gave."""
+    if isinstance(values, Mapping) and values.get(_NETWORK) == _CUSTOM:
+        return StoredCustomConfig(str(values.get(_DESCRIPTION)))
     if isinstance(values, Mapping) and values.get(_NETWORK) == _WAN:
         return _parsed(WanArchitecture, {key: value for key, value in values.items() if key != _NETWORK}, origin)
     return _parsed(Architecture, values, origin)

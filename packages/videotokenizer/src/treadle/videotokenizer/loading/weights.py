@@ -16,8 +16,15 @@ from treadle.videotokenizer.networks.wan.architecture import WanArchitecture
 from treadle.videotokenizer.networks.wan.network import WanNetwork
 from treadle.videotokenizer.presets import PRESETS
 
-# The network that each kind of config builds.
+# The network that each built-in config builds.
 NETWORKS: dict[type, type[Network]] = {Architecture: CosmosNetwork, WanArchitecture: WanNetwork}
+
+
+@dataclass(frozen=True)
+class StoredCustomConfig(NetworkConfig):
+    """What a file says of a custom network's config. It is text for an error message, and nothing is built from it."""
+
+    description: str
 
 
 @dataclass
@@ -38,6 +45,11 @@ class FoundWeights:
         if half and self.half not in (None, half):
             raise ValueError(f"The {half} was asked for, but there is only the {self.half}.")
         config = asked or self.config
+        if isinstance(config, StoredCustomConfig):
+            raise ValueError(
+                f"These are the weights of a custom network, saved with {config.description!r}. Loading never imports "
+                "code, so pass that config in Python: Tokenizer.from_pretrained(path, preset=config)."
+            )
         if config is None and wan.is_wan(self.weights):
             return wan.architecture_of(self.weights)
         config = config or _recognise(without_other_half(self.weights, CosmosNetwork, half), half)
@@ -46,10 +58,21 @@ class FoundWeights:
 
 def network_class(config: object) -> type[Network]:
     """Return the kind of network that `config` describes."""
-    for config_class, network in NETWORKS.items():
-        if isinstance(config, config_class):
-            return network
-    raise TypeError(f"{config!r} is not an Architecture. Pass one, such as PRESETS['tiny-CV'].")
+    built_in = next((network for kind, network in NETWORKS.items() if isinstance(config, kind)), None)
+    custom: type[Network] | None = config._custom_network if isinstance(config, NetworkConfig) else None
+    if built_in and custom:
+        raise TypeError(f"The config of {custom.__name__} is a built-in network's. Derive your own from NetworkConfig.")
+    if network := built_in or custom:
+        return network
+    raise TypeError(
+        f"{config!r} is not an Architecture. Pass one, such as PRESETS['tiny-CV'], or the config of a custom network, "
+        "which is declared as `class MyNetwork(Network, config=MyConfig)`."
+    )
+
+
+def is_custom(config: NetworkConfig) -> bool:
+    """Tell whether `config` describes a network of the user's, which no file can rebuild."""
+    return not isinstance(config, tuple(NETWORKS))
 
 
 def only_half(weights: Mapping[str, Tensor]) -> Half | None:
@@ -60,13 +83,13 @@ def only_half(weights: Mapping[str, Tensor]) -> Half | None:
 
 def without_other_half(weights: Mapping[str, Tensor], network: type[Network], half: Half | None) -> dict[str, Tensor]:
     """Drop the weights that `half` does not need. Unknown keys stay, to be named in an error."""
-    unwanted = tuple(set(network.key_prefixes()) - set(network.key_prefixes(half)))
+    unwanted = tuple(set(network._key_prefixes()) - set(network._key_prefixes(half)))
     return {key: value for key, value in weights.items() if not key.startswith(unwanted)}
 
 
 def _recognise(weights: Mapping[str, Tensor], half: Half | None) -> Architecture:
     """Return the Cosmos preset that has the keys and shapes of `weights`."""
-    if not any(key.startswith(CosmosNetwork.key_prefixes()) for key in weights):
+    if not any(key.startswith(CosmosNetwork._key_prefixes()) for key in weights):
         keys = _first_few(list(weights))
         raise ValueError(f"These are not a Cosmos tokenizer's weights, nor a Wan VAE's. The keys are {keys}.")
     if any(".mid_block." in key for key in weights):

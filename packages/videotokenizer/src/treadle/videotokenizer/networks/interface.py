@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from treadle.videotokenizer.networks.config import NetworkConfig
+from treadle.videotokenizer.networks.config import CONTINUOUS, NetworkConfig
 from treadle.videotokenizer.networks.posterior import LOG_VARIANCE_RANGE
 from treadle.videotokenizer.networks.quantizers import Quantizer
 
@@ -18,12 +18,21 @@ HALVES: tuple[Half, ...] = ("encoder", "decoder")
 
 @dataclass
 class StreamState:
-    """The state of one clip on its way through an encoder or a decoder. Layers hold none, so streams share a model."""
+    """What a `Network` remembers of one video between the chunks of a stream.
 
-    # How many latent frames attention over time sees, the current one included. None is all of them.
+    The `Tokenizer` creates one for each stream, and passes it to `Network.encode` or `Network.decode` with every chunk.
+    Keep all such state here and none on your modules, so that several streams can share one model.
+
+    Attributes:
+        context: How many latent frames attention over time may see, including the current one. None means all.
+        started: False for the chunk that begins with the video's first frame, and True after it. The `Tokenizer` sets
+            it.
+        past: The tensors that each layer keeps for the next chunk, such as a causal convolution's last input frames.
+            Use the layer itself as the key.
+    """
+
     context: int | None = None
-    started: bool = False  # Whether a chunk has gone through. The network's caller sets it.
-    # The frames that each layer has kept for the next chunk.
+    started: bool = False
     past: dict[nn.Module, Tensor] = field(default_factory=dict)
 
 
@@ -33,15 +42,21 @@ def is_first_chunk(stream: StreamState | None) -> bool:
 
 
 class Reconstruction(NamedTuple):
-    """The result of a pass through the whole model. For an input without a frame axis, no field has one.
+    """The result of calling a `Tokenizer`: the decoded pixels, and what the losses need.
+
+    For a batch of images, no field has a frame axis.
 
     Attributes:
-        video: The decoded pixels, shaped as the input and not clamped.
-        latents: (batch, channels, frames', height', width'), before any sampling or quantizer. A VAE's mean.
-        codes: What the decoder was given: `latents`, a VAE's sample, or the quantized latents.
-        indices: int32 (batch, frames', height', width'), for a discrete model. Residual FSQ has stages at axis 1.
-        kl: (batch, 1, frames', height', width'), for a VAE: the KL to a unit Gaussian, summed over channels.
-        quantizer_loss: The same shape, for LFQ and VQ, with the weights of its terms applied.
+        video: The decoded pixels, with the input's shape. They are not clamped.
+        latents: The encoder's output before any sampling or quantizer, with the shape (batch, channels, latent frames,
+            rows, columns). For a VAE this is the mean.
+        codes: The decoder's input: `latents`, a VAE's sample, or the quantized latents.
+        indices: A discrete model's int32 indices, with the shape (batch, latent frames, rows, columns). Residual FSQ
+            adds its stages as axis 1. None for a continuous model.
+        kl: A VAE's KL divergence from a unit Gaussian, summed over channels, with the shape (batch, 1, latent frames,
+            rows, columns). None for other models.
+        quantizer_loss: The weighted sum of LFQ's or VQ's loss terms, with the same shape as `kl`. None for other
+            models.
     """
 
     video: Tensor
@@ -53,56 +68,110 @@ class Reconstruction(NamedTuple):
 
 
 class Network(nn.Module, ABC):
-    """A causal autoencoder, built from its config alone. It codes a clip's first frame alone, and the rest in groups.
+    """The base class of the causal autoencoder inside a `Tokenizer`. Subclass it to bring your own network.
 
-    A `Tokenizer` takes the network's children as its own. So they hold every weight and buffer, their names begin the
-    keys, and their order is that of an optimizer's state. Two are called `encoder` and `decoder`: those are compiled.
-    A subclass writes the abstract methods. The bottleneck between them, in coding and in training, is done here.
+    Declare the subclass as `class MyNetwork(Network, config=MyConfig)`, where `MyConfig` is your `NetworkConfig`.
+    `Tokenizer(MyConfig())` then builds the network by calling `MyNetwork(config)`.
+
+    Put every parameter and buffer into two child modules called `encoder` and `decoder`, and implement `encode` and
+    `decode`. The `Tokenizer` checks and pads the input, regroups a stream's chunks, cuts windows and tiles, and samples
+    a VAE's posterior.
+
+    Args:
+        config: The network's settings. They are kept as `self.config`.
     """
 
-    # The names of the children that each half needs. A quantizer belongs to both, and is not listed.
-    halves: ClassVar[Mapping[Half, tuple[str, ...]]]
-    block_type: ClassVar[type[nn.Module]]  # The kind of module that FSDP shards one at a time.
-    attends_over_time: ClassVar[bool] = True  # Whether a stream's `context` means anything to it.
+    # The names of the children that each half needs. A quantizer belongs to both, and is not listed. A `Tokenizer`
+    # takes the children as its own, so their names begin the keys, and their order is that of an optimizer's state.
+    _halves: ClassVar[Mapping[Half, tuple[str, ...]]] = {"encoder": ("encoder",), "decoder": ("decoder",)}
+    _block_type: ClassVar[type[nn.Module] | None] = None  # The kind of module that FSDP shards one at a time.
+    _attends_over_time: ClassVar[bool] = True  # Whether a stream's `context` means anything to it.
     # Coding without gradients takes this many pixels at a time, or one latent frame. None is each chunk as it comes.
-    pass_pixels: ClassVar[int | None] = None
-    quantizer: Quantizer | None  # The bottleneck of a discrete network.
+    _pass_pixels: ClassVar[int | None] = None
+
+    def __init_subclass__(cls, *, config: type[NetworkConfig] | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if config is None:
+            return
+        if not (isinstance(config, type) and NetworkConfig in config.__mro__[1:]):
+            raise TypeError(f"config is {config!r}; it takes your subclass of NetworkConfig.")
+        config._custom_network = cls
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         self.config = config
+        self.quantizer: Quantizer | None = None  # The bottleneck of a discrete network.
 
     @abstractmethod
     def encode(self, video: Tensor, stream: StreamState | None = None) -> Tensor:
-        """Map pixels (batch, 3, frames, height, width) to latents (batch, channels, frames', height', width').
+        """Map pixels to latents. No latent frame may depend on later frames.
 
-        The pixels fill whole tokens. They are a whole clip, or with `stream` its next chunk. The latents have not
-        passed the bottleneck: a VAE gives its means, then as many channels of log variances.
+        A video's first frame becomes one latent frame, and so does each further group of `config.frames_per_token`
+        frames. The chunks of a stream must give the same latents as the whole video.
+
+        Args:
+            video: (batch, 3, frames, height, width) in [-1, 1]. Height and width are multiples of the spatial
+                compression. A whole video or a stream's first chunk has the first frame and any number of whole groups.
+                A later chunk has whole groups only.
+            stream: The state of the stream that `video` is the next chunk of, or None for a whole video. An image model
+                always gets None.
+
+        Returns:
+            (batch, `config.latent_channels`, latent frames, rows, columns). A VAE returns twice as many channels: the
+            means, then the log variances.
         """
 
     @abstractmethod
     def decode(self, codes: Tensor, stream: StreamState | None = None) -> Tensor:
-        """Map latents that have passed the bottleneck back to pixels. The shapes and `stream` are as in `encode`."""
+        """Map latents to pixels. No frame may depend on later latent frames.
 
-    @abstractmethod
+        A video's first latent frame becomes one frame, and each further one becomes `config.frames_per_token` frames.
+
+        Args:
+            codes: (batch, `config.latent_channels`, latent frames, rows, columns).
+            stream: The state of the stream that `codes` is the next chunk of, or None for a whole video.
+
+        Returns:
+            Pixels with the shape (batch, 3, frames, height, width).
+        """
+
     def checkpoint_activations(self, enabled: bool) -> None:
-        """Recompute each block in the backward pass, in place of keeping its activations."""
+        """Turn activation checkpointing on or off. Override this to support `Tokenizer.checkpoint_activations`.
 
-    def fingerprint_settings(self) -> list[int | str]:
+        Raises:
+            ValueError: If `enabled` is true and the subclass does not override this method.
+        """
+        if enabled:
+            raise ValueError(f"{type(self).__name__} does not implement checkpoint_activations. Leave it off.")
+
+    def _check_contract(self) -> None:
+        """Refuse a network that a `Tokenizer` would code wrongly with, or would lose weights of."""
+        name, config = type(self).__name__, self.config
+        for key in ("spatial_compression", "temporal_compression", "latent_channels"):
+            if not isinstance(value := getattr(config, key, None), int) or value < 1:
+                raise ValueError(f"{type(config).__name__}.{key} is {value!r}; it takes a whole number of 1 or more.")
+        if config.media not in ("video", "image"):
+            raise ValueError(f"media is {config.media!r}; choose video or image.")
+        if self.quantizer is None and config.bottleneck not in CONTINUOUS:
+            raise ValueError(f"bottleneck is {config.bottleneck!r}; a custom network takes ae or vae.")
+        for half in HALVES:
+            if not any(key.startswith(f"{half}.") for key, _ in self.named_parameters(remove_duplicate=False)):
+                raise ValueError(f"{name} needs a child module called {half}, with at least one parameter.")
+        for key, _ in (*self.named_parameters(), *self.named_buffers()):
+            if not key.startswith(self._key_prefixes()):
+                raise ValueError(f"{name} holds {key} outside its encoder and decoder. Move it into one of them.")
+
+    def _fingerprint_settings(self) -> list[int | str]:
         """Return the settings that change the tokens but no weight's shape. Token files store a hash of them."""
         return [self.config.bottleneck, self.config.spatial_compression, self.config.frames_per_token]
 
-    def fit_linear_start(self, video: Tensor) -> None:
-        """Set the weights of a new network to a linear codec, fitted to a batch of clips that fill whole tokens."""
-        raise ValueError("This network has no linear start. Set init=random.")
-
     @classmethod
-    def key_prefixes(cls, half: Half | None = None) -> tuple[str, ...]:
+    def _key_prefixes(cls, half: Half | None = None) -> tuple[str, ...]:
         """Return how the keys of one half begin, or those of both."""
-        children = [child for each in HALVES if half in (None, each) for child in cls.halves[each]]
+        children = [child for each in HALVES if half in (None, each) for child in cls._halves[each]]
         return tuple(f"{child}." for child in (*children, "quantizer"))
 
-    def reconstruct(self, video: Tensor, latent_mask: Tensor | None) -> Reconstruction:
+    def _reconstruct(self, video: Tensor, latent_mask: Tensor | None) -> Reconstruction:
         """Encode and decode a padded clip with gradients. In training mode a VAE decodes a sample, not its mean."""
         latents = codes = self.encode(video).movedim(1, 4)  # Quantizers take channels last.
         indices = kl = loss = None
@@ -122,18 +191,18 @@ class Network(nn.Module, ABC):
         codes = codes.movedim(4, 1)
         return Reconstruction(self.decode(codes), latents.movedim(4, 1), codes, indices, kl, loss)
 
-    def to_latents(self, video: Tensor, stream: StreamState | None = None) -> Tensor:
+    def _to_latents(self, video: Tensor, stream: StreamState | None = None) -> Tensor:
         """Return the latents of padded pixels, before any quantizer. A VAE's are its means."""
         return self.encode(video, stream)[:, : self.config.latent_channels]
 
-    def to_tokens(self, latents: Tensor) -> Tensor:
+    def _to_tokens(self, latents: Tensor) -> Tensor:
         """Return the quantizer's indices for these latents, or the latents themselves if there is no quantizer."""
         if self.quantizer is None:
             return latents.contiguous()
         with torch.autocast(latents.device.type, enabled=False):
             return _stages_first(self.quantizer(latents.movedim(1, 4).float()).indices)
 
-    def to_codes(self, tokens: Tensor) -> Tensor:
+    def _to_codes(self, tokens: Tensor) -> Tensor:
         """Return the decoder's input for these tokens."""
         if self.quantizer is None:
             return tokens

@@ -17,7 +17,15 @@ Rows = tuple[tuple[float, ...], ...]  # For each channel, a value for each laten
 
 @dataclass(frozen=True)
 class LatentStats:
-    """Each latent channel's mean and standard deviation over some data, for a generator to normalise with."""
+    """The mean and standard deviation of each latent channel, for normalising the latents that a generator learns.
+
+    The statistics of a Cosmos pipeline differ by latent frame. They also have `frame_mean` and `frame_std`, with a row
+    for each channel, and normalising uses these instead. Frames past the end of a row use its last value.
+
+    Attributes:
+        mean: The mean of each channel.
+        std: The standard deviation of each channel.
+    """
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -29,18 +37,19 @@ class LatentStats:
             raise ValueError(f"Latent statistics must be finite, and std not negative: {self}.")
 
     def normalize(self, latents: Tensor, *, first_frame: int = 0) -> Tensor:
-        """Return `(latents − mean) / std`, for (batch, channels, frames, height, width) or a batch of stills.
-
-        A channel that never varies is only shifted.
+        """Return `(latents − mean) / std`. A channel whose `std` is 0 is only shifted.
 
         Args:
-            first_frame: For a chunk of a stream: how many latent frames came before it.
+            latents: (batch, channels, latent frames, rows, columns), or (batch, channels, rows, columns) for images. A
+                single clip needs a batch axis too.
+            first_frame: For a chunk of a stream, the number of latent frames before it. It matters only for statistics
+                that differ by frame.
         """
         mean, std = self._like(latents, first_frame)
         return ((latents - mean) / std).to(latents.dtype)
 
     def denormalize(self, latents: Tensor, *, first_frame: int = 0) -> Tensor:
-        """Undo `normalize`."""
+        """Return `latents * std + mean`, which undoes `normalize`. The arguments are the same."""
         mean, std = self._like(latents, first_frame)
         return (latents * std + mean).to(latents.dtype)
 

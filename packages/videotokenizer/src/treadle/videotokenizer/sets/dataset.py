@@ -18,19 +18,31 @@ from treadle.videotokenizer.tokens.token_file import SUFFIX, TokenFile, find_tok
 
 
 class TokenDataset(Dataset[dict[str, Any]]):
-    """The clips of a set that `videotokenizer encode` made, in the order of their files and then of time.
+    """A map-style dataset of the clips in a token set, which `videotokenizer encode` makes.
 
-    A clip is a dict. `tokens` are as `Tokenizer.encode` gives them, without the batch axis and not normalised.
-    `caption` is its file's first, or empty. `source` is that file's name, and `start_s` the clip's start in it.
-    The shards are memory-mapped, and no file stays open, so the dataset suits any number of workers.
+    Each item is a dict with these keys:
 
-    A folder of token files is read too, with each file as one clip. It has no captions, settings or statistics.
+    - `tokens`: the clip's tokens as `Tokenizer.encode` returns them, without the batch axis and not normalised.
+    - `caption`: the first caption of the clip's file, or an empty string.
+    - `source`: the name of that file.
+    - `start_s`: the time in that file at which the clip starts, in seconds.
+
+    The clips are ordered by file, and then by time. Each read memory-maps one shard and leaves no file open, so any
+    number of DataLoader workers can share the dataset.
+
+    Args:
+        folder: The token set. A folder of token files works too: each file is then one clip, and there are no captions,
+            settings or statistics.
 
     Attributes:
-        latent_stats: The statistics of all the set's latents, from before any quantizer.
+        latent_stats: The statistics of all the set's latents, measured before any quantizer.
         settings: The options of `encode` that shaped the tokens, such as `fps`, `crop` and `clip_frames`.
-        model_fingerprint: Names the model that made the tokens, as `TokenFile.fingerprint` does.
-        fingerprint: Changes with the clips or their captions, so that a `Trainer` refuses to resume on others.
+        model_fingerprint: A hash of the model that made the tokens, like `TokenFile.fingerprint`.
+        fingerprint: A string that changes with the clips or their captions. A `Trainer` uses it to refuse a resume on
+            other data.
+
+    Raises:
+        ValueError: If the `encode` command that makes the set has not finished.
     """
 
     latent_stats: LatentStats | None
@@ -48,9 +60,11 @@ class TokenDataset(Dataset[dict[str, Any]]):
         self._firsts = [0, *accumulate(self._open_set() if is_set else self._open_token_files())]
 
     def __len__(self) -> int:
+        """Return the number of clips."""
         return self._firsts[-1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        """Return one clip as a dict with `tokens`, `caption`, `source` and `start_s`."""
         if not -len(self) <= (index := as_integer(index)) < len(self):
             raise IndexError(f"{self._folder} has {len(self)} clips, so there is no clip {index}.")
         index %= len(self)

@@ -62,7 +62,7 @@ class ShardEncoder:
         if not batch.clips:
             return
         latents = self._latents(batch.pixels)
-        tokens, latents = self.network.to_tokens(latents).cpu(), latents.cpu()
+        tokens, latents = self.network._to_tokens(latents).cpu(), latents.cpu()
         for index, (clip, start_s) in enumerate(zip(batch.clips, batch.starts_s, strict=True)):
             if not latents[index].isfinite().all():
                 raise FloatingPointError(f"The model's latents of {clip.source.name} are not finite. Has it diverged?")

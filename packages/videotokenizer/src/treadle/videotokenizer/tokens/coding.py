@@ -87,7 +87,7 @@ def decode_chunks(
     def decode(tokens: Tensor) -> Tensor:
         nonlocal done
         with torch.set_grad_enabled(grad and torch.is_grad_enabled()):
-            pixels = decoder(network.to_codes(tokens).to(dtype))
+            pixels = decoder(network._to_codes(tokens).to(dtype))
         frames, height, width = pixels.shape[2:] if shape is None else shape._replace(frames=shape.frames - done)
         if window is None:
             pixels = pixels[:, :, :frames, :height, :width]
@@ -101,7 +101,7 @@ def decode_chunks(
 
 
 def _encoder(network: Network, options: CodingOptions, *, streamed: bool, moments: bool) -> TiledCoder:
-    return _coder(network, "encoder", network.encode if moments else network.to_latents, options, streamed=streamed)
+    return _coder(network, "encoder", network.encode if moments else network._to_latents, options, streamed=streamed)
 
 
 def _coder(network: Network, half: Half, run: RunHalf, options: CodingOptions, *, streamed: bool) -> TiledCoder:
@@ -118,11 +118,11 @@ def _in_passes(network: Network, half: Half, run: RunHalf, x: Tensor, stream: St
 
     The model's `forward` never does this: under FSDP, all ranks must call each block equally often.
     """
-    if network.pass_pixels is None or torch.is_grad_enabled():
+    if network._pass_pixels is None or torch.is_grad_enabled():
         return run(x, stream)
     time, cell = network.config.frames_per_token, network.config.spatial_compression
     frame_pixels = x[:, 0, 0].numel() * (1 if half == "encoder" else cell**2)
-    step = max(1, network.pass_pixels // (time * frame_pixels)) * (time if half == "encoder" else 1)
+    step = max(1, network._pass_pixels // (time * frame_pixels)) * (time if half == "encoder" else 1)
     parts = list(passes(x, step, first_chunk=is_first_chunk(stream)))
     if len(parts) == 1:
         return run(x, stream)

@@ -40,7 +40,7 @@ _HEADER_BYTES = 1016  # With its 8-byte length, the tensors start at 1024.
 
 def fingerprint(network: Network) -> str:
     """Return a hash of what a network computes. Weights are rounded to bfloat16, so either precision gives the same."""
-    digest = hashlib.sha256(json.dumps(network.fingerprint_settings()).encode())
+    digest = hashlib.sha256(json.dumps(network._fingerprint_settings()).encode())
     for key, weight in sorted(network.state_dict().items()):
         digest.update(f"{key}{list(weight.shape)}".encode())
         digest.update(raw_bytes(weight.to(torch.bfloat16)))
@@ -49,16 +49,24 @@ def fingerprint(network: Network) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenFile:
-    """The tokens of one clip, which `videotokenizer decode` takes. Get one from `TokenFile.open` or `TokenFile.write`.
+    """A `.safetensors` file with the tokens of one clip, and all that is needed to decode them to a video.
+
+    `videotokenizer encode` writes these files, and `videotokenizer decode` reads them. Get a `TokenFile` from
+    `TokenFile.open` or `TokenFile.write`.
 
     Attributes:
-        fingerprint: Names the model that made the tokens.
-        frames, height, width: The video's size before padding.
-        rate: Frames a second; the mean, if it varies.
-        pixel_aspect: A pixel's width over its height.
-        times_s: When each frame is shown, for a variable rate. Otherwise None.
-        context_frames, window, tile: The options that `encode_stream` was given.
-        source: A digest of the input, by which a resumed batch sees that it has changed.
+        path: Where the file is.
+        fingerprint: A hash of the model that made the tokens. `videotokenizer decode` compares it with its own model's.
+        frames: The number of frames of the video, before padding.
+        height: The video's height in pixels, before padding.
+        width: The video's width in pixels, before padding.
+        rate: The frames per second. For a variable frame rate, it is the mean.
+        pixel_aspect: A pixel's width divided by its height.
+        times_s: For a variable frame rate, the time of each frame in seconds. Otherwise None.
+        context_frames: The `context_frames` that the video was encoded with. Pass it to `Tokenizer.decode_stream`.
+        window: The `window` that the video was encoded with, or None. Pass it to `Tokenizer.decode_stream`.
+        tile: The `tile` that the video was encoded with, or None.
+        source: A hash of the input file, which tells a resumed `encode` whether the input has changed.
     """
 
     path: Path
@@ -76,7 +84,12 @@ class TokenFile:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Read and check the header. The tokens stay on disk."""
+        """Read and check the header of a token file. The tokens stay on disk until you call `read` or `chunks`.
+
+        Raises:
+            ValueError: If the file is damaged, or is not a token file.
+            NewerFormatError: If the file has a newer format than this release reads.
+        """
         path = Path(path).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"{path} does not exist, or is not a file.")
@@ -113,13 +126,21 @@ class TokenFile:
         shape: Sequence[int] | None = None,
         window: int | None = None,
     ) -> Self:
-        """Write tokens of your own, such as a generator's sample.
+        """Write your own tokens, such as a generator's sample, to a file that `videotokenizer decode` takes.
 
         Args:
-            tokens: One clip or still, as `tokenizer.decode` takes it: with a batch axis, and not normalised.
-            tokenizer: The model that is to decode them.
-            rate: Frames a second.
-            shape, window: As in `Tokenizer.decode_stream`. By default the clip is all that the tokens hold.
+            path: The file to write. Its name must end in `.safetensors`.
+            tokens: One clip or image, as `tokenizer.decode` takes it: a batch of one, and not normalised.
+            tokenizer: The model that will decode the tokens. The file records its fingerprint.
+            rate: The frames per second of the decoded video.
+            shape: The (frames, height, width) to crop the decoded video to. By default nothing is cropped.
+            window: The `window` that the tokens were encoded with. It needs `shape`.
+
+        Returns:
+            The file that was written.
+
+        Raises:
+            FileExistsError: If `path` holds other tensors than tokens, such as a model's weights.
         """
         path, config = Path(path).expanduser(), tokenizer.config
         if path.suffix.lower() != SUFFIX:
@@ -161,17 +182,17 @@ class TokenFile:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape that `read` gives."""
+        """The shape of the tokens that `read` returns, with a batch axis of 1."""
         with opened(self.path) as file:
             frames, *lead, height, width = file.get_slice("tokens").get_shape()
         return (1, *lead, frames, height, width)
 
     def read(self) -> Tensor:
-        """Return all the tokens, shaped as `Tokenizer.encode` gives them for a batch of one."""
+        """Return all the tokens on the CPU, shaped as `Tokenizer.encode` returns them for a batch of one."""
         return next(self.chunks(self.shape[FRAMES]))
 
     def chunks(self, latent_frames: int) -> Iterator[Tensor]:
-        """Yield the tokens, this many latent frames at a time, for `Tokenizer.decode_stream`."""
+        """Yield the tokens, `latent_frames` latent frames at a time, for `Tokenizer.decode_stream`."""
         if not 1 <= latent_frames < math.inf:
             raise ValueError(f"latent_frames is {latent_frames!r}; it takes a whole number of 1 or more.")
         length = self.shape[FRAMES]

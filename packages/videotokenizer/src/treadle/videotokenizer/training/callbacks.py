@@ -24,9 +24,13 @@ _VIDEO_SIDE, _VIDEO_FRAMES, _VIDEO_RATE = 96, 9, 8
 
 
 class ExpandLossMask(Callback, stored_as="expand_loss_mask"):
-    """Widens each batch's `loss_mask` by a square max-pool, and keeps it off the padding, where `valid` is 0.
+    """A callback that widens each batch's loss mask with a square max-pool.
 
-    Masks are (batch, 1, height, width) or (batch, 1, frames, height, width). Each frame is widened by itself.
+    A batch must be a dict whose `loss_mask` is (batch, 1, frames, height, width) or (batch, 1, height, width). Each
+    frame is widened separately. If the batch has a `valid` tensor that is 0 on padding, the mask stays 0 there.
+
+    Args:
+        size: The side of the max-pool in pixels. It must be odd.
     """
 
     draws_random = False

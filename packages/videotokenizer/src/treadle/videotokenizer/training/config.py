@@ -20,7 +20,33 @@ _HOW_NOT_TO_VALIDATE = "To train without validation, set clips.held_out_files=0 
 
 @dataclass
 class ClipConfig:
-    """How samples are cut from the files."""
+    """The keys under `clips`, which say how samples are cut from the files.
+
+    Args:
+        frames: The number of frames in a training sample. Shorter videos are skipped. Images are padded, and padding
+            does not count in the loss.
+        crop: The height of a sample in pixels, and its width unless `crop_width` is set. Smaller files are padded.
+        short_side: Shrink larger files to this short side before cropping, in validation too. `null` keeps their size.
+        resize_chance: The probability that a sample is cut from a larger region and shrunk to the crop size.
+        max_shrink: The largest factor by which such a region is shrunk.
+        flip: Mirror half of the samples from left to right.
+        reverse: Play half of the samples backwards.
+        image_share: The fraction of samples that are images, when the data has both videos and images. It does not
+            apply to tar shards.
+        held_out_frames: How many frames of each file are validated. Without `val_data`, these are the last frames of a
+            training video, which are kept out of training. With `val_data` or tar shards, they are the first frames.
+        held_out_files: Without `val_data`, how many videos give frames for validation. One image in ten, or one sample
+            in ten of tar shards, is also held out whole, up to this many. 0 turns validation off.
+        max_skipped: Stop the run if more than this fraction of the files, and more than one file, is unreadable or too
+            short. 0 allows none.
+        cache_mb: The memory for decoded frames on each rank, in MiB. If all the files fit, each is decoded once.
+            Otherwise each clip is read from disk, so set `workers`.
+        crop_width: The width of a sample in pixels, for a crop that is not square.
+        fps: Drop frames from faster videos and their masks to reach this frame rate, in validation too. The first frame
+            of each 1/`fps` seconds is kept. Slower videos keep all their frames, and none is repeated. `frames` and
+            `held_out_frames` count the frames that are kept.
+        turn: Rotate each sample by a random multiple of 90 degrees, or of 180 degrees if the crop is not square.
+    """
 
     frames: int = 13
     crop: int = 64
@@ -56,7 +82,13 @@ class ClipConfig:
 
 @dataclass
 class LossWeight:
-    """A loss weight that is constant between steps: 0 before `start`, then `weight`, then each of `later` in turn."""
+    """The weight of one loss term, which may change at given steps.
+
+    Args:
+        weight: The term's weight from step `start` on. 0 turns the term off.
+        start: The step at which the term turns on.
+        later: Further changes of the weight, as a mapping from step to weight, such as `{500000: 0.073}`.
+    """
 
     weight: float = 0.0
     start: int = 0
@@ -78,7 +110,28 @@ class LossWeight:
 
 @dataclass
 class LossConfig:
-    """The weight of each term, and the terms' settings."""
+    """The keys under `losses`. Every term respects the loss mask, and is logged unweighted under its own name.
+
+    Args:
+        colour: The L1 error of the pixels, as in NVIDIA's recipe.
+        rms: The root-mean-square error of each clip's pixels. It raises PSNR fastest.
+        kl: A VAE's KL divergence from a unit Gaussian.
+        quantizer: The commitment, codebook and entropy terms of the bottlenecks `vq` and `lfq`.
+        perceptual: The L1 distance between the `backbone` features of the input and the reconstruction.
+        gram: The squared difference between the Gram matrices of those features, taken over the whole clip.
+        flow: The L1 distance between the optical flows of the input and the reconstruction, at half size and in both
+            directions.
+        consistency: The disagreement between overlapping windows of a clip that are reconstructed separately: the L1
+            distance between their pixels, and between their latents for the same frames. The other terms then see the
+            average of the windows.
+        adversarial: A hinge loss against a patch discriminator, which the `discriminator` keys describe.
+        backbone: The feature network for `perceptual` and `gram`. It is VGG-16 as a hub id, folder or file, or any
+            `transformers` backbone, such as `microsoft/resnet-50`.
+        window_frames: The number of frames in each window of the consistency loss.
+        window_step: The number of frames from one such window's start to the next. `clips.frames` must be
+            `window_frames` plus a multiple of this.
+        expand_mask: Widen loss masks with a max-pool of this many pixels. It must be odd, and 1 turns the widening off.
+    """
 
     colour: LossWeight = field(default_factory=LossWeight)
     rms: LossWeight = field(default_factory=lambda: LossWeight(1.0))
@@ -114,7 +167,14 @@ class LossConfig:
 
 @dataclass(kw_only=True)
 class TokenizerOptimizer(OptimizerConfig):
-    """The tokenizer's optimizer and its rate over time."""
+    """The keys under `optimizer`: the tokenizer's optimizer and its learning-rate schedule.
+
+    Args:
+        name: `muon`, `soap` or `adamw`. Muon updates convolution kernels with orthogonalised momentum. SOAP runs Adam
+            in the eigenbases of each kernel's gradients, and learns more in a step. It keeps two moments and three
+            pairs of square matrices for each kernel, which FSDP does not shard. Both use AdamW for all other
+            parameters.
+    """
 
     lr: float = 6e-4
     betas: list[float] = field(default_factory=lambda: [0.9, 0.99])
@@ -128,7 +188,11 @@ class TokenizerOptimizer(OptimizerConfig):
 
 @dataclass
 class TokenizerEMAConfig:
-    """The average of the weights that is validated, exported, and written as the final model."""
+    """The keys under `ema`. The averaged weights are validated, exported, and written as the final model.
+
+    Args:
+        decay: The decay of the exponential moving average of the weights, per step.
+    """
 
     decay: float = 0.99
 
@@ -138,7 +202,13 @@ class TokenizerEMAConfig:
 
 @dataclass
 class DiscriminatorConfig:
-    """The patch discriminator, which exists only if `losses.adversarial` has a weight."""
+    """The keys under `discriminator`. The patch discriminator exists only if `losses.adversarial` has a weight.
+
+    Args:
+        channels: The width of the discriminator's first layer. Each further layer doubles it, up to eight times this.
+        layers: The number of layers. Each halves the height and width.
+        lr: The learning rate of the discriminator's own AdamW optimizer.
+    """
 
     channels: int = 32
     layers: int = 3
@@ -152,7 +222,17 @@ class DiscriminatorConfig:
 
 @dataclass
 class ExportConfig:
-    """Exports of the averaged weights with each checkpoint. No formats means no exports."""
+    """The keys under `export`, which export the averaged weights with each checkpoint, to `exports/` in the run folder.
+
+    Args:
+        formats: What to export: any of `folder`, `pt2`, `jit` and `diffusers`, as for `videotokenizer export`. With
+            none, nothing is exported.
+        shape: The shape of the pixels that the `pt2` and `jit` programs take. The default is that of
+            `videotokenizer export`.
+        precision: The precision of the exported weights: `fp32` or `bf16`.
+        device: The device that the programs are traced for.
+        strict: Passed to `torch.export.export` and `torch.jit.trace`.
+    """
 
     formats: list[str] = field(default_factory=list)
     shape: list[int] | None = None
@@ -170,9 +250,28 @@ class ExportConfig:
 
 @dataclass(kw_only=True)
 class TrainConfig(RunConfig):
-    """Everything that `train` takes.
+    """The settings of `videotokenizer train` and of `train`. The defaults suit a laptop.
 
-    `model` describes a Cosmos network and `wan` a Wan one, unless `init_from` or `preset` does.
+    It adds these keys to those of `RunConfig`. The architecture comes from `init_from`, `preset`, the `model` keys or
+    the `wan` keys.
+
+    Args:
+        preset: The name of an architecture in `PRESETS`, such as `CV8x8x8-720p`. It gives no weights: `init_from` does.
+        model: The architecture of a Cosmos network.
+        init: How new weights start. `linear` makes the network a linear codec, fitted to a few training clips by least
+            squares, with every residual branch at zero. `random` is torch's default initialisation, and the only choice
+            for a Wan VAE or a custom network.
+        clips: How samples are cut from the files, and which frames are validated.
+        shards: How tar shards are shuffled and cached.
+        losses: The loss terms and their weights.
+        optimizer: The optimizer and its learning-rate schedule.
+        discriminator: The discriminator of the adversarial loss.
+        ema: The exponential moving average of the weights.
+        checkpoint_activations: Save memory by recomputing each block's activations in the backward pass.
+        compile_after: With `compile` set, the step from which the encoder, decoder, loss networks and discriminator are
+            compiled. Validation is never compiled.
+        export: What to export with each checkpoint.
+        wan: The architecture of a Wan VAE. Setting any `wan` key trains a Wan VAE in place of a Cosmos network.
     """
 
     run_dir: str = "runs/videotokenizer"
@@ -216,7 +315,15 @@ class TrainConfig(RunConfig):
 
     @classmethod
     def from_arguments(cls, *arguments: str) -> "TrainConfig":
-        """Build a config as the command does, from YAML files, names of ready configs and `key=value`."""
+        """Build a config from the arguments that `videotokenizer train` takes.
+
+        Args:
+            *arguments: Names of ready configs, paths of YAML files and `key=value` settings. Later files override
+                earlier ones, and settings override files.
+
+        Raises:
+            ConfigError: If a key is unknown, or a value is not allowed.
+        """
         config = load_config(cls, arguments, ready=READY_CONFIGS)
         return replace(config, **to_settings(architecture_of(config)))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from treadle.checkpointing import CheckpointError, list_steps
 from treadle.trainloop import Callback, Run, choose_device
 from treadle.videotokenizer.export import BackgroundExporter
+from treadle.videotokenizer.export.background import check_built_in
 from treadle.videotokenizer.export.exporting import checked_shape
 from treadle.videotokenizer.networks.latent_stats import LatentStats
 from treadle.videotokenizer.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ def check_export_options(config: TrainConfig) -> None:
     """Refuse a mistake in the `export` keys now, and not after the first checkpoint."""
     if not config.export.formats:
         return
+    check_built_in(architecture_of(config))
     checked_shape(architecture_of(config), config.export.formats, config.export.shape)
     try:
         choose_device(config.export.device)

@@ -32,12 +32,20 @@ from treadle.videotokenizer.training.results import TokenizerResults
 def train(
     config: TrainConfig, *, flow_estimator: FlowEstimator | None = None, callbacks: Sequence[Callback] = ()
 ) -> dict[str, Any]:
-    """Do what `videotokenizer train` does, and return what `summary.json` holds.
+    """Train a tokenizer as `videotokenizer train` does. If `config.run_dir` holds a checkpoint, the run resumes.
 
     Args:
-        flow_estimator: Replaces Lucas-Kanade in the flow loss. It takes two (n, 3, height, width) batches in [-1, 1]
-            and returns their (n, 2, height, width) flow, or a list whose last item is that.
-        callbacks: Further callbacks. Batches are dicts with `video`, `loss_mask`, `valid` and `name`.
+        config: The run's settings, such as `TrainConfig.from_arguments("data=videos", "steps=500")`.
+        flow_estimator: The optical flow model for `losses.flow`, in place of the built-in Lucas-Kanade estimator. It
+            takes two (n, 3, height, width) batches in [-1, 1]. It returns their (n, 2, height, width) flow, or a list
+            that ends with the flow, as torchvision's RAFT does.
+        callbacks: Callbacks to add to the built-in ones. The batches that they see are dicts. `video` is (batch, 3,
+            frames, height, width) in [-1, 1]. `loss_mask` and `valid` have one channel, and `valid` is 0 on padding.
+            `name` lists each sample's file.
+
+    Returns:
+        The contents of `summary.json`: the `step`, the validation scores `before` and `after` training, and the
+        `skipped` files.
     """
     ranks, batch_size = Ranks(config.device), config.batch_size()
     with RunFolder(config, Checkpointer) as folder:
@@ -59,7 +67,7 @@ def train(
             check_export_options(config)
             corpus = Corpus(config, ranks, resuming=saved is not None)
             if config.init == "linear" and not (saved or config.init_from) and ranks.is_main:
-                model.network.fit_linear_start(corpus.calibration_clips())  # The trainer sends it to the other ranks.
+                _start_linear(model, corpus)  # The trainer sends it to the other ranks.
             phases = _phases(config, model, objective)
 
         if ranks.is_main:
@@ -76,7 +84,7 @@ def train(
             validate_first=True,
             callbacks=[*_callbacks(config, model, corpus, objective, skipped), results, *exports, *callbacks],
             checkpointer=folder.checkpointer,
-            shard=model.network.block_type if config.strategy == "fsdp" else None,
+            shard=model.network._block_type if config.strategy == "fsdp" else None,
             **config.trainer_options(),
         )
         pad = partial(collate, size=config.clips.size)
@@ -116,10 +124,16 @@ def _pretrained(config: TrainConfig) -> Tokenizer:
     return model.train().requires_grad_(True)
 
 
+def _start_linear(model: Tokenizer, corpus: Corpus) -> None:
+    if (fit := getattr(model.network, "fit_linear_start", None)) is None:
+        raise ValueError("This network has no linear start. Set init=random.")
+    fit(corpus.calibration_clips())
+
+
 def _children_of(model: Tokenizer, *halves: Half) -> list[str]:
     """Return the names of the children that hold the weights of these halves. A learned codebook belongs to both."""
     codebook = ["quantizer"] if model.quantizer is not None and list(model.quantizer.parameters()) else []
-    return [child for half in halves for child in model.network.halves[half]] + codebook
+    return [child for half in halves for child in model.network._halves[half]] + codebook
 
 
 def _phases(config: TrainConfig, model: Tokenizer, objective: TokenizerObjective) -> list[Phase]:

@@ -33,7 +33,7 @@ class TokenizerResults(Callback, stored_as="results"):
         self, config: TrainConfig, folder: RunFolder[TrainConfig], model: Tokenizer, corpus: Corpus, bad: SkippedFiles
     ) -> None:
         self._config, self._folder, self._corpus, self._bad_files = config, folder, corpus, bad
-        encoder = (model.get_submodule(child) for child in model.network.halves["encoder"])
+        encoder = (model.get_submodule(child) for child in model.network._halves["encoder"])
         self._encoder_is_frozen = not any(weight.requires_grad for child in encoder for weight in child.parameters())
         self._tokens: dict[str, TokenStats] = {}
         self._state: dict[str, Any] = {"before": None, "after": None}

@@ -8,17 +8,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".jpeg", ".jpg", ".mpo", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+"""The file name suffixes that `find_media` counts as images, in lower case and with the dot."""
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".gif", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
     | {".ogv", ".ts", ".webm", ".wmv", ".y4m"}
 )
+"""The file name suffixes that `find_media` counts as videos, in lower case and with the dot."""
 LIST_SUFFIXES = frozenset({".txt", ".lst", ".list"})
 _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz)$", re.IGNORECASE)
 MASK = ".mask"
 
 
 def sample_clips() -> Path:
-    """Return the folder of the embedded clips: `rabbit.mp4` (with sound), `city.mp4` and their attribution."""
+    """Return the folder of the sample clips that come with the package: `rabbit.mp4` (with sound) and `city.mp4`."""
     return Path(__file__).parent / "samples"
 
 
@@ -35,11 +37,20 @@ def frame_files(folder: Path) -> list[Path]:
 
 
 def find_media(source: str | os.PathLike[str]) -> list[Path]:
-    """Return the videos and images that `source` names.
+    """List the videos and images in a folder, a glob or a list file.
 
-    `source` is a folder (searched to any depth, leaving out hidden files), a glob pattern, one media file, or a UTF-8
-    list file (`.txt`, `.lst`, `.list`) with one path a line, relative to that file. Listed paths are returned as
-    written, whether or not they exist; the others are in natural order.
+    Args:
+        source: A folder, a glob pattern, one media file, or a list file. A folder is searched to any depth, without its
+            hidden files. A list file ends in `.txt`, `.lst` or `.list`, and has one path on each line, relative to the
+            list file. It is UTF-8 text, but may spell a file name that is not UTF-8 as it is on disk.
+
+    Returns:
+        The paths in natural order, in which `2.png` comes before `10.png`. A list file's paths are returned in its own
+        order, whether or not they exist.
+
+    Raises:
+        FileNotFoundError: If `source` does not exist.
+        ValueError: If `source` holds no videos or images.
     """
     path = Path(source).expanduser()
     if path.is_dir():
@@ -57,10 +68,15 @@ def find_media(source: str | os.PathLike[str]) -> list[Path]:
 
 
 def find_shards(source: str) -> list[str]:
-    """Return the tar files in a folder or a glob, or those of a list file that has nothing else. There may be none.
+    """List the tar shards in a folder, a glob or a list file.
 
-    Other files are passed over, such as the Parquet tables that lie beside published shards. A URL or a brace pattern
-    is not expanded: `Shards` does that.
+    Args:
+        source: A folder, a glob pattern, one tar, or a list file that names only tars. Other files in a folder are
+            ignored, such as the Parquet tables beside published shards. A URL or a brace pattern is returned as it is,
+            for `MediaShards` to expand.
+
+    Returns:
+        The sorted paths. The list is empty if there are no tars.
     """
     path = Path(source).expanduser()
     if path.is_dir():

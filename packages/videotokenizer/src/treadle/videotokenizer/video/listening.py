@@ -29,10 +29,16 @@ _MAX_UPSAMPLING = 48  # A frame whose rate is this far under the first one's is 
 
 
 def read_sound(path: str | os.PathLike[str]) -> Iterator[Block]:
-    """Yield a file's sound in short blocks of `(samples, sample_rate)`, with float32 (channels, samples).
+    """Yield the sound of a video or a sound file in short blocks.
 
-    A video's sound begins at its first frame, and has silence in its gaps. A packet that cannot be decoded becomes
-    silence, with a warning. It raises ValueError for a file that has no sound, is cut off, or is mostly damaged.
+    A video's sound starts at its first frame, and gaps are filled with silence. A packet that cannot be decoded also
+    becomes silence, with a warning.
+
+    Yields:
+        `(samples, sample_rate)`, where `samples` is a float32 array with the shape (channels, samples).
+
+    Raises:
+        ValueError: If the file has no sound, is cut off, or is mostly damaged.
     """
     path = Path(path)
     try:

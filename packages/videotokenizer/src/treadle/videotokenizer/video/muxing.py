@@ -26,7 +26,11 @@ _MAX_SAMPLE_RATE = 768_000
 
 
 def check_add_sound(video: Video, path: str | os.PathLike[str]) -> None:
-    """Raise now the ValueError that `add_sound` would raise if `path`'s format cannot hold this picture."""
+    """Check that `add_sound` can write this video to `path`, before you spend time on making the sound.
+
+    Raises:
+        ValueError: If `path` is not a video's name, or if its format cannot hold the picture as it is and `.mkv` can.
+    """
     path = Path(path)
     if not _can_copy(video, video_format(path)) and _can_copy(video, "matroska"):
         raise ValueError(f"A {path.suffix} file cannot hold the picture of {video.path} as it is. Write a .mkv file.")
@@ -35,16 +39,22 @@ def check_add_sound(video: Video, path: str | os.PathLike[str]) -> None:
 def add_sound(
     video: Video, path: str | os.PathLike[str], samples: Samples, sample_rate: int, *, duration_s: float | None = None
 ) -> None:
-    """Write `video` to `path` with `samples` as its only sound. The file appears whole or not at all.
+    """Write a copy of a video with new sound, without encoding its picture again.
 
-    `samples` is (channels, samples) or (samples,), in [-1, 1], and starts with the first frame. It is cut or padded
-    with silence to the picture's length. The picture's packets are copied, with their timing, rotation and other
-    tags. `duration_s` cuts both short; frames that the kept ones are predicted from stay, so the picture can run a few
-    frames over.
+    The picture keeps its timing, rotation and other tags. If neither the output format nor `.mkv` can hold the picture
+    as it is, the picture is encoded again, with a warning. The file appears only when it is complete.
 
-    The suffix picks the sound's codec: AAC in `.mp4` and `.mov`, FLAC in `.mkv`, Opus in `.webm`. A picture that
-    not even `.mkv` can take as it is (a folder of frames, or a codec such as Cinepak) is encoded again, with a warning.
-    So is one with a hidden lead-in, unless it goes into `.mp4` or `.mov`: no other format can hide it.
+    Args:
+        video: The video, from `probe`. Its own sound is left out.
+        path: The file to write. The sound is AAC in `.mp4` and `.mov`, FLAC in `.mkv`, and Opus in `.webm`.
+        samples: (channels, samples) or (samples,), in [-1, 1]. The sound starts at the first frame, and is cut or
+            padded with silence to the picture's length.
+        sample_rate: The sample rate of `samples`, from 1 to 768,000 Hz.
+        duration_s: Cut the picture and the sound to this many seconds. The picture can run a few frames over, because
+            frames that the kept ones are predicted from must stay.
+
+    Raises:
+        ValueError: If the output format cannot hold the picture as it is, but `.mkv` can.
     """
     path = Path(path)
     can_copy = _can_copy(video, video_format(path))

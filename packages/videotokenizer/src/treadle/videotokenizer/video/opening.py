@@ -14,7 +14,7 @@ from av.video.stream import VideoStream
 Track = TypeVar("Track", AudioStream, VideoStream)
 
 MAX_PIXELS = 8192 * 8192
-"""The largest frame that is read or written."""
+"""The number of pixels in the largest frame that is read or written: 8192×8192."""
 
 # FFmpeg decodes a frame while it opens some files, so it must know the limit too. A "%d" in a name is not a pattern.
 _OPEN_OPTIONS = {"max_pixels": str(MAX_PIXELS), "pattern_type": "none", "protocol_whitelist": "file"}

@@ -27,10 +27,18 @@ _TAIL_BYTES = 32_768  # An MPEG stream may end with this much of padding and tab
 
 
 def probe(path: str | os.PathLike[str], *, folder_rate: float | Fraction = _DEFAULT_RATE) -> Video:
-    """Describe a video, a still, or a folder of frames (taken in natural order, at `folder_rate` a second).
+    """Open a video, an image or a folder of frames, and return a `Video` to read it with.
 
-    This reads through the file but decodes one frame only, unless it is an animated WebP or AVIF. It raises ValueError
-    for a file that is cut off, holds no picture, or has frames past `MAX_PIXELS`.
+    Headers often misstate the number of frames and the frame rate, so this reads through the file and counts its
+    packets. It decodes only one frame, except in an animated WebP or AVIF.
+
+    Args:
+        path: A file, or a folder of images of one size. The images are taken in natural order.
+        folder_rate: The frames per second of a folder of frames. The default is 25.
+
+    Raises:
+        FileNotFoundError: If `path` does not exist.
+        ValueError: If the file is cut off, holds no picture, or has frames larger than `MAX_PIXELS`.
     """
     path = Path(path)
     if not path.exists():

@@ -29,20 +29,25 @@ def check_rate(rate: float | Fraction) -> None:
 
 @dataclass
 class Video:
-    """A video, still or folder of frames, as `probe` found it. It holds no open file, so it can go to other processes.
+    """A video, an image or a folder of frames that you can read frames from. Get one from `probe`.
 
-    Sizes are (height, width) after rotation. Frames come upright, in 8-bit RGB, with transparency blended over black.
-    A `size` argument resizes them (antialiased bicubic) in the same pass as the colour conversion.
+    Frames are uint8 RGB NumPy arrays. They are rotated upright, and transparency is blended over black. A `size`
+    argument is (height, width), and resizes the frames with an antialiased bicubic filter. A `Video` holds no open
+    file, so you can send it to other processes.
     """
 
     path: Path
+    """The file, or the folder of frames."""
     height: int
+    """The height of a frame in pixels, after rotation."""
     width: int
+    """The width of a frame in pixels, after rotation."""
     rate: Fraction
-    """Frames a second; the mean, if it varies."""
+    """The frames per second. For a variable frame rate, it is the mean."""
     pixel_aspect: Fraction
-    """A pixel's width over its height. Frames keep their stored pixels unless a `size` is given: see `scaled`."""
+    """A pixel's width divided by its height. To get square pixels, read with `size=video.scaled(...)`."""
     has_sound: bool
+    """Whether the file has a sound track."""
     _timeline: Timeline = field(repr=False)
     _orientation: Orientation = field(default=UPRIGHT, repr=False)
     _names: tuple[str, ...] = field(default=(), repr=False)
@@ -51,27 +56,27 @@ class Video:
 
     @property
     def frames(self) -> int:
-        """How many frames there are; 1 for a still."""
+        """The number of frames. An image has 1."""
         return len(self._timeline.stamps)
 
     @property
     def start_s(self) -> float:
-        """When the first frame is shown, on the clock that the file's sound uses too."""
+        """The time stamp of the first frame in seconds, on the clock that the file's sound also uses."""
         return float(self._timeline.stamps[0] * self._timeline.tick)
 
     @property
     def duration_s(self) -> float:
-        """The time from the start of the first frame to the end of the last."""
+        """The seconds from the start of the first frame to the end of the last."""
         return float((self._timeline.end - self._timeline.stamps[0]) * self._timeline.tick)
 
     @property
     def times_s(self) -> NDArray[np.float64]:
-        """When each frame is shown, counted from the first."""
+        """The time of each frame in seconds, counted from the first frame."""
         stamps = np.asarray(self._timeline.stamps, dtype=np.float64)
         return (stamps - float(stamps[0])) * float(self._timeline.tick)
 
     def scaled(self, short_side: int) -> Size:
-        """Return the size with square pixels, the picture's true shape, and this short side."""
+        """Return the (height, width) that has this short side, square pixels and the picture's aspect ratio."""
         if not 1 <= short_side < math.inf:
             raise ValueError(f"The short side must be at least 1 pixel, not {short_side}.")
         width = self.width * self.pixel_aspect
@@ -79,7 +84,12 @@ class Video:
         return round(self.height * factor), round(width * factor)
 
     def chunks(self, frames: int, *, size: Size | None = None) -> Iterator[Pixels]:
-        """Yield every frame once, in order, as (frames, height, width, 3) arrays; the last may be shorter."""
+        """Yield every frame once, in order, as (frames, height, width, 3) arrays.
+
+        Args:
+            frames: The number of frames in each chunk. The last chunk may be shorter.
+            size: The (height, width) to resize to.
+        """
         if frames < 1:
             raise ValueError(f"A chunk needs at least one frame, not {frames}.")
         convert = self._converter(size)
@@ -88,9 +98,17 @@ class Video:
             yield np.stack(chunk)
 
     def clip(self, start: int = 0, frames: int | None = None, *, size: Size | None = None) -> Pixels:
-        """Return `frames` frames from index `start` (by default, all), as one (frames, height, width, 3) array.
+        """Return consecutive frames as one (frames, height, width, 3) array.
 
-        It seeks where that gives the same frames as decoding from the start, and decodes from the start otherwise.
+        The reader seeks if that gives the same frames as decoding from the start, and otherwise decodes from the start.
+
+        Args:
+            start: The index of the first frame.
+            frames: The number of frames. By default, all frames from `start` on.
+            size: The (height, width) to resize to.
+
+        Raises:
+            ValueError: If the video does not have these frames.
         """
         stop = self.frames if frames is None else start + frames
         if not 0 <= start < stop <= self.frames:
@@ -105,11 +123,17 @@ class Video:
     def sample(
         self, views: Sequence[tuple[float | Fraction, Size]], *, duration_s: float | None = None
     ) -> Iterator[tuple[int, Pixels]]:
-        """Pick frames by time for several `(rate, size)` views, in one pass that stops when all have their frames.
+        """Read frames at several frame rates and sizes, decoding the file only once.
 
-        Yields `(index of the view, (height, width, 3) picture)` in time order. Picture `k` of a view is the first frame
-        stamped at or after `k / rate`, or the last frame if there is none. A view gets every `k` for which `k / rate`
-        is less than `duration_s`, which defaults to the video's own; past the end, the last frame is held.
+        Picture `k` of a view is the first frame at or after `k / rate` seconds. Past the end of the video, the last
+        frame is repeated.
+
+        Args:
+            views: A `(rate, (height, width))` pair for each sequence of pictures that you want.
+            duration_s: How many seconds to read. By default, the whole video.
+
+        Returns:
+            An iterator of `(index of the view, picture)` in time order. A picture is (height, width, 3).
         """
         duration_s = self.duration_s if duration_s is None else duration_s
         if not 0 <= duration_s < math.inf:
@@ -126,7 +150,12 @@ class Video:
         return self.sample_at([(times, size) for times, (_, size) in zip(times_s, views, strict=True)])
 
     def sample_at(self, views: Sequence[tuple[ArrayLike, Size]]) -> Iterator[tuple[int, Pixels]]:
-        """Pick frames as `sample` does, for `(times, size)` views. Times are in seconds from the first frame."""
+        """Read frames at given times. The frames are picked and yielded as in `sample`.
+
+        Args:
+            views: A `(times, (height, width))` pair for each sequence of pictures. The times are in seconds from the
+                first frame, in rising order.
+        """
         wanted = [np.asarray(times, dtype=np.float64) for times, _ in views]
         if any(times.ndim != 1 or np.isnan(times).any() or not (np.diff(times) >= 0).all() for times in wanted):
             raise ValueError("Each view needs a list of times in rising order.")
@@ -143,9 +172,11 @@ class Video:
                 return
 
     def to_record(self, *, check_seeking: bool = True) -> dict[str, Any]:
-        """Return what `probe` and the seek check found, as JSON values, so that an index can keep it.
+        """Return what `probe` found as JSON values, so that you can cache it and skip probing next time.
 
-        The check decodes up to the second keyframe. Without `check_seeking`, it waits for the first seek.
+        Args:
+            check_seeking: Test whether seeking works in this file, and record the answer. The test decodes up to the
+                second keyframe. With False, it is left until the first seek.
         """
         line, stamps = self._timeline, self._timeline.stamps
         return {
@@ -162,7 +193,7 @@ class Video:
 
     @classmethod
     def from_record(cls, path: Path, record: dict[str, Any]) -> Self:
-        """Rebuild a video from what `to_record` gave, for a file that has not changed since."""
+        """Rebuild a `Video` from the result of `to_record`. The file at `path` must not have changed since."""
         height, width = record["size"]
         rate, aspect, tick = map(Fraction, record["fractions"])
         has_sound, labelled, seek_works = record["flags"]

@@ -17,7 +17,13 @@ from treadle.videotokenizer.video.files import is_tar
 
 @dataclass
 class ShardConfig:
-    """The keys under `shards`, which are options of `treadle.trainloop.Shards`."""
+    """The keys under `shards`, which say how tar shards are shuffled and cached.
+
+    Args:
+        window: How many shards the shuffle draws samples from at a time.
+        cache_dir: The folder that caches remote and compressed shards. By default it is in the temporary folder.
+        cache_gb: The size limit of that cache, in GB. By default it is half of the free space on its disk, up to 100.
+    """
 
     window: int = 16
     cache_dir: str | None = None
@@ -50,11 +56,20 @@ class ShardSample(NamedTuple):
 
 
 class MediaShards:
-    """A dataset of the samples in some tar shards, such as those that `find_shards` gives.
+    """A map-style dataset of the samples in WebDataset tar shards, whose members can be opened as files.
+
+    A sample has a `name`, which is `SHARD/KEY`, and `members`, a dict from each extension to that member's bytes.
+    `with sample.as_file("mp4") as path:` writes one member to a temporary file, for `probe` or `read_sound`. Warnings
+    and ValueErrors from that block name the sample in place of the temporary file.
+
+    Args:
+        sources: The tar files, URLs or brace patterns, as `find_shards` returns them.
+        config: The shuffle window and the cache.
 
     Attributes:
-        dataset: The `Shards`. By this name a `Loader` finds them, and shuffles within their window.
-        spans: The indices of each shard's samples, by the shard's path below the folder that holds them all.
+        dataset: The underlying `treadle.trainloop.Shards`. A `Loader` finds it under this name, and shuffles within its
+            window.
+        spans: The range of sample indices in each shard. The keys are the shards' paths below their common folder.
     """
 
     def __init__(self, sources: Sequence[str], config: ShardConfig) -> None:
@@ -70,9 +85,11 @@ class MediaShards:
         self.spans = {self._names[place]: span for place, span in spans.items()}
 
     def __len__(self) -> int:
+        """Return the number of samples in all shards."""
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> ShardSample:
+        """Return one sample, with its `name`, its `members` and the method `as_file`."""
         members = dict(self.dataset[index])
         shard, key = self._names[self.dataset.locate(index)[0]], members.pop("__key__").removeprefix("./")
         return ShardSample(f"{shard}/{key}", members)

@@ -7,11 +7,14 @@ from treadle.videotokenizer.video.decoding import Pixels
 
 
 def to_tensor(frames: Pixels) -> Tensor:
-    """Turn (T, H, W, 3) uint8 frames into a (3, T, H, W) float32 tensor in [-1, 1]."""
+    """Convert (frames, height, width, 3) uint8 frames to a (3, frames, height, width) float32 tensor in [-1, 1]."""
     return torch.from_numpy(frames.transpose(3, 0, 1, 2).astype("float32", order="C")).div_(127.5).sub_(1)
 
 
 def to_frames(video: Tensor) -> Pixels:
-    """Turn a (3, T, H, W) tensor in [-1, 1], on any device, into (T, H, W, 3) uint8 frames, clamped and rounded."""
+    """Convert a (3, frames, height, width) tensor in [-1, 1] to (frames, height, width, 3) uint8 frames.
+
+    The tensor may be on any device. Its values are clamped and rounded.
+    """
     levels = video.detach().float().add(1).mul_(127.5).round_().clamp_(0, 255).byte()
     return levels.permute(1, 2, 3, 0).contiguous().cpu().numpy()

@@ -60,18 +60,21 @@ def open_output(path: Path, format_name: str) -> Iterator[OutputContainer]:
 
 
 class VideoWriter:
-    """Encodes frames to a file that appears, whole, when the `with` block ends without an error.
+    """A context manager that encodes frames to a video, an image or a folder of frames.
 
-    The suffix picks the format: H.264 in `.mp4`, `.mov` and `.mkv`, VP9 in `.webm`, or one frame as `.png`, `.jpg`,
-    `.bmp` or `.tif`. A name with no suffix becomes a folder of numbered PNG frames. Any size is kept exactly; odd
-    ones are stored as 4:4:4, which some hardware players refuse.
+    The output appears when the `with` block ends without an error, and never partly written. Any size is kept exactly.
+    Odd sizes are stored as 4:4:4, which some hardware players refuse.
 
     Args:
-        rate: frames a second.
-        times_s: when each frame is shown, for a variable rate (`Video.times_s`). Frames past its end follow at `rate`.
-        pixel_aspect: a pixel's width over its height. `.webm` gets no such tag, so there the width is rescaled.
-        sound_from: a video whose sound, if it has any, is kept in step with the frames.
-        lossless: store exact RGB (FFV1; `.mkv` only).
+        path: The output, whose suffix picks the format. `.mp4`, `.m4v`, `.mov` and `.mkv` get H.264, and `.webm` gets
+            VP9. `.png`, `.jpg`, `.bmp` and `.tif` hold one frame. A name without a suffix becomes a folder of numbered
+            PNG frames.
+        rate: The frames per second, from 0.001 to 1,000,000.
+        times_s: For a variable frame rate, the time of each frame in seconds, such as `Video.times_s`. Frames past its
+            end follow at `rate`.
+        pixel_aspect: A pixel's width divided by its height. `.webm` cannot store it, so there the width is rescaled.
+        sound_from: A video whose sound is copied to the output, in step with the frames. It may have no sound.
+        lossless: Store the exact RGB values, with the FFV1 codec. It needs a `.mkv` file.
     """
 
     def __init__(
@@ -115,6 +118,7 @@ class VideoWriter:
         self._last_stamp = -1
 
     def __enter__(self) -> Self:
+        """Open a temporary output, which becomes `path` when the block ends."""
         if self._path.suffix:
             self._output = self._stack.enter_context(open_output(self._path, self._format))
         else:
@@ -135,7 +139,7 @@ class VideoWriter:
                 self._sound.advance(float("inf"))
 
     def write(self, frames: Pixels) -> None:
-        """Append (frames, height, width, 3) uint8 RGB. The first call sets the size."""
+        """Append uint8 RGB frames with the shape (frames, height, width, 3). The first call sets the size."""
         if frames.ndim != 4 or frames.shape[3] != 3 or frames.dtype != np.uint8 or 0 in frames.shape[1:]:
             raise ValueError(f"Frames must be uint8 (frames, height, width, 3), not {frames.dtype} {frames.shape}.")
         if self._still and self._written + len(frames) > 1:

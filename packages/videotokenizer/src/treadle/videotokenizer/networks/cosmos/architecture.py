@@ -16,23 +16,33 @@ _MAX_LEVELS = 64
 class Architecture(NetworkConfig):
     """The settings of a Cosmos network. The defaults give a continuous 4x8x8 video model that trains on a laptop.
 
-    Attributes:
-        media: "video" for the causal 3D network, "image" for the 2D one.
-        bottleneck: "ae" or "vae" for latents; "fsq", "residual_fsq", "lfq" or "vq" for integer tokens.
-        spatial_compression: Pixels per token, along height and along width.
-        temporal_compression: Frames per token after the first frame. Image models ignore it.
-        patch_size: The part of each compression that the wavelet transform does.
-        channels: The base width.
-        channels_mult: Each encoder level's width, in multiples of `channels`.
-        decoder_channels_mult: The same for the decoder. None follows the encoder.
-        num_res_blocks: Residual blocks per encoder level. A decoder level has one more.
-        num_groups: Groups per norm.
-        z_channels: The width between the encoder or decoder and the bottleneck's 1x1 convolutions.
-        latent_channels: The width of a latent. FSQ needs one channel per entry of `levels`; LFQ takes a bit of each.
-        levels: Values per channel, for FSQ and residual FSQ.
-        num_quantizers: Stages of residual FSQ.
-        codebook_size: Entries of VQ's codebook.
-        legacy_mode: Upsample time at the decoder's first levels, as the oldest Cosmos checkpoints do.
+    Args:
+        media: `video` for the causal 3D network, or `image` for the 2D network.
+        bottleneck: `ae` for plain latents, or `vae` for a Gaussian posterior. For integer tokens, `fsq` (finite scalar
+            quantization), `residual_fsq`, `lfq` (lookup-free quantization) or `vq` (a learned codebook).
+        spatial_compression: How many pixels one token covers, along the height and along the width. It is a power of
+            two, and at least `patch_size`.
+        temporal_compression: How many frames each latent frame after the first one covers. It is a power of two, from
+            `patch_size` to `spatial_compression`. An image model ignores it.
+        patch_size: The factor by which a wavelet transform compresses each axis before the first layer: 1, 2, 4 or 8.
+        channels: The base width of the network.
+        channels_mult: The width of each level of the encoder, in multiples of `channels`.
+        decoder_channels_mult: The width of each level of the decoder. By default it is `channels_mult`.
+        num_res_blocks: The number of residual blocks in each level of the encoder. A level of the decoder has one more.
+        num_groups: The number of groups in each group norm.
+        z_channels: The width of the encoder's output and the decoder's input. A 1x1 convolution on each side maps
+            between it and `latent_channels`.
+        latent_channels: The number of channels of a latent. FSQ needs one for each entry of `levels`. LFQ turns each
+            channel into one bit, and takes 24 at most.
+        levels: For FSQ and residual FSQ, how many values each channel is rounded to. Their product is the vocabulary
+            size.
+        num_quantizers: The number of stages of residual FSQ. Each stage quantizes what the earlier ones left, and their
+            codes are summed.
+        codebook_size: The number of entries in VQ's codebook.
+        legacy_mode: Upsample time in the decoder's first levels, as the oldest Cosmos checkpoints do.
+
+    Raises:
+        ValueError: If the settings do not describe a network whose output has its input's shape.
     """
 
     media: str = "video"
@@ -65,25 +75,28 @@ class Architecture(NetworkConfig):
 
     @property
     def decoder_mult(self) -> tuple[int, ...]:
+        """The width of each level of the decoder: `decoder_channels_mult`, or `channels_mult` if that is None."""
         return self.channels_mult if self.decoder_channels_mult is None else self.decoder_channels_mult
 
     @property
     def spatial_halvings(self) -> int:
-        """How often the encoder halves the picture after the wavelets."""
+        """How many times the encoder halves the height and width after the wavelet transform."""
         return (self.spatial_compression // self.patch_size).bit_length() - 1
 
     @property
     def temporal_halvings(self) -> int:
-        """How often the encoder halves time after the wavelets."""
+        """How many times the encoder halves the frames after the wavelet transform."""
         return (self.temporal_compression // self.patch_size).bit_length() - 1 if self.is_video else 0
 
     @property
     def vocabulary_size(self) -> int | None:
+        """How many values an index can take, in each stage for residual FSQ. None for a continuous model."""
         if self.bottleneck in ("fsq", "residual_fsq"):
             return math.prod(self.levels)
         return {"lfq": 1 << self.latent_channels, "vq": self.codebook_size}.get(self.bottleneck)
 
     def token_shape(self, frames: int, height: int, width: int) -> tuple[int, ...]:
+        """Return the shape of a clip's tokens without the batch axis. Residual FSQ's stages come first."""
         stages = (self.num_quantizers,) if self.bottleneck == "residual_fsq" else ()
         return (*stages, *super().token_shape(frames, height, width))
 

@@ -12,8 +12,8 @@ from treadle.videotokenizer.networks.quantizers import FSQ, LFQ, VQ, Quantizer, 
 class CosmosNetwork(Network):
     """An encoder and a decoder, with a 1×1 convolution on each side of the bottleneck between them."""
 
-    halves = {"encoder": ("encoder", "quant_conv"), "decoder": ("post_quant_conv", "decoder")}  # noqa: RUF012
-    block_type = CosmosResBlock
+    _halves = {"encoder": ("encoder", "quant_conv"), "decoder": ("post_quant_conv", "decoder")}  # noqa: RUF012
+    _block_type = CosmosResBlock
     config: Architecture
 
     def __init__(self, config: Architecture) -> None:
@@ -41,11 +41,12 @@ class CosmosNetwork(Network):
             if isinstance(half, CosmosEncoder | CosmosDecoder):
                 half.checkpoint_activations = enabled
 
-    def fingerprint_settings(self) -> list[int | str]:
+    def _fingerprint_settings(self) -> list[int | str]:
         levels = self.config.levels if self.config.bottleneck in ("fsq", "residual_fsq") else ()
-        return [*super().fingerprint_settings(), self.config.num_groups, *levels]
+        return [*super()._fingerprint_settings(), self.config.num_groups, *levels]
 
     def fit_linear_start(self, video: Tensor) -> None:
+        """Set the weights of a new network to a linear codec, fitted to a batch of clips that fill whole tokens."""
         bottleneck = (self.quant_conv, self.quantizer, self.post_quant_conv)
         fit_linear_start(self.config, self.encoder, bottleneck, self.decoder, video)
 

@@ -13,16 +13,20 @@ _MAX_LEVELS = 12
 
 @dataclass(frozen=True)
 class WanArchitecture(NetworkConfig):
-    """The settings of a Wan VAE. The defaults are Wan 2.1's.
+    """The settings of a Wan VAE. The defaults are those of Wan 2.1.
 
-    Attributes:
-        channels: The encoder's base width.
-        decoder_channels: The decoder's base width.
-        channels_mult: Each level's width, in multiples of the base. Every level but the last halves the picture.
-        halves_time: For each level but the last, whether it halves time too.
-        num_res_blocks: Residual blocks per encoder level. A decoder level has one more.
-        latent_channels: The width of a latent.
-        patch_size: The side of the squares of pixels that are folded into channels first.
+    A Wan VAE is always a video model with the bottleneck `vae`. Its compression follows from the settings.
+
+    Args:
+        channels: The base width of the encoder. Wan 2.2 has 160.
+        decoder_channels: The base width of the decoder. Wan 2.2 has 256.
+        channels_mult: The width of each level, in multiples of the base width. Every level but the last halves the
+            height and width.
+        halves_time: For each level but the last, whether it also halves the frames.
+        num_res_blocks: The number of residual blocks in each level of the encoder. A level of the decoder has one more.
+        latent_channels: The number of channels of a latent. Wan 2.2 has 48.
+        patch_size: The side of the squares of pixels that are folded into channels before the first layer. Wan 2.2 has
+            2.
         level_shortcuts: Add a shortcut without weights around each level, as Wan 2.2 does.
     """
 
@@ -42,10 +46,12 @@ class WanArchitecture(NetworkConfig):
 
         @property
         def spatial_compression(self) -> int:
+            """How many pixels one token covers, along the height and along the width."""
             return self.patch_size * 2 ** len(self.halves_time)
 
         @property
         def temporal_compression(self) -> int:
+            """How many frames each latent frame after the first one covers."""
             return 2 ** sum(self.halves_time)
 
     def __post_init__(self) -> None:

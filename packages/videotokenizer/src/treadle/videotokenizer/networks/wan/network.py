@@ -10,17 +10,16 @@ from treadle.videotokenizer.networks.wan.layers import Pointwise
 class WanNetwork(Network):
     """An encoder and a decoder, with a 1×1×1 convolution on each side of the posterior between them."""
 
-    halves = {"encoder": ("encoder", "conv1"), "decoder": ("conv2", "decoder")}  # noqa: RUF012
-    block_type = WanResBlock
-    attends_over_time = False
-    pass_pixels = 2**19  # 8 frames of 256×256. Whole, one activation of 81 frames at 720p would take 29 GB.
+    _halves = {"encoder": ("encoder", "conv1"), "decoder": ("conv2", "decoder")}  # noqa: RUF012
+    _block_type = WanResBlock
+    _attends_over_time = False
+    _pass_pixels = 2**19  # 8 frames of 256×256. Whole, one activation of 81 frames at 720p would take 29 GB.
     config: WanArchitecture
 
     def __init__(self, config: WanArchitecture) -> None:
         super().__init__(config)
         self.encoder = WanEncoder(config)
         self.conv1 = Pointwise(2 * config.latent_channels, 2 * config.latent_channels)
-        self.quantizer = None
         self.conv2 = Pointwise(config.latent_channels, config.latent_channels)
         self.decoder = WanDecoder(config)
 

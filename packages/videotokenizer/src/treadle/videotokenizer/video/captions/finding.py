@@ -17,14 +17,18 @@ _NAMES_SHOWN = 10
 
 @dataclass
 class Captions:
-    """The captions of some media files. A file's name is its path below a folder, with forward slashes.
+    """The captions of a set of media files. Get them from `Captions.from_folder` or `Captions.from_table`.
+
+    A file's name is its path below the set's folder, with forward slashes.
 
     Attributes:
-        by_file: Each file's captions, if it has any.
-        notes: For each kind of problem, the names that it affects. `note_lines` words them.
+        by_file: A list of captions for each file that has any, by the file's name.
+        notes: The problems that were found. Each key describes one kind of problem, and its value lists the names that
+            it affects. `note_lines` formats them for printing.
     """
 
-    UNMATCHED: ClassVar[str] = "captions with no file"  # One of the kinds.
+    UNMATCHED: ClassVar[str] = "captions with no file"
+    """The key in `notes` for the captions that match no file."""
 
     by_file: dict[str, list[str]] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=lambda: collections.defaultdict(list))
@@ -33,11 +37,16 @@ class Captions:
     def from_table(
         cls, table: Path, names: Sequence[str], folder: Path | None = None, *, as_first_release: bool = False
     ) -> Self:
-        """Return the captions that a table gives the files with these `names`. A file may have several, in any rows.
+        """Read the captions of media files from a table. A file may have several captions, in any rows.
 
         Args:
-            folder: Where the files lie. It tells which rows are theirs, in a table that covers other folders too.
-            as_first_release: Find only the captions that version 0.1.0 found, for a run which that began.
+            table: A CSV, TSV, JSON or JSON Lines file with an id column and a caption column.
+            names: The names of the media files.
+            folder: The folder of the media files. If the table covers other folders too, it selects this folder's rows.
+            as_first_release: Match captions as version 0.1.0 did, so that a run which that version began can resume.
+
+        Raises:
+            ValueError: If no id names a file, an id fits two files, or rows give one file different start times.
         """
         captions = cls()
         first_rows: dict[str, CaptionRow] = {}
@@ -73,10 +82,17 @@ class Captions:
         *,
         as_first_release: bool = False,
     ) -> Self:
-        """Return the captions of the media with these `names`, given the names of all the `files` in `folder`.
+        """Find the captions of the media files in a folder, in its tables and text files.
 
-        They come from `table`, by default the folder's `captions.*` or `metadata.*` or else those of its subfolders.
-        Failing that, a file's caption is the first line of the `.txt` file beside it.
+        A file that no table lists gets the first line of the `.txt` file beside it.
+
+        Args:
+            folder: The folder of the media files.
+            files: The names of the files in `folder`, including its tables and text files.
+            names: The names of the media files.
+            table: The table to read. With None, it is the folder's `captions.*` or `metadata.*` file. If the folder has
+                neither, those of its subfolders are read.
+            as_first_release: Match captions as version 0.1.0 did, so that a run which that version began can resume.
         """
         tables = [table] if table else [folder / name for name in sorted(files) if name.lower() in TABLE_NAMES]
         if len(tables) > 1:
@@ -96,7 +112,14 @@ class Captions:
         return captions
 
     def read_sidecar(self, name: str, data: bytes) -> list[str]:
-        """Return the captions in the bytes of a `.json` or `.txt` file that describes one file. It may add a note."""
+        """Return the captions in a `.json` or `.txt` file that describes one media file, such as a member of a tar.
+
+        Of a text file only the first line is used. If it has more, its name is added to `notes`.
+
+        Args:
+            name: The file's name, whose suffix gives the format.
+            data: The file's content.
+        """
         text = read_text(Path(name), data)
         return json_captions(text, name) if name.endswith(".json") else self._first_line(name, text)
 
@@ -128,7 +151,7 @@ class Captions:
 
 
 def note_lines(notes: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """Yield a line for each note that has cases, which counts them and names the first few."""
+    """Yield a line of text for each kind of problem in `Captions.notes`, with a count and the first few names."""
     for note, names in notes.items():
         more = f"; and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         if names:

@@ -16,9 +16,14 @@ _MAX_TITLE_ROWS = 20
 
 
 def read_text(path: Path, data: bytes | None = None) -> str:
-    """Return a UTF-8 file's text, without its byte-order mark and with plain line ends.
+    """Return the text of a UTF-8 file, without its byte-order mark and with Unix line ends.
 
-    `data` is the content of a file that is not on disk, such as a member of a tar.
+    Args:
+        path: The file to read. With `data`, it only names the file in errors.
+        data: The content of a file that is not on disk, such as a member of a tar.
+
+    Raises:
+        ValueError: If the file is not UTF-8 text.
     """
     try:
         text = io.TextIOWrapper(io.BytesIO(path.read_bytes() if data is None else data), encoding="utf-8-sig").read()
@@ -39,18 +44,26 @@ def read_table(
     default_header: Callable[[str], str | None] = lambda first_line: None,
     lists: Collection[str] = (),
 ) -> Iterator[Row]:
-    """Yield the rows that are not empty. Cells are stripped, and stay text: `007` keeps its zeros.
+    """Yield the rows of a CSV, TSV, JSON or JSON Lines table, as spreadsheets and people save them.
 
-    Column names are in lower case with only their letters and digits, so "File Name" is "filename".
-
-    Each comes with its place, such as "line 3".
+    The separator is detected, and empty rows are skipped. Cells are stripped and stay text, so `007` keeps its zeros.
+    Column names keep only their letters and digits, in lower case, so "File Name" becomes "filename".
 
     Args:
-        is_header: Whether a row with these column names is the header. Whatever stands above it is a title.
-            In JSON, the keys of every object must pass.
-        header_hint: Ends the error for a table with no such row.
-        default_header: Given the first line, returns the header of a known table that is published without one.
-        lists: A JSON list under one of these names becomes the columns NAME, NAME2 and so on. Others are joined.
+        path: The table, as UTF-8 text.
+        is_header: Tells whether a row with these column names is the header. Rows above the header are skipped as
+            titles. In JSON, the keys of every object must pass this test.
+        header_hint: A sentence that ends the error message if no row is the header.
+        default_header: Takes the table's first line. It returns a header line for a known table that is published
+            without one, and otherwise None.
+        lists: The columns whose JSON lists are spread over the columns NAME, NAME2 and so on. Other lists are joined
+            with commas.
+
+    Yields:
+        `(place, cells)`, where `place` is text such as "line 3", and `cells` maps column names to text.
+
+    Raises:
+        ValueError: If the table has no header, or a row cannot be parsed.
     """
     text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
