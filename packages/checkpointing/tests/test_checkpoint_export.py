@@ -35,6 +35,7 @@ def test_transformers_loads_the_average(tmp_path, dtype):
     model.config.save_pretrained(tmp_path / "out")
     report = convert(tmp_path / "run", tmp_path / "out/model.safetensors", "--ema")
     assert (report["entries"], report["left_out"]) == (["model"], [])
+    assert report["notes"] == ["The model has the averaged weights."]
     assert {each.dtype for each in load_file(tmp_path / "out/model.safetensors").values()} == {dtype}
     loaded, problems = type(model).from_pretrained(tmp_path / "out", output_loading_info=True, dtype=dtype)
     assert not any(problems.values())

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from treadle.checkpointing import Checkpointer, find_run, read_run_weights, save_model_folder
+from treadle.checkpointing import Checkpointer, find_run, list_steps, read_run_weights, save_model_folder
 
 
 @pytest.fixture
@@ -29,6 +29,14 @@ def test_a_run_is_found_by_each_of_its_folders_and_by_links_to_them(run, tmp_pat
     assert find_run(path).samefile(run)
     assert read_run_weights(path) == {"weight": 10 * step, "frozen": 7}
     assert read_run_weights(path, ema=False) == {"weight": step, "frozen": 7}
+
+
+def test_a_run_folder_has_the_steps_of_its_checkpoints(run, tmp_path):
+    assert list_steps(run) == list_steps(run / "checkpoints") == [1, 2]
+    assert list_steps(run, snapshots=True) == list_steps(tmp_path) == list_steps(tmp_path / "missing") == []
+    with Checkpointer(run) as own:  # A folder's own checkpoints come first.
+        own.save(7, {"epoch": 1})
+    assert list_steps(run) == [7]
 
 
 def test_the_checkpoints_may_lie_on_another_disk(run, tmp_path):

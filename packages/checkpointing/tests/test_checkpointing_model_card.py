@@ -55,6 +55,13 @@ def test_an_edited_card_is_never_replaced(tmp_path, edit):
     assert (tmp_path / "README.md").read_bytes() == edited
 
 
+def test_a_card_goes_into_any_folder_whose_path_is_text(tmp_path):
+    CARD.write_json(str(tmp_path))
+    CARD.write_readme(str(tmp_path))
+    assert read_model_card(str(tmp_path), kind="example") == CARD
+    assert ModelCard.is_unedited(f"{tmp_path}/README.md")
+
+
 def test_a_folder_without_a_card_claims_no_licence_and_a_damaged_one_is_named(tmp_path):
     save_model_folder(tmp_path / "old", kind="example", config={}, weights=WEIGHTS)
     assert not (tmp_path / "old/README.md").exists()

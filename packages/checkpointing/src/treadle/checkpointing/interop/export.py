@@ -31,6 +31,7 @@ def lay_average_over(source: Source, path: str) -> None:
         source.remarks.append("The average has had no update yet, so these are the model's own weights.")
         return
     source.state["model"] = model | {key: value.to(model.get(key, value).dtype) for key, value in average.items()}
+    source.remarks.append("The model has the averaged weights.")
 
 
 def keep_adapter(source: Source, path: str) -> None:

@@ -52,7 +52,7 @@ class ModelCard:
     scored_weights: str | None = None
 
     @classmethod
-    def of_unknown_weights(cls, source: Path) -> Self:
+    def of_unknown_weights(cls, source: str | os.PathLike[str]) -> Self:
         """Return a card for weights that came without one. It gives the name of the file or folder, and no licence."""
         name = Path(os.path.abspath(source)).name  # noqa: PTH100  A link keeps its own name.
         return cls(history=(f"Loaded from {name}, whose origin is not recorded here. Its own licence applies.",))
@@ -83,23 +83,25 @@ class ModelCard:
             return dataclasses.replace(self, scores={}, scored_weights=None)
         return self
 
-    def write_json(self, folder: Path) -> None:
+    def write_json(self, folder: str | os.PathLike[str]) -> None:
         """Write the card as `card.json`, so that `read_model_card` finds it in a folder that is not a model folder."""
-        with atomic_output(folder / CARD_FILE) as temporary:
+        with atomic_output(Path(folder, CARD_FILE)) as temporary:
             temporary.write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
 
-    def write_readme(self, folder: Path) -> None:
+    def write_readme(self, folder: str | os.PathLike[str]) -> None:
         """Write the card as `README.md` in `folder`. A README that someone wrote or edited is kept, with a warning."""
-        if (folder / README).exists() and not self.is_unedited(folder / README):
+        readme = Path(folder, README).expanduser()
+        if readme.exists() and not self.is_unedited(readme):
             warnings.warn(f"The {README} there is your own, so no model card was written.", stacklevel=2)
             return
-        with atomic_output(folder / README) as temporary:
+        with atomic_output(readme) as temporary:
             temporary.write_bytes(_signed(_markdown(self).encode(errors="backslashreplace")))
 
     @staticmethod
-    def is_unedited(readme: Path) -> bool:
+    def is_unedited(readme: str | os.PathLike[str]) -> bool:
         """Return whether the file `readme` exists and is exactly as `write_readme` wrote it."""
-        text = readme.read_bytes() if readme.is_file() else b""
+        path = Path(readme).expanduser()
+        text = path.read_bytes() if path.is_file() else b""
         return text == _signed(text[: -len(_signed(b""))])
 
 

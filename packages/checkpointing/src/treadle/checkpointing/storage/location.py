@@ -37,9 +37,13 @@ def open_location(location: Location, options: Mapping[str, Any] | None = None) 
     inside = storage.sizes("") or ()
     if MANIFEST in inside and not storage.named_steps(CHECKPOINT):
         return open_storage(parent or "/", options), name
-    if CHECKPOINTS_FOLDER in inside and not storage.named_steps(CHECKPOINT) and not storage.named_steps(SNAPSHOT):
+    if CHECKPOINTS_FOLDER in inside and not _has_steps(storage):
         return open_storage(storage.locate(CHECKPOINTS_FOLDER), options), None
     return storage, None
+
+
+def _has_steps(storage: Storage) -> bool:
+    return bool(storage.named_steps(CHECKPOINT) or storage.named_steps(SNAPSHOT))
 
 
 def list_steps(
@@ -50,8 +54,12 @@ def list_steps(
     This takes no lock, and does not verify the files.
 
     Args:
-        folder: A folder of checkpoints, as a path or a URL. For a run folder, give the `checkpoints` folder in it.
+        folder: A folder of checkpoints, or a run folder that contains `checkpoints`, as a path or a URL.
         snapshots: List the snapshots instead of the checkpoints.
         storage_options: Keyword arguments for the fsspec file system of a URL.
     """
-    return open_storage(folder, storage_options).published_steps(SNAPSHOT if snapshots else CHECKPOINT)
+    storage, kind = open_storage(folder, storage_options), SNAPSHOT if snapshots else CHECKPOINT
+    if (steps := storage.published_steps(kind)) or _has_steps(storage):
+        return steps
+    inner = open_storage(storage.locate(CHECKPOINTS_FOLDER), storage_options)
+    return inner.published_steps(kind) if inner.root_kind() == "folder" else []
