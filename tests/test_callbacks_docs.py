@@ -1,4 +1,4 @@
-"""What docs/guides/callbacks.md says and cannot run by itself."""
+"""What docs/guides/callbacks-writing.md says and cannot run by itself."""
 
 import re
 import sqlite3
@@ -13,7 +13,7 @@ from treadle.trainloop import Callback, Media, Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:A list of batches")
 
-PAGE = (Path(__file__).parents[1] / "docs/guides/callbacks.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[1] / "docs/guides/callbacks-writing.md").read_text("utf-8")
 
 
 def trainer(folder, callbacks, **options):
