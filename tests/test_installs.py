@@ -1,8 +1,10 @@
-"""Each package as a stranger gets it: alone, outside the checkout, from a release's files and from a git URL."""
+"""Each package as a stranger gets it: alone, outside the checkout, from a release's files, a clone and a git URL."""
 
 import importlib.metadata
+import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,11 +17,13 @@ from pathlib import Path
 import pytest
 from docs_blocks import PAGES, blocks
 from packaging.requirements import Requirement
+from uv import find_uv_bin
 from workspace import PACKAGES, ROOT, lowest_pins, requirements, tag, with_siblings
 
 # Each package needs all that the one before it does, so one environment that grows has nothing to spare at any point.
 CHAINS = [("trainloop", "callbacks", "videotokenizer", "flowaudio"), ("checkpointing",)]
-README = (ROOT / "README.md").read_text("utf-8")
+GUIDE = ROOT / "docs/install.md"
+COMMANDS = [line for block in blocks(GUIDE) for line in block.commands]
 
 
 def run(*command, **options):
@@ -28,15 +32,27 @@ def run(*command, **options):
     return done.stdout
 
 
-def link_distribution(name, folder):
-    """Link an installed distribution and those that it needs into `folder`."""
+def link_distribution(name, folder, site):
+    """Link an installed distribution and those that it needs into `folder`, and record them as installed in `site`.
+
+    uv reads no .pth files, so without the record it would download torch. The record owns none of the linked files, so
+    an installer that replaces the distribution cannot delete the originals.
+    """
     distribution = importlib.metadata.distribution(name)
-    for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+    tops = {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}
+    (info,) = (top for top in tops if top.endswith(".dist-info"))
+    if (site / info).exists():
+        return
+    (site / info).mkdir()
+    for file in ("METADATA", "WHEEL"):
+        (site / info / file).write_text(distribution.read_text(file), "utf-8")
+    (site / info / "RECORD").write_text("".join(f"{info}/{file},,\n" for file in ("METADATA", "WHEEL", "RECORD")))
+    for top in tops - {info}:
         if not (folder / top).is_symlink():
             (folder / top).symlink_to(distribution.locate_file(top))
     for need in map(Requirement, distribution.requires or []):
         if need.marker is None or need.marker.evaluate({"extra": ""}):
-            link_distribution(need.name, folder)
+            link_distribution(need.name, folder, site)
 
 
 class Environment:
@@ -46,16 +62,29 @@ class Environment:
         self.folder = folder
         venv.create(folder / "venv", symlinks=True)
         (folder / "linked").mkdir()
+        self.site = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
         for name in ("torch", "pip"):
-            link_distribution(name, folder / "linked")
-        site = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
-        (site / "linked.pth").write_text(f"{folder / 'linked'}\n")
-        self.variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-        self.variables.update(PATH=f"{folder / 'venv/bin'}{os.pathsep}{os.environ['PATH']}", HF_HUB_OFFLINE="1")
+            link_distribution(name, folder / "linked", self.site)
+        (self.site / "linked.pth").write_text(f"{folder / 'linked'}\n")
+        (folder / "constraints.txt").write_text(f"torch=={importlib.metadata.version('torch')}\n")
+        self.variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | {
+            "PATH": f"{folder / 'venv/bin'}{os.pathsep}{os.environ['PATH']}",
+            "HF_HUB_OFFLINE": "1",
+            # uv would otherwise install into the environment that runs the tests.
+            "VIRTUAL_ENV": str(folder / "venv"),
+            "UV_PYTHON": str(folder / "venv/bin/python"),
+            "UV_CONSTRAINT": str(folder / "constraints.txt"),
+        }
 
     def shell(self, line):
-        script = f'pip() {{ python -m pip --disable-pip-version-check "$@" --no-compile; }}; {line}'
+        pip = 'pip() { python -m pip --disable-pip-version-check "$@" --no-compile; }'
+        script = f'{pip}; uv() {{ {shlex.quote(find_uv_bin())} "$@"; }}; {line}'
         return run("bash", "-ec", script, cwd=self.folder, env=self.variables)
+
+    def ours(self):
+        """The packages of ours that are installed, by name."""
+        found = importlib.metadata.distributions(path=[str(self.site)])
+        return {each.name.removeprefix("treadle-"): each for each in found if each.name.startswith("treadle-")}
 
     def use(self, name):
         """Run the package's README example and its command, and import every module. Returns what is installed."""
@@ -110,19 +139,54 @@ def test_each_wheel_works_alone_with_its_lowest_dependencies(chain, tmp_path):
         assert [pin for pin in map(Requirement, pins) if versions[pin.name] not in pin.specifier] == []
 
 
+def make_repository(folder):
+    """Make `folder` a clone that has each package's release tag."""
+    shutil.copytree(ROOT / "packages", folder / "packages", ignore=shutil.ignore_patterns("tests", "__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", folder)  # uv reads it.
+    git = ["git", "-C", folder, "-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    for arguments in (["init"], ["add", "packages", "pyproject.toml"], ["commit", "--no-gpg-sign", "-m", "Release"]):
+        run(*git, *arguments)
+    for name in PACKAGES:
+        run(*git, "tag", "--no-sign", tag(name))
+
+
 @pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: chain[-1])
 def test_each_package_works_alone_from_a_git_url(chain, tmp_path):
-    repository, environment = tmp_path / "repository", Environment(tmp_path)
-    shutil.copytree(ROOT / "packages", repository / "packages", ignore=shutil.ignore_patterns("tests", "__pycache__"))
-    git = ["git", "-C", repository, "-c", "user.name=Test", "-c", "user.email=test@example.org"]
-    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Release"]):
-        run(*git, *arguments)
-    (template,) = re.findall(r'^(pip install "git\+\$TREADLE\S*/")\S+$', README, re.MULTILINE)
+    make_repository(tmp_path)
+    environment = Environment(tmp_path)
+    template = next(line for line in COMMANDS if line.startswith('uv pip install "git+')).partition("{")[0]
     for name in chain:
-        run(*git, "tag", "--no-sign", tag(name))
-        (names,) = re.findall(rf"^\| \[{name}\].*`pip install \./packages/(\S+)` \|$", README, re.MULTILINE)
-        environment.shell(f"TREADLE={repository.as_uri()}@{tag(name)}; {template}{names}")
+        (names,) = re.findall(rf"^\| `{name}` .*`pip install \./packages/(\S+)` \|$", GUIDE.read_text("utf-8"), re.M)
+        environment.shell(f"TREADLE={tmp_path.as_uri()}@{tag(name)}; {template}{names}")
         environment.use(name)
+
+
+def test_one_command_installs_everything_with_either_tool_from_either_source(tmp_path):
+    make_repository(tmp_path)
+    environment = Environment(tmp_path)
+    commands = COMMANDS[:4]
+    assert len({(line.startswith("uv "), "git+" in line) for line in commands}) == 4
+    for line in reversed(commands):  # uv goes first, as it is much the quicker at installing the dependencies.
+        environment.shell(f"TREADLE={tmp_path.as_uri()}; {line}")
+        installed = environment.ours()
+        assert installed.keys() == PACKAGES.keys(), line
+        for name, distribution in installed.items():
+            assert distribution.version == PACKAGES[name]["project"]["version"]
+            assert distribution.read_text("INSTALLER").strip() == line.split()[0]
+            assert ("vcs_info" in json.loads(distribution.read_text("direct_url.json"))) == ("git+" in line)
+            assert (environment.site / "treadle" / name / "__init__.py").is_file()
+        environment.shell(f"uv pip uninstall {' '.join(each.name for each in installed.values())}")
+    assert not (environment.site / "torch").exists()
+
+
+def test_the_table_of_extras_is_what_the_packages_declare():
+    rows = re.findall(r"^\| `(\w+)` \| `(\w+)` \| (.+?) \|", GUIDE.read_text("utf-8"), re.MULTILINE)
+    declared = [
+        (name, extra, ", ".join(f"`{Requirement(line).name}`" for line in lines))
+        for name, package in PACKAGES.items()
+        for extra, lines in package["project"].get("optional-dependencies", {}).items()
+    ]
+    assert sorted(rows) == sorted(declared)
 
 
 def test_the_chains_hold_every_package_and_only_grow():
@@ -139,9 +203,10 @@ def test_every_install_command_in_the_manual_names_all_the_siblings():
     lines = [line for page in PAGES for line in re.findall(r"pip install ([^`\n]*packages/[^`\n]*)", page.read_text())]
     assert len(lines) >= 2 * len(PACKAGES)
     for line in lines:
-        named = re.findall(r"packages/(\w+)(?:\[(\w+)\])?", run("bash", "-c", f"echo {line}"))
+        named = re.findall(r"packages/(\w+)(?:\[([\w,]+)\])?", run("bash", "-c", f"echo {line}", cwd=ROOT))
         assert {name for name, _ in named} == with_siblings(*(name for name, _ in named)) != set(), line
-        assert all(extra in PACKAGES[name]["project"]["optional-dependencies"] for name, extra in named if extra), line
+        for name, extras in named:
+            assert set(re.findall(r"\w+", extras)) <= set(PACKAGES[name]["project"]["optional-dependencies"]), line
 
 
 @pytest.mark.parametrize("name", PACKAGES)
