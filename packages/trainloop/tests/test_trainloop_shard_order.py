@@ -20,7 +20,7 @@ from shard_parts import FORMATS, as_row, id_of, serving, write_shard, write_shar
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset, random_split
 
-from treadle.trainloop import Loader, Mix, Packed, Shards, Trainer
+from treadle.trainloop import Callback, Loader, Mix, Packed, Shards, Trainer
 from treadle.trainloop.data.order.mix import interleave, interleaved_between
 from treadle.trainloop.data.order.windows import Windows
 from treadle.trainloop.data.shards import files
@@ -187,6 +187,15 @@ def served(tmp_path):
         yield server
 
 
+class SlowRank(Callback):
+    """Holds rank 1 back between two steps, so that rank 0 reads as far ahead of it as it can."""
+
+    makes_requests = False  # Otherwise rank 0 would wait for it after each step.
+
+    def on_step_end(self, run, batch, result):
+        time.sleep(0.1 * run.rank)
+
+
 def train_an_epoch(pattern, options, way):
     shards, seen = Shards(pattern, as_row, **options), []
     lengths = [1 + number % 5 for number in range(2400)]
@@ -202,7 +211,8 @@ def train_an_epoch(pattern, options, way):
         return model.weight.sum()
 
     model = nn.Linear(1, 1)
-    trainer = Trainer(model, torch.optim.SGD(model.parameters(), 0.1), step, accumulate=8, device="cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    trainer = Trainer(model, optimizer, step, accumulate=8, callbacks=[SlowRank()], device="cpu")
     trainer.fit(Loader(dataset, shuffle=True, workers=2, collate_fn=list, **batching), epochs=1)
     return seen
 

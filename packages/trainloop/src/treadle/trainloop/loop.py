@@ -315,9 +315,8 @@ class Loop:
     def _batches_from_state(self) -> Batches:
         """The feed is told where the budget ends, so that it fetches no shards for an epoch beyond that."""
         left = self._max_epochs - self.run.epoch
-        return self.feed.from_position(
-            self.state.data.position, max(0, math.ceil(left)) if left < sys.maxsize else None
-        )
+        epochs = max(0, math.ceil(left)) if left < sys.maxsize else None
+        return self.feed.from_position(self.state.data.position, epochs, self.options.accumulate)
 
     def _is_finished(self) -> bool:
         return self.run.step >= self._max_steps or self.run.epoch >= self._max_epochs

@@ -140,24 +140,27 @@ class Feed:
             return self._shared_out(Position(), epochs=1)
         return to_device(self._own_first_epoch(), self._ranks.device)
 
-    def from_position(self, start: Position, epochs: int | None) -> Batches:
-        """Return the batches from `start` on, epoch after epoch, for training. No more than `epochs` will be read."""
+    def from_position(self, start: Position, epochs: int | None, accumulate: int) -> Batches:
+        """Return the batches from `start` on, epoch after epoch, for training.
+
+        No more than `epochs` will be read, `accumulate` batches at a time. Shards are fetched ahead to suit that.
+        """
         if self._order is not None:
-            return self._shared_out(start, epochs)
+            return self._shared_out(start, epochs, accumulate)
         batches = self._own_epochs(start)
         if self._ranks.world_size > 1:
             batches = compared_between_ranks(batches, self._ranks)
         return to_device(batches, self._ranks.device)
 
-    def _shared_out(self, start: Position, epochs: int | None) -> Batches:
+    def _shared_out(self, start: Position, epochs: int | None, accumulate: int = 1) -> Batches:
         """Return this rank's part of a map-style `Loader`, on the device."""
-        batches = to_device(self._load(start, epochs), self._ranks.device)
+        batches = to_device(self._load(start, epochs, accumulate), self._ranks.device)
         # Counting comes last. `to_device` reads ahead and holds an error back, so a rank would miss this collective.
         return count_bad_samples(self._data, batches, start, self._of_all_ranks)
 
-    def _load(self, start: Position, epochs: int | None) -> Batches:
+    def _load(self, start: Position, epochs: int | None, accumulate: int = 1) -> Batches:
         pin = self._ranks.device.type == "cuda"
-        return load_batches(self._data, start, epochs, self._seed, self._ranks.data_parallel, pin)
+        return load_batches(self._data, start, epochs, self._seed, self._ranks.data_parallel, pin, accumulate)
 
     def _of_all_ranks(self, bad_samples: Sequence[str]) -> Sequence[str]:
         """Return every rank's bad samples. Most batches have none, which the smallest message tells."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.trainloop.data.nesting import parts
 from treadle.trainloop.data.order.batches import PlannedBatch
+from treadle.trainloop.data.order.mix import SHUFFLED_TOGETHER
 from treadle.trainloop.data.order.samples import SampleOrder
 from treadle.trainloop.data.shards.cache import GB
 from treadle.trainloop.data.shards.layout import layout_of
@@ -22,7 +23,7 @@ class ShardPlan:
 
     Args:
         span: How many positions are in use for one step.
-        span_with_lag: How many are if the workers and ranks that are a few steps apart count too.
+        span_with_lag: How many are if the workers and ranks that are a few batches apart count too.
 
     Attributes:
         shards: Those that are read a few at a time.
@@ -30,6 +31,8 @@ class ShardPlan:
 
     def __init__(self, order: SampleOrder, span: int, span_with_lag: int) -> None:
         self._order = order
+        if order.is_mix and order.shuffle:  # A batch keeps the shards of every run of positions that it touches.
+            span_with_lag += 2 * SHUFFLED_TOGETHER
         self.shards = list(dict.fromkeys(layout.shards for layout in order.layouts.values()))
         others = [each for which, each in enumerate(order.sets) if order.counts[which] and which not in order.layouts]
         self._at_random = dict.fromkeys(
