@@ -19,9 +19,17 @@ _MAX_BINS = 100_000
 
 @dataclass(frozen=True)
 class Binned:
-    """Per-sample `values` to average in equal bins of `by`, such as loss by noise level. Both are [batch].
+    """A metric that is averaged separately in each of several bins, such as the loss by noise level.
 
-    Bin `i` is reported as `name/low-high`. Positions outside the range count in the nearest bin.
+    Return it in `StepResult.metrics`. Each bin that has samples is logged as `NAME/LOW-HIGH`, with the bin's edges.
+
+    Attributes:
+        values: The value of each sample, of shape `[batch]`.
+        by: The quantity that decides each sample's bin, of shape `[batch]`. A sample outside the range counts in the
+            nearest bin.
+        bins: The number of bins. They have equal widths.
+        low: The lower edge of the first bin.
+        high: The upper edge of the last bin.
     """
 
     values: Tensor
@@ -39,16 +47,21 @@ class Binned:
 
 @dataclass(frozen=True)
 class Media:
-    """Something to log that is not a number.
+    """An image, a video, a sound or another value that is not a number, for `Run.log_media`.
 
-    | kind | data |
+    | `kind` | `data` |
     |---|---|
-    | image | [C, H, W], or [N, C, H, W] for a grid; floats in [0, 1], or uint8 |
-    | video | [C, T, H, W], or [N, C, T, H, W] for a grid; likewise; `rate` in frames a second |
-    | audio | [samples] or [channels, samples] in [-1, 1]; `rate` in samples a second |
-    | spectrogram | [bands, frames] on a log scale, lowest band first |
-    | histogram | any shape |
-    | text | a string |
+    | `"image"` | `[C, H, W]`, or `[N, C, H, W]` for a grid, as uint8 or as floats in [0, 1] |
+    | `"video"` | `[C, T, H, W]`, or `[N, C, T, H, W]` for a grid, as uint8 or as floats in [0, 1] |
+    | `"audio"` | `[samples]` or `[channels, samples]`, as floats in [-1, 1] |
+    | `"spectrogram"` | `[bands, frames]` on a log scale, with the lowest band first |
+    | `"histogram"` | a tensor of any shape |
+    | `"text"` | a string |
+
+    Attributes:
+        kind: What `data` holds, from the table.
+        data: The tensor or the text.
+        rate: Frames per second for a video, or samples per second for audio.
     """
 
     kind: Literal["image", "video", "audio", "spectrogram", "histogram", "text"]
@@ -76,7 +89,16 @@ def weighted(value: float | Tensor, weight: float | Tensor) -> float | Tensor:
 
 
 class Metrics:
-    """Running means of one rank. Adding never waits for the device or for other ranks."""
+    """Running means of named values, which the trainer reports every `log_every` steps. See `Run.metrics`.
+
+    Each rank keeps its own sums, on the device. Adding a value never waits for the device or for other ranks.
+
+    Args:
+        ranks: The ranks over which `compute` averages.
+
+    Attributes:
+        per_rank: Always True. It tells a checkpointer to save the state of each rank.
+    """
 
     per_rank = True
 
@@ -87,7 +109,13 @@ class Metrics:
         self._peaks: dict[str, tuple[float, int]] = {}  # The largest value of each name, and its step.
 
     def add(self, name: str, value: float | Tensor | Binned, *, weight: float | Tensor = 1.0) -> None:
-        """Count a scalar `weight` times in the mean called `name`. In a `Binned`, each sample counts once."""
+        """Add a value to the mean called `name`.
+
+        Args:
+            name: The name of the mean.
+            value: A number, a tensor with one element, or a `Binned`.
+            weight: How much the value counts in the mean. A `Binned` ignores it and counts each sample once.
+        """
         if isinstance(value, float) and isinstance(weight, float):
             product: float | Tensor = value * weight if weight else 0.0
         elif isinstance(value, Binned):
@@ -107,7 +135,7 @@ class Metrics:
         self._means[name] = total + product, total_weight + weight
 
     def add_peak(self, name: str, value: float, step: int) -> None:
-        """Keep the largest value, to be reported as `peak_NAME`, with its step as `peak_NAME_step`."""
+        """Track the largest `value` under `name`. It is reported as `peak_NAME`, and its `step` as `peak_NAME_step`."""
         if name not in self._peaks or value > self._peaks[name][0]:
             self._peaks[name] = value, step
 
@@ -123,7 +151,10 @@ class Metrics:
         self._bins[key] = self._bins[key] + totals if key in self._bins else totals
 
     def compute(self) -> dict[str, float]:
-        """Return the means and peaks over all ranks. Every rank must call it, but their names need not be the same."""
+        """Return the means and peaks over all ranks, by name, without clearing them.
+
+        Every rank must call it. The ranks may have added different names.
+        """
         merged: dict[str, tuple[float, float]] = {}
         peaks: dict[str, float] = {}
         for sums, own_peaks in self._ranks.gather((self._sums(), self._peaks)):
@@ -138,7 +169,7 @@ class Metrics:
         return means | {name: value for name, value in peaks.items() if name not in means}
 
     def clear(self) -> None:
-        """Forget everything added."""
+        """Discard all the values that were added on this rank."""
         self._means.clear()
         self._bins.clear()
         self._peaks.clear()
@@ -154,7 +185,7 @@ class Metrics:
         return [(name, next(numbers), next(numbers)) for name, _ in sums]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the sums that have not been reported yet."""
+        """Return this rank's sums and peaks since the last `clear`."""
         # On the CPU, since a load moves each stored sum to where the live one is, and MPS takes no float64.
         means = {
             name: tuple(part.cpu() if isinstance(part, Tensor) else part for part in parts)
@@ -165,12 +196,12 @@ class Metrics:
         return state if sharers is None else state | {names.SHARERS_KEY: sharers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
         self.clear()
         self._add_state(state)
 
     def load_rank_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Share out what another number of ranks had added, so that each value still counts once."""
+        """Restore from the `states` of all ranks of a run with another number of ranks. Each value still counts once."""
         self.clear()
         for state in states[self._ranks.rank :: self._ranks.world_size]:
             self._add_state(state)

@@ -24,14 +24,16 @@ class StepResult:
     """What a step function returns for one batch, when it has more to report than the loss.
 
     Attributes:
-        loss: The batch's mean loss, a scalar.
-        weight: How much the batch counts (samples, tokens, unmasked pixels), in accumulation and in means. It defaults
-            to the number of samples that the loader collated, or for other data the length of the batch's first tensor.
-        metrics: Further scalar means of the batch, averaged with the same weight, or `Binned` values. Under the name
-            of one of the trainer's metric objects, the arguments of its `update`: a tuple, a dict of keywords, a lone
-            value, or a list of tuples for several calls.
-        outputs: Anything that callbacks should see.
-        variants: Filled in by validation: the same batch's result under each of `Run.weight_variants`.
+        loss: The batch's mean loss, as a scalar tensor.
+        weight: How much the batch counts in gradient accumulation and in the logged means. Give the number of things
+            that the loss is a mean over, such as tokens or unmasked pixels. The default is the number of samples that
+            the loader collated, or for other data the length of the batch's first tensor.
+        metrics: Further values to log, by name. A scalar is averaged with `weight`, and a `Binned` is averaged in bins.
+            Under the name of one of the trainer's metric objects, give the arguments of its `update`: a tuple, a dict
+            of keyword arguments, a single value, or a list of tuples for several calls.
+        outputs: Anything that callbacks should see, such as predictions. The trainer does not use it.
+        variants: During validation, the same batch's result with each of `Run.weight_variants`, such as `"ema"`. The
+            trainer fills it in.
     """
 
     loss: Tensor
@@ -43,23 +45,30 @@ class StepResult:
 
 
 StepFunction = Callable[..., Tensor | StepResult | None]
-"""`step(model, batch)` or `step(model, batch, run)`. Returning None skips the update."""
+"""The type of a step function: `step(model, batch)` or `step(model, batch, run)`.
+
+It returns the batch's mean loss as a scalar tensor, a `StepResult`, or None to skip the update on all ranks. It gets
+the `Run` if it has a third positional parameter that has no default, or that is named `run`.
+"""
 
 
 @dataclass(frozen=True)
 class Phase:
-    """One backward pass of a step, and the update after it. A GAN has two: the generator's and the discriminator's.
+    """One backward pass and one optimizer update within a step, for `Trainer.from_phases`.
+
+    A GAN has two phases: one for the generator and one for the discriminator. Each phase synchronises and clips its own
+    gradients.
 
     Attributes:
-        name: Names the phase in logs and checkpoints.
+        name: The phase's name in logs and checkpoints.
         module: The part of the model that this phase updates.
-        optimizer: Holds parameters of `module`. A list of optimizers, each with parameters of its own, acts as one.
-        step: Gets the whole model, not only `module`.
-        scheduler: Advances as `scheduler_every` says; `ReduceLROnPlateau` advances after each validation. It may be
-            a list too.
-        start: The phase joins once this many steps are done.
-        scheduler_every: "step" or "epoch".
-        monitor: The validation metric that `ReduceLROnPlateau` follows.
+        optimizer: The optimizer of `module`'s parameters, or a list of optimizers that each hold some of them.
+        step: The phase's step function. It gets the whole model, not only `module`.
+        scheduler: A learning-rate scheduler, or a list of schedulers for a list of optimizers.
+        start: The phase is left out until the run has done this many steps.
+        scheduler_every: Whether the scheduler advances after each `"step"` or each `"epoch"`. `ReduceLROnPlateau`
+            ignores this and advances after each validation.
+        monitor: The name of the validation metric that `ReduceLROnPlateau` follows.
     """
 
     name: str
