@@ -201,7 +201,7 @@ class Metrics:
         self._add_state(state)
 
     def load_rank_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Restore from the `states` of all ranks of a run with another number of ranks. Each value still counts once."""
+        """Restore from all the `states` of a run with another number of ranks. Each value still counts once."""
         self.clear()
         for state in states[self._ranks.rank :: self._ranks.world_size]:
             self._add_state(state)
