@@ -96,8 +96,9 @@ class Callback(CallbackBase):
 
         Args:
             run: The run. `run.skipped` tells whether the update was skipped.
-            batch: This rank's last batch of the step.
-            result: What the step function returned for that batch. With phases, it is the first phase's result.
+            batch: This rank's last batch of the step, or a padding batch if the rank had none.
+            result: This rank's last result from the step function, with the loss detached. With phases, it is the first
+                phase's. A rank without a result gets the step's loss, with the weight 0.
         """
 
     def on_log(self, run: Run, scalars: Mapping[str, float]) -> None:
