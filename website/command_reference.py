@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib
+import os
 import re
 import sys
 import textwrap
@@ -22,6 +23,7 @@ _TRAINED = ("videotokenizer", "flowaudio")
 
 def commands(faults: list[str]) -> str:
     """The Markdown for every command. It adds the flags without a `help=` to `faults`."""
+    os.environ.update(COLUMNS="100", NO_COLOR="1")  # Otherwise argparse would format for this terminal.
     parts = []
     for package in (*_TRAINED, *(name for name in PACKAGES if name not in _TRAINED)):
         if "scripts" in PACKAGES[package]["project"]:
@@ -33,12 +35,11 @@ def commands(faults: list[str]) -> str:
 
 
 def _command(parser: argparse.ArgumentParser, faults: list[str]) -> Iterator[str]:
-    formatter = parser.formatter_class(parser.prog, width=100)
+    formatter = parser._get_formatter()
     yield _from_plain_text(parser.description or "")
     if example := textwrap.dedent((parser.epilog or "").partition("\n")[2]):
         yield f'```sh title="Example"\n{example}\n```'
-    formatter.add_usage(parser.usage, parser._actions, parser._mutually_exclusive_groups, prefix="")
-    yield f'```text title="Usage"\n{formatter.format_help()}```'
+    yield f"```text\n{parser.format_usage()}```"
     for group in parser._action_groups:
         actions = [action for action in group._group_actions if action.dest not in ("help", "version")]
         actions = [action for action in actions if action.help != argparse.SUPPRESS]

@@ -106,7 +106,8 @@ def _members(kind: griffe.Class) -> Iterator[tuple[str, griffe.Object]]:
         elif name.startswith("_") or name in inherited:
             wanted = False
         else:  # A plain attribute is usually described in the docstring of its class.
-            wanted = member.docstring or (not member.is_attribute and name not in described(kind))
+            is_plain = member.is_attribute and "property" not in member.labels
+            wanted = member.docstring or not (is_plain or name in described(kind))
         if wanted:
             yield name, member
 

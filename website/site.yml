@@ -71,7 +71,9 @@ nav:
           - guides/sharing.md
           - guides/extending.md
   - Coming from:
+      - coming-from/comparison.md
       - coming-from/lightning.md
+      - coming-from/hugging-face.md
       - coming-from/cosmos.md
       - coming-from/mmaudio.md
   - Reference:
