@@ -4,7 +4,7 @@ names.py       the names under which a checkpoint holds the loop's state. They n
 state.py       `TrainerState`: the loop's own state, and the list of a checkpoint's entries.
 settings.py    compares a resumed run's settings with those in its checkpoint.
 generators.py  seeds, forks and saves the global random generators.
-saver.py       decides when to save, and calls the checkpointer.
+saver.py       `CheckpointerProtocol`, and the `Saver` that decides when to save and calls the checkpointer.
 best.py        saves when the metric that `keep_best` follows has improved.
 frozen.py      leaves frozen weights out of a checkpoint, and checks them on a load.
 branch.py      starts a run from a checkpoint of another.
