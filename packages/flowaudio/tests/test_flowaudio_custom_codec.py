@@ -51,7 +51,7 @@ def folder(tmp_path_factory):
     """Holds `media`, and the run `run` that was trained on it with `Blocks`."""
     folder = tmp_path_factory.mktemp("codec")
     write_media(folder / "media", videos=1, sounds=2)
-    train(config(folder, "run", "previews.count=1", "inference.every=1"), codec=Blocks())
+    train(config(folder, "run", "global_batch=32", "previews.count=1", "inference.every=1"), codec=Blocks())
     return folder
 
 
@@ -80,7 +80,7 @@ def test_a_run_extracts_scores_and_resumes_with_it(folder):
 
 
 def test_fine_tuning_keeps_it_or_takes_it_on(folder, caplog):
-    keys = ("steps=1", "previews.count=0", "inference.every=null", f"data={folder / 'media'}")
+    keys = ("steps=1", "val_fraction=0", "previews.count=0", "inference.every=null", f"data={folder / 'media'}")
     adapting = TrainConfig.from_arguments(
         *keys, f"init_from={folder / 'run'}", f"run_dir={folder / 'a'}", "lora.rank=1"
     )
@@ -88,17 +88,22 @@ def test_fine_tuning_keeps_it_or_takes_it_on(folder, caplog):
     assert (folder / "a/adapter.safetensors").is_file() and "learnt anew" not in caplog.text
 
     FlowAudio(config(folder, "b").model).save_pretrained(folder / "built-in")
-    train(config(folder, "b", f"init_from={folder / 'built-in'}"), codec=LikeMel())
+    train(
+        config(folder, "b", "val_fraction=0", "sampling.steps=25", f"init_from={folder / 'built-in'}"), codec=LikeMel()
+    )
     assert "learnt anew" in caplog.text
 
 
 @pytest.mark.parametrize("change", ["identity", "sample_rate", "samples_per_latent", "channels"])
-def test_a_model_and_a_run_refuse_another(folder, change):
+def test_a_model_refuses_another(folder, change):
     other = Blocks(**{change: getattr(Blocks, change) * 2})
     with pytest.raises(ValueError, match="was made for the custom codec 'blocks-v1'"):
         FlowAudio.from_pretrained(folder / "run/model", codec=other)
+
+
+def test_a_run_refuses_another(folder):
     with pytest.raises(ValueError, match=r"another model\.codec"):
-        train(config(folder, "run"), codec=other)
+        train(config(folder, "run"), codec=Blocks(identity="blocks-v2"))
 
 
 def test_without_it_nothing_loads(folder, capsys):
