@@ -41,6 +41,7 @@ class ExpandLossMask(Callback, stored_as="expand_loss_mask"):
         self._size = size
 
     def on_batch(self, run: Run, batch: Batch) -> None:
+        """Replace the batch's `loss_mask` with the widened mask."""
         mask = batch["loss_mask"]
         reach = min(self._size // 2, max(mask.shape[-2:]))  # Reaching further would only cost time.
         planes = mask.flatten(0, -3)

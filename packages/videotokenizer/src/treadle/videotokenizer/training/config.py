@@ -256,6 +256,11 @@ class TrainConfig(RunConfig):
     the `wan` keys.
 
     Args:
+        data: The videos and images to train on: a folder, a glob, a list file, one file, or WebDataset tar shards on
+            disk or at a URL. The default is the sample clips that come with the package.
+        init_from: The model to fine-tune, as anything that `Tokenizer.from_pretrained` loads. It sets the architecture.
+        freeze: The modules that do not train, as names or as patterns with `*`. `encoder` and `decoder` each include
+            their side of the bottleneck, so `freeze=encoder` keeps the tokens the same.
         preset: The name of an architecture in `PRESETS`, such as `CV8x8x8-720p`. It gives no weights: `init_from` does.
         model: The architecture of a Cosmos network.
         init: How new weights start. `linear` makes the network a linear codec, fitted to a few training clips by least
