@@ -24,6 +24,8 @@ import tokenizer_fixtures
 
 TINY_NETWORKS = {"small_16k": "tiny_v1", "large_44k_v2": "tiny_v2"}
 NARROW = dataclasses.replace(videotokenizer.PRESETS["CV8x8x8-720p"], channels=4, num_res_blocks=1)
+# The tutorials' slow scripts take a count: of clips to make, or of steps to train.
+SHORT_ARGUMENTS = {"make_data.py": ["3"], "train_generator.py": ["2"]}
 
 
 def short_run(command, arguments):

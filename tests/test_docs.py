@@ -64,7 +64,7 @@ def run_program(words):
         arguments[end:end] = docs_standins.short_run(command, arguments)
     if command == "flowaudio" and arguments[:1] == ["extract"]:  # A store suits one model.
         arguments += ["--config"] * ("--config" not in arguments) + docs_standins.short_run(command, arguments)
-    sys.argv = [program, *arguments]
+    sys.argv = [program, *docs_standins.SHORT_ARGUMENTS.get(program, arguments)]
     try:
         if module:
             runpy.run_module(module, run_name="__main__")

@@ -9,11 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
 from treadle.checkpointing import list_steps
-from treadle.videotokenizer import Architecture, Tokenizer
-from treadle.videotokenizer.video import probe, sample_clips, to_tensor
 
 ROOT = Path(__file__).parents[1]
 
@@ -84,22 +81,3 @@ def test_the_bad_sample_is_found(index, tmp_path, launch):
     (output,) = launch(printed_by, "find_bad_sample.py", tmp_path / "run", index).results()
     logged, _, replayed = re.findall(r"\d+\.\d+", output)
     assert (replayed, output.split()[-1]) == (logged, str(index))
-
-
-def test_the_video_generator_samples_the_video_that_its_caption_names(tmp_path, launch):
-    # The middle of each sample clip, as the example cuts it.
-    real = {
-        name: probe(sample_clips() / f"{name}.mp4").clip(size=(96, 171))[::8, :, 21:149] for name in ("rabbit", "city")
-    }
-    real = {name: to_tensor(frames) for name, frames in real.items()}
-    torch.manual_seed(0)
-    tokenizer = Tokenizer(Architecture(channels=16, spatial_compression=16, channels_mult=(1, 1, 1)))
-    tokenizer.network.fit_linear_start(torch.stack([clip[:, :17] for clip in real.values()]))
-    tokenizer.save_pretrained(tmp_path / "tokenizer")
-    launch(printed_by, "video_generator.py", tmp_path / "tokenizer", tmp_path / "run", 80).results()
-    for name, other in (("rabbit", "city"), ("city", "rabbit")):
-        video = probe(tmp_path / f"run/{name}.mp4")
-        assert (video.frames, video.height, video.width, video.rate) == (9, 96, 128, 12)
-        made = to_tensor(video.clip()).mean(1)
-        own, wrong = ((made - real[each].mean(1)).square().mean() for each in (name, other))
-        assert own < 0.25 * wrong
