@@ -140,6 +140,10 @@ def broken(recorded, current):
         if says_needs:  # A command may come to need fewer.
             return command in needs and set(needs[command].split()) <= set(flags.split())
         name, bracket, old = line.partition("(")
+        owner, _, member = name.rpartition(".")
+        for base in (each.rpartition(" ")[2] for each in current if each.startswith(f"{owner} is a ")):
+            if holds(f"{owner.rpartition('.')[0]}.{base}.{member}{bracket}{old}"):  # It is listed under a public base.
+                return True
         return line in current or bool(bracket and name in signatures and _accepts(signatures[name], old))
 
     return [line for line in recorded if not holds(line)]

@@ -72,3 +72,16 @@ def test_a_signature_may_only_grow(now, holds):
 @pytest.mark.parametrize(("now", "holds"), [("--a --b", True), ("--b", True), ("--a --b --c", False), ("--c", False)])
 def test_a_command_may_only_come_to_need_fewer_flags(now, holds):
     assert (broken(["run needs only: --a --b"], [f"run needs only: {now}"]) == []) == holds
+
+
+@pytest.mark.parametrize(
+    ("now", "holds"),
+    [
+        (["p.Child is a Base", "p.Base.f(a)"], True),
+        (["p.Child is a Base", "p.Base.f(b)"], False),
+        (["p.Child is a Base", "p.Other.f(a)"], False),
+        (["p.Base.f(a)"], False),
+    ],
+)
+def test_a_member_may_move_to_a_public_base_class(now, holds):
+    assert (broken(["p.Child.f(a)"], now) == []) == holds
