@@ -17,7 +17,7 @@ from treadle.trainloop.initializing.initializer import Initializer
 from treadle.trainloop.model.modes import start_training, warn_of_training_in_eval_mode
 from treadle.trainloop.model.trainable import join_names
 from treadle.trainloop.optimization.optimizers import members
-from treadle.trainloop.requests import Requests
+from treadle.trainloop.requests import NO_REQUESTS, Requests
 from treadle.trainloop.resume import generators
 from treadle.trainloop.resume.branch import Branch
 from treadle.trainloop.resume.preemption import Preempted, Preemption
@@ -182,8 +182,7 @@ class Loop:
         must_agree = True
         if number not in state.dropped_global_batches:
             must_agree = self.updater.step(batches, self._agreement.is_wanted_here)
-            if bad_samples := [reason for batch in batches for reason in batch.bad_samples]:
-                self._log_bad_samples(bad_samples)
+            self._log_bad_samples(batches)
             if not self._has_stepped:
                 self._has_stepped = True
                 self._after_first_step()
@@ -201,11 +200,14 @@ class Loop:
             return True
         return must_agree or state.validation_due or self._is_finished()
 
-    def _log_bad_samples(self, reasons: Sequence[str]) -> None:
-        run = self.run
-        for reason in reasons:
-            run.log_event("bad_sample", reason=reason)
-        run.log({_BAD_SAMPLES: run.logged.get(_BAD_SAMPLES, 0) + len(reasons)})  # A resume brings `logged` back.
+    def _log_bad_samples(self, batches: Sequence[LoadedBatch]) -> None:
+        run, count = self.run, 0
+        for batch in batches:
+            for reason in batch.bad_samples:
+                run.log_event("bad_sample", reason=reason)
+                count += 1
+        if count:
+            run.log({_BAD_SAMPLES: run.logged.get(_BAD_SAMPLES, 0) + count})  # A resume brings `logged` back.
 
     def _after_first_step(self) -> None:
         """Check what only a step shows: the optimizer has its state now, and the callbacks have acted."""
@@ -239,6 +241,10 @@ class Loop:
         """
         run = self.run
         requests = self._agreement.after_step(must_agree)
+        if requests is NO_REQUESTS and not must_agree:  # After most steps, only a snapshot can be due.
+            if self.saver is not None:
+                self.saver.snapshot()
+            return None
         if requests.validation:
             self.state.validation_due = True
         if not requests.rollback and self._must_validate():

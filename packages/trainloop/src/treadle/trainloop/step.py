@@ -106,12 +106,13 @@ def schedulers_of(phase: Phase) -> list[LRScheduler]:
 class BatchOutput:
     """What the forward pass of one training batch gave. It is no dataclass, so that DDP and FSDP do not look inside."""
 
-    result: StepResult | None = None  # What the step function returned. It is None for padding too.
-    # What the batch adds to the step's gradients, before weighting, or None if it adds nothing.
-    loss: Tensor | None = None
-    weight: float | Tensor = 0  # How much the batch counts. Padding has none.
-    samples = 0
-    returned_none = False
+    def __init__(self) -> None:  # Python reads an attribute more slowly if the class has a default for it.
+        self.result: StepResult | None = None  # What the step function returned. It is None for padding too.
+        # What the batch adds to the step's gradients, before weighting, or None if it adds nothing.
+        self.loss: Tensor | None = None
+        self.weight: float | Tensor = 0  # How much the batch counts. Padding has none.
+        self.samples = 0
+        self.returned_none = False
 
 
 class BoundStep:

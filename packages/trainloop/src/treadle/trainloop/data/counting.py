@@ -35,7 +35,7 @@ def collate_and_count(collate: Callable[[list[Any]], Any], samples: list[Any]) -
 def guess_count(batch: Any) -> int:
     """Return the length of a batch's first tensor or array. With none, that of its list of samples, or else 1."""
     if type(batch) in (tuple, list) and batch and type(batch[0]) is Tensor and batch[0].ndim:
-        return batch[0].size(0)  # The usual (inputs, targets). Searching costs a tenth of the loop's own time.
+        return batch[0].shape[0]  # The usual (inputs, targets). Searching costs a tenth of the loop's own time.
     first, _ = _first_array(batch)
     if first is not None:
         return len(first)
