@@ -53,3 +53,12 @@ def test_it_learns_which_sound_a_prompt_names(tmp_path):
         for sound in model.variations(range(3), prompt=prompt, fast=True):
             power = torch.fft.rfft(sound.samples).abs().square()
             assert (power[:125].sum() > power[125:].sum()) == is_low  # Below and above 500 Hz.
+
+
+def test_fine_tuning_without_its_objective_is_warned_of(tmp_path, caplog):
+    write_sound(tmp_path / "media/hum.wav", tone(0.25, 200))
+    quick = ["steps=1", "previews.count=0", "ema.tracked=[]", f"data={tmp_path / 'media'}"]
+    flowaudio("train", "foley", *SMALL, *quick, f"run_dir={tmp_path / 'base'}")
+    assert "learns poorly" not in caplog.text
+    flowaudio("train", *quick, f"init_from={tmp_path / 'base'}", f"run_dir={tmp_path / 'tuned'}")
+    assert "learns poorly" in caplog.text

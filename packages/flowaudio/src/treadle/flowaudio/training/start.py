@@ -16,7 +16,7 @@ from treadle.flowaudio.networks.flow import FlowNetwork
 from treadle.flowaudio.networks.flow_layers import GatedMLP
 from treadle.flowaudio.parts.custom_codec import Codec, with_codec
 from treadle.flowaudio.parts.frozen_parts import FrozenParts
-from treadle.flowaudio.training.config import TrainConfig
+from treadle.flowaudio.training.config import ObjectiveConfig, TrainConfig
 from treadle.flowaudio.training.data import TrainingData, latent_statistics
 from treadle.trainloop import RunFolder, freeze
 
@@ -40,6 +40,11 @@ def resolve_start(
         if getattr(model, key) != size:
             advice = "Leave out that key, or the config that sets it."
             raise ValueError(f"model.{key} is {getattr(model, key)}, but init_from has {size}. {advice}")
+    if not saved and model.predicts == "data" and config.objective.t_mean == ObjectiveConfig.t_mean:
+        log.warning(
+            "This model predicts the data, and learns poorly with the default objective.t_mean. Name the ready config "
+            "foley in the command, or set objective.t_mean=-2 objective.t_std=1.2."
+        )
     if saved:
         optimizer = config.optimizer.resumed(saved.optimizer, "rates")
         config = dataclasses.replace(config, optimizer=optimizer, tf32=saved.tf32)
