@@ -145,7 +145,7 @@ def test_the_code_on_a_page_runs(page, home, launch, tmp_path):
 
 def test_no_block_escapes_by_its_label():
     labels = {(name_of(page), block.label) for page in PAGES for block in blocks(page) if not block.file}
-    assert {found for found in labels if found[1] not in ("python", "sh", "text", "mermaid")} == set()
+    assert {found for found in labels if found[1] not in ("python", "sh", "text")} == set()
 
 
 def test_the_nox_sessions_and_benchmarks_that_pages_name_exist():

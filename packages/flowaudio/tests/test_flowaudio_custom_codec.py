@@ -1,6 +1,8 @@
 """A user's own codec, through the public names alone."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -150,3 +152,10 @@ def test_a_broken_contract_is_named(changes, message):
 def test_the_class_is_refused_in_place_of_an_instance():
     with pytest.raises(TypeError, match="must be an instance"):
         FlowAudio(TINY, codec=Blocks)
+
+
+def test_a_stored_feature_store_trains_with_its_codec_and_no_other(tmp_path):
+    shutil.copytree(Path(__file__).parent / "stored/store-custom-v1", tmp_path / "media")
+    assert train(config(tmp_path, "run"), codec=LikeMel())["step"] == 1
+    with pytest.raises(ValueError, match="was extracted with"):
+        train(config(tmp_path, "other"))

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -158,3 +159,11 @@ def test_a_broken_contract_is_named(model):
             Tokenizer(config)
     with pytest.raises(ValueError, match="does not implement checkpoint_activations"):
         model.checkpoint_activations()
+
+
+def test_a_stored_model_folder_gives_the_latents_that_it_gave():
+    model = Tokenizer.from_pretrained(
+        Path(__file__).parent / "stored/model-custom-v1", preset=PatchConfig(), device="cpu"
+    )
+    latents = model.encode(torch.linspace(-1, 1, 48).view(1, 3, 1, 4, 4))
+    assert_close(latents.flatten(), torch.tensor([-0.0386137, -0.1093922, -0.2629862, -0.0106281, 0.1212576]))
