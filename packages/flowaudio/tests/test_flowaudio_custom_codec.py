@@ -96,6 +96,13 @@ def test_fine_tuning_keeps_it_or_takes_it_on(folder, caplog):
     assert "learnt anew" in caplog.text
 
 
+def test_a_fine_tune_with_foley_resumes_with_the_same_call(folder):
+    FlowAudio(config(folder, "c", "foley").model).save_pretrained(folder / "foley")
+    for start, run, steps in (("foley", "c", 1), ("foley", "c", 2), ("c", "d", 1)):
+        keys = ("foley", f"steps={steps}", "val_fraction=0", "sampling.steps=25", f"init_from={folder / start}")
+        assert train(config(folder, run, *keys), codec=Blocks())["step"] == steps
+
+
 @pytest.mark.parametrize("change", ["identity", "sample_rate", "samples_per_latent", "channels"])
 def test_a_model_refuses_another(folder, change):
     other = Blocks(**{change: getattr(Blocks, change) * 2})

@@ -54,6 +54,11 @@ class PatchNetwork(Network, config=PatchConfig):
         return self.decoder(codes)[:, :, int(stream is None or not stream.started) :]
 
 
+@dataclass(frozen=True)
+class ScaledConfig(PatchConfig):
+    scale: float = 1.0
+
+
 @pytest.fixture
 def model():
     torch.manual_seed(0)
@@ -89,7 +94,7 @@ def test_it_loads_with_its_config(model, clip, tmp_path):
     ):
         assert torch.equal(loaded.encode(clip), model.encode(clip))
     assert torch.equal(torch.get_rng_state(), generator)
-    with pytest.raises(ValueError, match="misshapen"):
+    with pytest.raises(ValueError, match="misshapen"), pytest.warns(match="were saved with .*latent_channels=5"):
         Tokenizer.from_pretrained(tmp_path, preset=PatchConfig(latent_channels=6))
 
 
@@ -128,7 +133,12 @@ def test_it_trains_under_a_preset_name(tmp_path, monkeypatch):
     summary = train(TrainConfig.from_arguments(*settings))
     assert summary["after"]["psnr"] > summary["before"]["psnr"]
     from_run = Tokenizer.from_pretrained(tmp_path / "run")
+    monkeypatch.setitem(PRESETS, "other", ScaledConfig())
+    with pytest.raises(ValueError, match="another preset"):
+        train(TrainConfig.from_arguments("preset=other", *settings[1:]))
     monkeypatch.delitem(PRESETS, "patch")
+    with pytest.raises(ValueError, match="add it to PRESETS"):
+        Tokenizer.from_pretrained(tmp_path / "run")
     from_folder = Tokenizer.from_pretrained(tmp_path / "run/model", preset=PatchConfig())
     assert_close(from_folder.state_dict(), from_run.state_dict(), rtol=0, atol=0)
 
@@ -159,6 +169,31 @@ def test_a_broken_contract_is_named(model):
             Tokenizer(config)
     with pytest.raises(ValueError, match="does not implement checkpoint_activations"):
         model.checkpoint_activations()
+
+
+def test_a_wrong_shape_is_refused_and_not_cropped(model, clip, monkeypatch):
+    latents = model.encode(clip)
+    monkeypatch.setattr(PatchNetwork, "decode", lambda self, codes, stream=None: self.decoder(codes))
+    for call in (lambda: model(clip), lambda: model.decode(latents, shape=clip.shape)):
+        with pytest.raises(ValueError, match=r"PatchNetwork.decode turned .* needs \(1, 3, 11, 16, 20\)"):
+            call()
+    monkeypatch.setattr(PatchNetwork, "encode", lambda self, video, stream=None: latents.repeat(1, 2, 1, 1, 1))
+    with pytest.raises(ValueError, match=r"PatchNetwork.encode turned .* needs \(1, 5, 6, 4, 5\)"):
+        model.encode(clip)
+
+
+def test_a_config_belongs_to_one_network():
+    with pytest.raises(TypeError, match="is the config of PatchNetwork"):
+
+        class Other(PatchNetwork, config=PatchConfig):
+            pass
+
+
+def test_a_setting_that_changes_no_shape_still_tells_models_apart(clip, tmp_path):
+    one, other = Tokenizer(ScaledConfig()), Tokenizer(ScaledConfig(scale=2.0))
+    other.load_state_dict(one.state_dict())
+    files = [TokenFile.write(tmp_path / "a.safetensors", one.encode(clip), model) for model in (one, one, other)]
+    assert files[0].fingerprint == files[1].fingerprint != files[2].fingerprint
 
 
 def test_a_stored_model_folder_gives_the_latents_that_it_gave():

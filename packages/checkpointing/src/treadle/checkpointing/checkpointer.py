@@ -429,6 +429,8 @@ class Checkpointer:
         | `adapt_save(step, states)` | before a checkpoint or a snapshot is copied |
         | `adapt_load(step, states)` | before `load` or `branch` restores the entries |
 
+        A snapshot calls only `adapt_save`.
+
         `states` is a dict with each entry's state. An `adapt_` method may change that dict, or return another. The
         tensors that `adapt_save` gets are the live ones, so replace them and never write to them.
 

@@ -172,7 +172,7 @@ class FlowNetwork(nn.Module):
             latent: Noisy, normalised latents, (batch, latents, channels).
             t: The time of each item, (batch,), from 0 for noise to 1 for data.
             clip: Tokens of what the video shows, (batch, tokens, clip_dim). `None` stands for no video, and becomes as
-                many empty tokens as MMAudio would use.
+                many empty tokens as MMAudio would use. With a custom codec, pass tensors and use `video_exist` instead.
             sync: Tokens of when things happen, (batch, tokens, sync_dim), or `None` for no video.
             text: Tokens of the prompt, (batch, tokens, text_dim), or `None` for the empty text.
             video_exist: Booleans, (batch,). An item that has `False` gets the empty `clip` and `sync` tokens.

@@ -1,11 +1,11 @@
 """The keys of `flowaudio train`. The defaults suit a laptop. Imports no torch."""
 
 import re
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
 
 from treadle.flowaudio.generation.request import MAX_GUIDANCE, MAX_STEPS
-from treadle.flowaudio.model_config import ModelConfig
+from treadle.flowaudio.model_config import CodecConfig, ModelConfig, is_custom
 from treadle.trainloop.config import ConfigError, OptimizerConfig, RunConfig, check_choice, check_range, load_config
 from treadle.videotokenizer.video import ShardConfig
 
@@ -302,6 +302,9 @@ class TrainConfig(RunConfig):
 
         saved = RunFolder(first, Checkpointer).saved_config()
         model = saved.model if saved else find_model_config(first.init_from)
-        default = [("model", ModelConfig, field(default_factory=lambda: model))]
+        # A ready config's codec keys do not apply to a custom codec, and may not even be valid beside its sample rate.
+        defaults = replace(model, codec=CodecConfig()) if is_custom(model.codec) else model
+        default = [("model", ModelConfig, field(default_factory=lambda: defaults))]
         schema = make_dataclass(cls.__name__, default, bases=(cls,))
-        return cls(**vars(load_config(schema, arguments, ready=READY_CONFIGS)))
+        config = cls(**vars(load_config(schema, arguments, ready=READY_CONFIGS)))
+        return replace(config, model=replace(config.model, codec=model.codec)) if is_custom(model.codec) else config

@@ -89,7 +89,13 @@ def read_run(run: Path, source: Path, half: Half | None, *, ema: bool) -> FoundW
     settings = read_config(run / "config.yaml")
     model = _parsed(Architecture, settings.get("model"), run / "config.yaml")
     wan = None if settings.get("wan") is None else _parsed(WanArchitecture, settings["wan"], run / "config.yaml")
-    config = from_settings(settings.get("preset"), model, wan)
+    try:
+        config = from_settings(settings.get("preset"), model, wan)
+    except ValueError:
+        raise ValueError(
+            f"The run {run} trained the unknown preset {settings['preset']!r}. If that is a custom network, load it in "
+            "Python, and add it to PRESETS first."
+        ) from None
     prefixes = network_class(config)._key_prefixes(half)  # A run also holds the weights of its discriminator.
     weights = {key: value for key, value in weights.items() if key.startswith(prefixes)}
     card = read_model_card(run, kind=KIND)

@@ -1,3 +1,4 @@
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -44,6 +45,12 @@ class FoundWeights:
         """Return the architecture asked for, else the one stated, else the preset that fits the weights of `half`."""
         if half and self.half not in (None, half):
             raise ValueError(f"The {half} was asked for, but there is only the {self.half}.")
+        if asked and isinstance(self.config, StoredCustomConfig) and repr(asked) != self.config.description:
+            warnings.warn(
+                f"These weights were saved with {self.config.description!r}, but are loaded with {asked!r}. If the two "
+                "compute differently, the results will be wrong.",
+                stacklevel=4,
+            )
         config = asked or self.config
         if isinstance(config, StoredCustomConfig):
             raise ValueError(

@@ -85,7 +85,7 @@ class Network(nn.Module, ABC):
     # takes the children as its own, so their names begin the keys, and their order is that of an optimizer's state.
     _halves: ClassVar[Mapping[Half, tuple[str, ...]]] = {"encoder": ("encoder",), "decoder": ("decoder",)}
     _block_type: ClassVar[type[nn.Module] | None] = None  # The kind of module that FSDP shards one at a time.
-    _attends_over_time: ClassVar[bool] = True  # Whether a stream's `context` means anything to it.
+    _attends_over_time: ClassVar[bool] = False  # Whether a stream's `context` means anything to it.
     # Coding without gradients takes this many pixels at a time, or one latent frame. None is each chunk as it comes.
     _pass_pixels: ClassVar[int | None] = None
 
@@ -95,6 +95,9 @@ class Network(nn.Module, ABC):
             return
         if not (isinstance(config, type) and NetworkConfig in config.__mro__[1:]):
             raise TypeError(f"config is {config!r}; it takes your subclass of NetworkConfig.")
+        # A class of the same name is the same network, defined again as in a notebook.
+        if (other := vars(config).get("_custom_network", cls)).__qualname__ != cls.__qualname__:
+            raise TypeError(f"{config.__name__} is the config of {other.__name__}. Give {cls.__name__} one of its own.")
         config._custom_network = cls
 
     def __init__(self, config: NetworkConfig) -> None:
@@ -163,7 +166,12 @@ class Network(nn.Module, ABC):
 
     def _fingerprint_settings(self) -> list[int | str]:
         """Return the settings that change the tokens but no weight's shape. Token files store a hash of them."""
-        return [self.config.bottleneck, self.config.spatial_compression, self.config.frames_per_token]
+        config = self.config
+        settings: list[int | str] = [config.bottleneck, config.spatial_compression, config.frames_per_token]
+        if config._custom_network is not None:  # Any of its fields may matter. Other objects have no lasting text.
+            fields = sorted(vars(config).items())
+            settings += [f"{key}={value!r}" for key, value in fields if isinstance(value, int | float | str | tuple)]
+        return settings
 
     @classmethod
     def _key_prefixes(cls, half: Half | None = None) -> tuple[str, ...]:
@@ -171,9 +179,37 @@ class Network(nn.Module, ABC):
         children = [child for each in HALVES if half in (None, each) for child in cls._halves[each]]
         return tuple(f"{child}." for child in (*children, "quantizer"))
 
+    def _encode(self, video: Tensor, stream: StreamState | None = None) -> Tensor:
+        """Call `encode`, and check a custom network's result. Later crops would hide a wrong shape."""
+        config, latents = self.config, self.encode(video, stream)
+        if config._custom_network is not None and not torch.jit.is_tracing():
+            batch, _, frames, height, width = video.shape
+            channels = config.latent_channels * (2 if config.bottleneck == "vae" else 1)
+            count = config.latent_frames(frames) if is_first_chunk(stream) else frames // config.frames_per_token
+            grid = height // config.spatial_compression, width // config.spatial_compression
+            self._check_shape("encode", video, latents, (batch, channels, count, *grid))
+        return latents
+
+    def _decode(self, codes: Tensor, stream: StreamState | None = None) -> Tensor:
+        """Call `decode`, and check a custom network's result."""
+        config, video = self.config, self.decode(codes, stream)
+        if config._custom_network is not None and not torch.jit.is_tracing():
+            batch, _, count, rows, columns = codes.shape
+            step, cell = config.frames_per_token, config.spatial_compression
+            frames = 1 + (count - 1) * step if is_first_chunk(stream) else count * step
+            self._check_shape("decode", codes, video, (batch, 3, frames, rows * cell, columns * cell))
+        return video
+
+    def _check_shape(self, method: str, given: Tensor, result: Tensor, expected: tuple[int, ...]) -> None:
+        if result.shape != expected:
+            raise ValueError(
+                f"{type(self).__name__}.{method} turned the shape {tuple(given.shape)} into {tuple(result.shape)}, but "
+                f"its config needs {expected}. Only a video's first frame has a latent frame of its own."
+            )
+
     def _reconstruct(self, video: Tensor, latent_mask: Tensor | None) -> Reconstruction:
         """Encode and decode a padded clip with gradients. In training mode a VAE decodes a sample, not its mean."""
-        latents = codes = self.encode(video).movedim(1, 4)  # Quantizers take channels last.
+        latents = codes = self._encode(video).movedim(1, 4)  # Quantizers take channels last.
         indices = kl = loss = None
         if self.config.bottleneck == "vae":
             latents, log_variance = latents.chunk(2, dim=-1)
@@ -189,11 +225,11 @@ class Network(nn.Module, ABC):
             codes, indices = codes.to(latents.dtype), _stages_first(indices)
             loss = None if loss is None else loss.unsqueeze(1)
         codes = codes.movedim(4, 1)
-        return Reconstruction(self.decode(codes), latents.movedim(4, 1), codes, indices, kl, loss)
+        return Reconstruction(self._decode(codes), latents.movedim(4, 1), codes, indices, kl, loss)
 
     def _to_latents(self, video: Tensor, stream: StreamState | None = None) -> Tensor:
         """Return the latents of padded pixels, before any quantizer. A VAE's are its means."""
-        return self.encode(video, stream)[:, : self.config.latent_channels]
+        return self._encode(video, stream)[:, : self.config.latent_channels]
 
     def _to_tokens(self, latents: Tensor) -> Tensor:
         """Return the quantizer's indices for these latents, or the latents themselves if there is no quantizer."""

@@ -81,7 +81,7 @@ def decode_chunks(
     if window is not None:
         size = config.latent_frames(padding.padded_window(config, ClipShape(window, 1, 1)).frames)
         chunks = regroup(chunks, first=size, step=size)
-    decoder = _coder(network, "decoder", network.decode, options, streamed=streamed and window is None)
+    decoder = _coder(network, "decoder", network._decode, options, streamed=streamed and window is None)
     done = 0
 
     def decode(tokens: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def decode_chunks(
 
 
 def _encoder(network: Network, options: CodingOptions, *, streamed: bool, moments: bool) -> TiledCoder:
-    return _coder(network, "encoder", network.encode if moments else network._to_latents, options, streamed=streamed)
+    return _coder(network, "encoder", network._encode if moments else network._to_latents, options, streamed=streamed)
 
 
 def _coder(network: Network, half: Half, run: RunHalf, options: CodingOptions, *, streamed: bool) -> TiledCoder:

@@ -11,6 +11,7 @@ from torch import nn
 from treadle.callbacks import EMA, Compile, GradClip, run_loggers
 from treadle.checkpointing import Checkpointer
 from treadle.trainloop import Callback, Loader, Phase, Ranks, RunFolder, Trainer, freeze
+from treadle.videotokenizer.loading.weights import is_custom
 from treadle.videotokenizer.losses.adversarial import PatchDiscriminator
 from treadle.videotokenizer.losses.flow import FlowEstimator
 from treadle.videotokenizer.losses.perceptual import VGG16Features
@@ -51,7 +52,8 @@ def train(
     with RunFolder(config, Checkpointer) as folder:
         saved = folder.saved_config()
         config = replace(config, run_dir=str(folder.path), **to_settings(_architecture(config, saved)))
-        folder.check_resume(config, fixed=["model", "wan", "optimizer.name", "freeze", "discriminator"])
+        network_keys = ["model", "wan", "preset"] if is_custom(architecture_of(config)) else ["model", "wan"]
+        folder.check_resume(config, fixed=[*network_keys, "optimizer.name", "freeze", "discriminator"])
         if saved:
             config = replace(config, optimizer=config.optimizer.resumed(saved.optimizer), tf32=saved.tf32)
 

@@ -14,6 +14,7 @@ class CosmosNetwork(Network):
 
     _halves = {"encoder": ("encoder", "quant_conv"), "decoder": ("post_quant_conv", "decoder")}  # noqa: RUF012
     _block_type = CosmosResBlock
+    _attends_over_time = True
     config: Architecture
 
     def __init__(self, config: Architecture) -> None:

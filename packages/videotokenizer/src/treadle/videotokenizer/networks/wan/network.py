@@ -12,7 +12,6 @@ class WanNetwork(Network):
 
     _halves = {"encoder": ("encoder", "conv1"), "decoder": ("conv2", "decoder")}  # noqa: RUF012
     _block_type = WanResBlock
-    _attends_over_time = False
     _pass_pixels = 2**19  # 8 frames of 256×256. Whole, one activation of 81 frames at 720p would take 29 GB.
     config: WanArchitecture
 
