@@ -28,11 +28,22 @@ def test_plain_lines_in_a_log(monkeypatch, capsys):
     follow([clock.ticking(lambda step: 500 if step == 3 else 2), Progress(every_s=8)], ROWS, start=2, skip={5})
     assert capsys.readouterr() == (
         "",
+        "Resumed from step 2/12.\n"
         "step 3/12  loss 1\n"
-        "step 7/12  loss 1  2.0 s/step  0:00:10 left\n"
-        "step 11/12  loss 1  2.0 s/step  0:00:02 left\n"
+        "step 7/12  mean loss 1 since step 3  2.0 s/step  0:00:10 left\n"
+        "step 11/12  mean loss 1 since step 7  2.0 s/step  0:00:02 left\n"
         "step 12/12  loss 1  2.0 s/step  0:00:00 left\n",
     )
+
+
+@pytest.mark.parametrize("level", ["WARNING", "INFO"])
+def test_a_resume_is_announced_unless_the_trainer_logs_it(level, capsys, caplog):
+    caplog.set_level(level, "treadle.trainloop")
+    trainer = trainer_for([Progress()])
+    trainer.fit(Loader(pairs(), 4), steps=2)
+    assert "Resumed" not in capsys.readouterr().err
+    trainer.fit(Loader(pairs(), 4), steps=4)
+    assert ("Resumed from step 2/4." in capsys.readouterr().err) != ("Going on from step 2" in caplog.text)
 
 
 def test_a_bar_on_a_terminal_that_gives_the_cursor_back(monkeypatch, capsys):

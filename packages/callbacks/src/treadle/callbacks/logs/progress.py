@@ -1,3 +1,4 @@
+import logging
 import math
 import random
 import shutil
@@ -23,6 +24,7 @@ class Progress(Callback, stored_as="progress"):
     """Shows the step, the loss, the speed and the time left, on rank 0's stderr.
 
     A terminal gets a progress bar, and a log file gets plain lines. The loss is the mean since it was last shown.
+    A resumed run begins with a line that names its step.
 
     Each validation gets one line, with as many scores as fit in `COLUMNS`, or else in the terminal's width, or else in
     80 characters. The scores come in the step function's order, from each validation set in turn. The line ends in
@@ -52,6 +54,9 @@ class Progress(Callback, stored_as="progress"):
         self.on_restore(run)
         if run.is_main and sys.stderr.isatty():
             self._bar = _start_bar(run)
+        # The trainer logs this too, but a script shows that message only if it has turned logging on.
+        if run.is_main and run.resumed and not logging.getLogger("treadle.trainloop").isEnabledFor(logging.INFO):
+            self._print(f"Resumed from {_position(run)}.")
 
     def on_step_end(self, run: Run, batch: Any, result: StepResult) -> None:
         if run.is_main:
@@ -77,9 +82,12 @@ class Progress(Callback, stored_as="progress"):
     def _show(self, run: Run) -> None:
         now = time.monotonic()
         loss = self._loss_sum / self._loss_count if self._loss_count else math.nan
+        loss_text = f"loss {loss:.4g}"
+        if self._bar is None and self._loss_count > 1:  # Lines are far apart, so this may be well above the last loss.
+            loss_text = f"mean {loss_text} since step {self._shown_step}"
         self._loss_sum, self._loss_count, self._shown_step = 0.0, 0, run.step
         self._show_at = now + (self._every_s if self._bar is None else _REDRAW_S)
-        status = "  ".join([f"loss {loss:.4g}", *self._rate_and_time_left(run, now)])
+        status = "  ".join([loss_text, *self._rate_and_time_left(run, now)])
         if self._bar is None:
             self._print(f"{_position(run)}  {status}")
         else:
