@@ -159,6 +159,9 @@ def lowest(session: nox.Session, package: str) -> None:
     torch = pins.pop("torch")
     if package == "trainloop":  # Its tests use `datasets`, and a later pyarrow cannot be imported with NumPy 1.
         pins["pyarrow"] = "pyarrow<26"
+    # The extras diffusers and gradio need a later hub client. test_installs.py tries the lowest one without them.
+    if later := {"videotokenizer": "0.34", "flowaudio": "1.16"}.get(package):
+        pins["huggingface-hub"] = f"huggingface-hub=={later}"
     install(session, [package], [*pins.values(), *group(TOOLS, "test"), *group(PACKAGES[package], "test")], torch)
     pytest(session, f"packages/{package}/tests")
 

@@ -43,10 +43,16 @@ def _may_tune(x: Tensor) -> bool:
     """
     return (
         enabled
-        and not (torch.jit.is_tracing() or torch.compiler.is_exporting())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+        and not (torch.jit.is_tracing() or _is_exporting())
         and not (torch.compiler.is_compiling() and torch.is_grad_enabled())
         and x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
     )
+
+
+def _is_exporting() -> bool:
+    """Return whether `torch.export` is running. In torch 2.11, `is_exporting` is true under `torch.compile` too."""
+    exporting: bool = torch.compiler.is_exporting()  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+    return exporting and getattr(torch.compiler, "_is_exporting_flag", True)
