@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -83,6 +84,17 @@ def generate(page):
     return status.input_value()
 
 
+def play(page):
+    """Play the first sound. The button shows before the sound has loaded, and does nothing until then."""
+    from playwright.sync_api import TimeoutError
+
+    for _ in range(10):
+        page.get_by_role("button", name="Play", exact=True).first.click()
+        with suppress(TimeoutError):
+            return page.get_by_role("button", name="Pause").wait_for(timeout=3000)
+    pytest.fail("The sound never played.")
+
+
 def download(page, name, folder):
     with page.expect_download() as coming:
         page.locator(f"td.download a[download='{name}']").click()
@@ -101,8 +113,7 @@ def test_a_prompt_gives_the_model_s_own_sounds_to_play_and_download(page, folder
     page.get_by_label("number input for Guidance").fill("3")
     page.get_by_label("number input for Variations").fill("2")
     assert generate(page) == "Made 2 × 2.0 s."
-    page.get_by_role("button", name="Play", exact=True).first.click()
-    page.get_by_role("button", name="Pause").wait_for()
+    play(page)
     expected = FlowAudio.from_pretrained(folder / "model").generate(prompt=f"rain {HOSTILE}", seed=8, guidance=3)
     assert Audio.load(download(page, "seed8.wav", tmp_path)).samples.allclose(expected.samples, atol=1e-3)
 
