@@ -43,7 +43,7 @@ def _may_tune(x: Tensor) -> bool:
     """
     return (
         enabled
-        and not (torch.jit.is_tracing() or _is_exporting())
+        and not (torch.jit.is_tracing() or _is_exporting())  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
         and not (torch.compiler.is_compiling() and torch.is_grad_enabled())
         and x.is_cpu
         and x.dtype == torch.float32
@@ -54,5 +54,4 @@ def _may_tune(x: Tensor) -> bool:
 
 def _is_exporting() -> bool:
     """Return whether `torch.export` is running. In torch 2.11, `is_exporting` is true under `torch.compile` too."""
-    exporting: bool = torch.compiler.is_exporting()  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
-    return exporting and getattr(torch.compiler, "_is_exporting_flag", True)
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)

@@ -182,7 +182,7 @@ class Network(nn.Module, ABC):
     def _encode(self, video: Tensor, stream: StreamState | None = None) -> Tensor:
         """Call `encode`, and check a custom network's result. Later crops would hide a wrong shape."""
         config, latents = self.config, self.encode(video, stream)
-        if config._custom_network is not None and not torch.jit.is_tracing():
+        if self._needs_shape_checks():
             batch, _, frames, height, width = video.shape
             channels = config.latent_channels * (2 if config.bottleneck == "vae" else 1)
             count = config.latent_frames(frames) if is_first_chunk(stream) else frames // config.frames_per_token
@@ -193,12 +193,16 @@ class Network(nn.Module, ABC):
     def _decode(self, codes: Tensor, stream: StreamState | None = None) -> Tensor:
         """Call `decode`, and check a custom network's result."""
         config, video = self.config, self.decode(codes, stream)
-        if config._custom_network is not None and not torch.jit.is_tracing():
+        if self._needs_shape_checks():
             batch, _, count, rows, columns = codes.shape
             step, cell = config.frames_per_token, config.spatial_compression
             frames = 1 + (count - 1) * step if is_first_chunk(stream) else count * step
             self._check_shape("decode", codes, video, (batch, 3, frames, rows * cell, columns * cell))
         return video
+
+    def _needs_shape_checks(self) -> bool:
+        """Return whether this is a custom network. A trace would warn of each comparison of sizes, so it has none."""
+        return self.config._custom_network is not None and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
 
     def _check_shape(self, method: str, given: Tensor, result: Tensor, expected: tuple[int, ...]) -> None:
         if result.shape != expected:
