@@ -315,6 +315,17 @@ def test_best_checkpoints_milestones_and_snapshots_despite_a_preemption(tmp_path
     assert list_steps(tmp_path, snapshots=True) == [5]
 
 
+@pytest.mark.parametrize(("checkpoint_every", "kept"), [(None, [13]), (3, [12, 13]), (8, [8, 13]), (2, [4, 8, 12, 13])])
+def test_milestones_that_would_not_be_saved_get_a_warning(checkpoint_every, kept, tmp_path, recwarn):
+    model, checkpointer = nn.Linear(1, 1), Checkpointer(tmp_path, keep_last=1, keep_every=4)
+    options = {"checkpointer": checkpointer, "checkpoint_every": checkpoint_every}
+    trainer = Trainer(model, torch.optim.SGD(model.parameters()), lambda model, batch: model(batch).mean(), **options)
+    trainer.fit(Loader(torch.ones(4, 1)), steps=13)
+    assert list_steps(tmp_path) == kept
+    warned_at = [each.filename for each in recwarn if "does not save at step 4" in str(each.message)]
+    assert warned_at == ([] if 4 in kept else [__file__])
+
+
 def test_a_changed_learning_rate_is_named(tmp_path):
     plain_trainer(tmp_path).fit(Loader(Noisy(), 4), steps=1)
     with pytest.warns(UserWarning, match=r"lr \(which is kept .* was \[0.1\] and is now \[0.001\]"):

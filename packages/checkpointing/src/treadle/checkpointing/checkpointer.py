@@ -52,7 +52,8 @@ class Checkpointer:
     Args:
         folder: A path, or an fsspec URL such as "s3://bucket/run". Nothing is written before `claim` or `save`.
         keep_last: How many of the newest checkpoints to keep. None keeps all.
-        keep_every: Also keep the checkpoints whose step is a multiple of this number.
+        keep_every: Also keep the checkpoints whose step is a multiple of this number. It causes no saves, so with a
+            `Trainer` make it a multiple of `checkpoint_every`.
         keep_steps: Also keep the checkpoints of these steps, of which there may be up to a million.
         keep_best: Also keep this many checkpoints with the best value of `monitor`. The earlier step wins a tie. A
             checkpoint whose value is missing or NaN is not ranked.
@@ -120,6 +121,11 @@ class Checkpointer:
     def keep_last(self) -> int | None:
         """How many of the newest checkpoints are kept, or None for all."""
         return self._retention.last
+
+    @property
+    def keep_every(self) -> int | None:
+        """The number whose multiples are always kept, if they are saved. None means that there is no such rule."""
+        return self._retention.every
 
     @property
     def keep_steps(self) -> frozenset[int]:

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import warnings
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -36,6 +37,8 @@ class CheckpointerProtocol(Protocol):
       trainer tries a real save.
     - `log_events(events)` stores a list of JSON records, such as starts and skipped steps. Only rank 0 calls it.
     - `set_default_timeout(timeout_s)` is given the trainer's `timeout_s`.
+    - `keep_every` is the number of steps between checkpoints that are kept for good, or None. The trainer warns if
+      its `checkpoint_every` does not save at all of those steps.
     - `snapshot_every` is the number of steps between snapshots, or None for no snapshots. With it, the trainer
       switches a schedule-free optimizer to its averaged weights only when a snapshot is due.
     """
@@ -160,6 +163,17 @@ class Saver:
             if can_rank and isinstance(validate_every, int):  # Each may be saved, and push out an older checkpoint.
                 steps_between = min(steps_between, validate_every)
             run.rollback_reach = 1 + older * steps_between if older else 1
+        self._warn_of_unsaved_milestones()
+
+    def _warn_of_unsaved_milestones(self) -> None:
+        """`keep_every` only keeps what is saved, and saves by the clock hardly ever fall on its steps."""
+        keep_every = getattr(self.checkpointer, "keep_every", None)
+        if self._run.is_main and keep_every and (self._every is None or keep_every % self._every):
+            warnings.warn(
+                f"keep_every={keep_every} keeps only checkpoints that are saved, and checkpoint_every={self._every} "
+                f"does not save at step {keep_every}. Set checkpoint_every to {keep_every}, or to a divisor of it.",
+                stacklevel=4,
+            )
 
     @contextmanager
     def writing(self) -> Iterator[None]:
