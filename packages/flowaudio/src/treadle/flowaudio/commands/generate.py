@@ -177,9 +177,9 @@ def _requested_sounds(args: argparse.Namespace) -> list[RequestedSound]:
     if not (args.list or args.video or args.prompt is not None or args.prompt_at or args.span):
         raise ValueError("Say what to make: give --video, --prompt or both, or --list.")
     if args.audio and not args.span:
-        raise ValueError("--audio is the sound to remake a part of. Say which part, with --span START END.")
+        raise ValueError("--audio needs --span START END, which says what part of it to regenerate.")
     if args.span and not (args.audio or args.video):
-        raise ValueError("--span needs a sound to remake a part of: give --audio, or a --video that has sound.")
+        raise ValueError("--span regenerates a part of a sound: give --audio, or a --video that has sound.")
     if args.span and args.mix and not args.audio:
         raise ValueError("--span already keeps the rest of the video's sound; --mix would double it.")
     prompts = {} if args.prompt is None else {0.0: args.prompt}

@@ -25,13 +25,13 @@ from treadle.flowaudio.sound.audio import Audio, without_clipping
 from treadle.videotokenizer.video import Video, probe
 
 log = logging.getLogger(__name__)
-_FADE_S = 0.02  # Between the old and the new samples, at each end of a remade span.
+_FADE_S = 0.02  # Between the old and the new samples, at each end of a regenerated span.
 _BLEND_S = 0.25  # How far a window reaches back to sample the end of the one before it again.
 
 
 @dataclass
 class Generation:
-    """Carries out one request with one model: it makes new sound, or remakes a span of an existing one."""
+    """Carries out one request with one model: it makes new sound, or regenerates a span of an existing one."""
 
     config: ModelConfig
     network: FlowNetwork

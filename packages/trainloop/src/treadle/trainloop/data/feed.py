@@ -116,8 +116,8 @@ class Feed:
             )
         return (
             f"A {name} has no position to save, so a resume reads its epoch again up to that point. That is exact only "
-            "if it draws from the global generators and has no persistent workers. It is not shared out among ranks. "
-            "Loader has none of these limits."
+            "if it draws from the global generators and has no persistent workers. On several ranks, it must divide "
+            "the samples among them itself. Loader has none of these limits."
         )
 
     def first_epoch(self) -> Batches:

@@ -66,7 +66,7 @@ class TokenFile:
         context_frames: The `context_frames` that the video was encoded with. Pass it to `Tokenizer.decode_stream`.
         window: The `window` that the video was encoded with, or None. Pass it to `Tokenizer.decode_stream`.
         tile: The `tile` that the video was encoded with, or None.
-        source: A hash of the input file, which tells a resumed `encode` whether the input has changed.
+        source: A digest of the input file's length and of its two ends. It is empty if the input was not a file.
     """
 
     path: Path
