@@ -1,6 +1,7 @@
 """Checkpointers of a user's own: a subclass of the public protocol, and one that was written for release 0.1."""
 
 import copy
+from datetime import timedelta
 
 import pytest
 from trainloop_parts import assert_same_bits, hooks, network, pairs, regress, sgd, weights
@@ -94,6 +95,13 @@ def test_callbacks_hear_of_the_saves_of_a_checkpointer_with_room_for_one_listene
     callback = hooks(on_checkpoint_saved=lambda run, step: saved.append(step))
     train(ForFirstRelease(), 5, checkpoint_every=2, callbacks=[callback])
     assert saved == [2, 4, 5]
+
+
+def test_a_checkpointer_may_have_a_keep_every_with_another_meaning():
+    checkpointer = ForFirstRelease()
+    checkpointer.keep_every = timedelta(hours=1)
+    train(checkpointer, 5, checkpoint_every=2)
+    assert checkpointer.steps() == [2, 4, 5]
 
 
 def test_a_subclass_must_write_the_four_methods():

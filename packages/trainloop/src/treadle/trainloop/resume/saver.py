@@ -168,7 +168,7 @@ class Saver:
     def _warn_of_unsaved_milestones(self) -> None:
         """`keep_every` only keeps what is saved, and saves by the clock hardly ever fall on its steps."""
         keep_every = getattr(self.checkpointer, "keep_every", None)
-        if self._run.is_main and keep_every and (self._every is None or keep_every % self._every):
+        if self._run.is_main and isinstance(keep_every, int) and (self._every is None or keep_every % self._every):
             warnings.warn(
                 f"keep_every={keep_every} keeps only checkpoints that are saved, and checkpoint_every={self._every} "
                 f"does not save at step {keep_every}. Set checkpoint_every to {keep_every}, or to a divisor of it.",
