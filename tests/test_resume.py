@@ -291,7 +291,7 @@ def test_a_script_with_two_stages_resumes_in_the_second(budget, tmp_path):
     assert_same_bits(script("b"), script("a"))
 
 
-def plain_trainer(folder, rate=0.1, callbacks=(), **keep):
+def plain_trainer(folder, rate=0.1, callbacks=(), checkpoint_every=2, **keep):
     model = build(folder / "unused").run.model
     return Trainer(
         model,
@@ -300,7 +300,7 @@ def plain_trainer(folder, rate=0.1, callbacks=(), **keep):
         validation_step=lambda model, batch, run: torch.tensor(abs(run.step - 4.0)),
         callbacks=callbacks,
         checkpointer=Checkpointer(folder, **keep),
-        checkpoint_every=2,
+        checkpoint_every=checkpoint_every,
         validate_every=2,
     )
 
@@ -317,10 +317,8 @@ def test_best_checkpoints_milestones_and_snapshots_despite_a_preemption(tmp_path
 
 @pytest.mark.parametrize(("checkpoint_every", "kept"), [(None, [13]), (3, [12, 13]), (8, [8, 13]), (2, [4, 8, 12, 13])])
 def test_milestones_that_would_not_be_saved_get_a_warning(checkpoint_every, kept, tmp_path, recwarn):
-    model, checkpointer = nn.Linear(1, 1), Checkpointer(tmp_path, keep_last=1, keep_every=4)
-    options = {"checkpointer": checkpointer, "checkpoint_every": checkpoint_every}
-    trainer = Trainer(model, torch.optim.SGD(model.parameters()), lambda model, batch: model(batch).mean(), **options)
-    trainer.fit(Loader(torch.ones(4, 1)), steps=13)
+    trainer = plain_trainer(tmp_path, checkpoint_every=checkpoint_every, keep_last=1, keep_every=4)
+    trainer.fit(Loader(Noisy(), 4), steps=13)
     assert list_steps(tmp_path) == kept
     warned_at = [each.filename for each in recwarn if "does not save at step 4" in str(each.message)]
     assert warned_at == ([] if 4 in kept else [__file__])
