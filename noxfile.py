@@ -214,10 +214,11 @@ def require_gpu(session: nox.Session) -> None:
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
-    """One worker with one thread for each core that is this session's."""
+    """Run tests, with one single-threaded worker for each of this session's cores. If they pass, delete their files."""
     cores = (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) // SESSIONS_AT_ONCE
     workers = ["-n", str(cores), "--dist", "worksteal"] if cores > 1 else []
     session.run("pytest", *workers, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    shutil.rmtree(session.create_tmp(), ignore_errors=True)  # nox made this the session's TMPDIR.
 
 
 def install(session: nox.Session, packages: Iterable[str], others: Sequence[str] = (), torch: str = TORCH) -> None:
