@@ -24,6 +24,7 @@ from workspace import PACKAGES, ROOT, lowest_pins, requirements, tag, with_sibli
 CHAINS = [("trainloop", "callbacks", "videotokenizer", "flowaudio"), ("checkpointing",)]
 GUIDE = ROOT / "docs/install.md"
 COMMANDS = [line for block in blocks(GUIDE) for line in block.commands]
+NEEDS_GIT = pytest.mark.skipif(shutil.which("git") is None, reason="Installing from a git URL needs git.")
 
 
 def run(*command, **options):
@@ -139,10 +140,14 @@ def test_each_wheel_works_alone_with_its_lowest_dependencies(chain, tmp_path):
         assert [pin for pin in map(Requirement, pins) if versions[pin.name] not in pin.specifier] == []
 
 
-def make_repository(folder):
-    """Make `folder` a clone that has each package's release tag."""
+def copy_sources(folder):
     shutil.copytree(ROOT / "packages", folder / "packages", ignore=shutil.ignore_patterns("tests", "__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", folder)  # uv reads it.
+
+
+def make_repository(folder):
+    """Make `folder` a clone that has each package's release tag."""
+    copy_sources(folder)
     git = ["git", "-C", folder, "-c", "user.name=Test", "-c", "user.email=test@example.org"]
     for arguments in (["init"], ["add", "packages", "pyproject.toml"], ["commit", "--no-gpg-sign", "-m", "Release"]):
         run(*git, *arguments)
@@ -150,6 +155,7 @@ def make_repository(folder):
         run(*git, "tag", "--no-sign", tag(name))
 
 
+@NEEDS_GIT
 @pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: chain[-1])
 def test_each_package_works_alone_from_a_git_url(chain, tmp_path):
     make_repository(tmp_path)
@@ -161,11 +167,15 @@ def test_each_package_works_alone_from_a_git_url(chain, tmp_path):
         environment.use(name)
 
 
-def test_one_command_installs_everything_with_either_tool_from_either_source(tmp_path):
-    make_repository(tmp_path)
+@pytest.mark.parametrize("from_git", [pytest.param(False, id="clone"), pytest.param(True, id="git", marks=NEEDS_GIT)])
+def test_one_command_installs_everything_with_either_tool_from_either_source(from_git, tmp_path):
+    if from_git:
+        make_repository(tmp_path)
+    else:
+        copy_sources(tmp_path)
     environment = Environment(tmp_path)
-    commands = COMMANDS[:4]
-    assert len({(line.startswith("uv "), "git+" in line) for line in commands}) == 4
+    commands = [line for line in COMMANDS[:4] if ("git+" in line) == from_git]
+    assert [line.split()[0] for line in commands] == ["pip", "uv"]
     for line in reversed(commands):  # uv goes first, as it is much the quicker at installing the dependencies.
         environment.shell(f"TREADLE={tmp_path.as_uri()}; {line}")
         installed = environment.ours()
@@ -173,7 +183,7 @@ def test_one_command_installs_everything_with_either_tool_from_either_source(tmp
         for name, distribution in installed.items():
             assert distribution.version == PACKAGES[name]["project"]["version"]
             assert distribution.read_text("INSTALLER").strip() == line.split()[0]
-            assert ("vcs_info" in json.loads(distribution.read_text("direct_url.json"))) == ("git+" in line)
+            assert ("vcs_info" in json.loads(distribution.read_text("direct_url.json"))) == from_git
             assert (environment.site / "treadle" / name / "__init__.py").is_file()
         environment.shell(f"uv pip uninstall {' '.join(each.name for each in installed.values())}")
     assert not (environment.site / "torch").exists()
